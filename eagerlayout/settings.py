@@ -1,0 +1,120 @@
+"""The user's switches: environment variables and the keyword arguments of `enable()`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+import warnings
+from collections.abc import Iterable
+
+_TRUE = ("1", "true", "on", "yes")
+_FALSE = ("0", "false", "off", "no")
+_SWITCHES = ("layout", "fusion", "folding", "exact")
+_OPTIONS = (*_SWITCHES, "skip")
+
+# The spellings of an op, most explicit first. A lone dot separates an overload, except after "aten".
+_OP_SPELLINGS = (
+    r"(?P<namespace>\w+)::(?P<name>\w+)(?:\.(?P<overload>\w+))?",
+    r"torch\.ops\.(?P<namespace>\w+)\.(?P<name>\w+)(?:\.(?P<overload>\w+))?",
+    r"(?:aten\.|torch\.)?(?P<name>\w+)(?:\.(?P<overload>\w+))?",
+)
+
+_reported: set[str] = set()
+
+
+def _warn_once(message: str) -> None:
+    if message not in _reported:
+        _reported.add(message)
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def flag(name: str, default: bool | None = None) -> bool | None:
+    """Read the environment variable `name` as a switch; `default` if it is unset, empty or unreadable."""
+    value = os.environ.get(name, "").strip()
+    if value.lower() in _TRUE:
+        return True
+    if value.lower() in _FALSE:
+        return False
+    if value:
+        _warn_once(f"eagerlayout: ignoring {name}={value!r}; use {'/'.join(_TRUE)} or {'/'.join(_FALSE)}.")
+    return default
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Which optimisations may run.
+
+    Attributes:
+        layout: Run convolutions and their neighbours in a hidden memory layout.
+        fusion: Defer ops and fuse them into generated kernels.
+        folding: Fold batch norms into convolution weights when no gradient is needed.
+        exact: Keep only what is bit-identical to eager.
+        skip: Ops to leave to stock eager, as "aten::add" (every overload) or "aten::add.Tensor".
+        force: Ignore profitability thresholds and compile synchronously.
+    """
+
+    layout: bool = True
+    fusion: bool = True
+    folding: bool = True
+    exact: bool = False
+    skip: frozenset[str] = frozenset()
+    force: bool = False
+
+    def __post_init__(self) -> None:
+        for name in (*_SWITCHES, "force"):
+            value = getattr(self, name)
+            if not isinstance(value, bool):
+                raise TypeError(f"eagerlayout: {name} must be True or False, but got {value!r}")
+        # One spelling for each op, so that settings which mean the same compare and hash the same.
+        object.__setattr__(self, "skip", _op_names(self.skip))
+
+    @classmethod
+    def from_environment(cls) -> Settings:
+        """The defaults, overridden by the `EAGERLAYOUT_*` variables. A bad value warns and is ignored."""
+        switches = {name: flag(f"EAGERLAYOUT_{name.upper()}") for name in (*_SWITCHES, "force")}
+        skip = set()
+        for word in _words(os.environ.get("EAGERLAYOUT_SKIP", "")):
+            try:
+                skip.add(_parse_op_name(word))
+            except ValueError:
+                _warn_once(f"eagerlayout: ignoring {word!r} in EAGERLAYOUT_SKIP; it is not an op's name.")
+        return cls(skip=frozenset(skip), **{name: on for name, on in switches.items() if on is not None})
+
+    def updated(self, **options: object) -> Settings:
+        """A copy with `enable()`'s keyword arguments applied. An option given as None keeps its value."""
+        for name in options:
+            if name not in _OPTIONS:
+                raise TypeError(
+                    f"eagerlayout: unknown option {name!r}; the options are {', '.join(_OPTIONS)}"
+                )
+        changes = {name: value for name, value in options.items() if value is not None}
+        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]  # __post_init__ checks the types
+
+    def skips(self, name: str, overload: str) -> bool:
+        """Whether to leave an op alone. `name` is like "aten::add"; the default overload may be ""."""
+        return name in self.skip or f"{name}.{overload or 'default'}" in self.skip
+
+
+def _words(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+def _parse_op_name(text: str) -> str:
+    for spelling in _OP_SPELLINGS:
+        if match := re.fullmatch(spelling, text):
+            name = f"{match.groupdict().get('namespace', 'aten')}::{match['name']}"
+            return f"{name}.{match['overload']}" if match["overload"] else name
+    raise ValueError(f"eagerlayout: skip expects names like 'add' or 'aten::add.Tensor', but got {text!r}")
+
+
+def _op_names(ops: object) -> frozenset[str]:
+    if isinstance(ops, str):
+        return frozenset(map(_parse_op_name, _words(ops)))
+    if hasattr(ops, "_qualified_op_name"):  # An OpOverloadPacket, which is iterable too.
+        return frozenset({ops._qualified_op_name})
+    if hasattr(ops, "_schema"):  # An OpOverload.
+        return frozenset({f"{ops._schema.name}.{ops._schema.overload_name or 'default'}"})
+    if isinstance(ops, Iterable) and not isinstance(ops, bytes):
+        return frozenset().union(*map(_op_names, ops))
+    raise TypeError(f"eagerlayout: skip expects ops such as 'add' or torch.ops.aten.add, but got {ops!r}")
