@@ -1,0 +1,70 @@
+"""Cached build products: named by the hash of their inputs, sealed against damage, pruned by last use."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from eagerlayout import cache
+from eagerlayout.native.sources import Files
+
+_SEAL_BYTES = hashlib.sha256().digest_size
+
+
+def key(context: Iterable[str], files: Files) -> str:
+    digest = hashlib.sha256(repr(list(context)).encode())
+    for name, content in sorted(files.items()):
+        digest.update(f"\0{name}\0{len(content)}\0".encode())
+        digest.update(content)
+    return digest.hexdigest()[:24]
+
+
+def store(built: Path, path: Path) -> None:
+    """Publish `built` as `path`, with a checksum after its last byte, where linkers and loaders ignore it."""
+    content = built.read_bytes()
+    cache.write_atomically(path, content + _seal(path, content))
+
+
+def is_intact(path: Path) -> bool:
+    """Whether `path` is what `store` wrote under that name. Loading a truncated library kills the process."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return False
+    return content[-_SEAL_BYTES:] == _seal(path, content[:-_SEAL_BYTES])
+
+
+def mark_used(path: Path) -> None:
+    with contextlib.suppress(OSError):  # The cache may be read-only.
+        os.utime(path)
+
+
+def prune(paths: Iterable[Path], *, count: int, size: float = float("inf")) -> None:
+    """Keep the `count` most recently used of `paths`, as far as they fit in `size` bytes."""
+    statuses = {}
+    for path in paths:
+        with contextlib.suppress(OSError):
+            statuses[path] = path.stat()
+    total = 0
+    for rank, path in enumerate(sorted(statuses, key=lambda path: -statuses[path].st_mtime_ns)):
+        total += statuses[path].st_size
+        if rank >= count or total > size:
+            remove(path)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+
+def _seal(path: Path, content: bytes) -> bytes:
+    digest = hashlib.sha256(path.name.encode())
+    digest.update(content)
+    return digest.digest()

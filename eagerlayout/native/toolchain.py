@@ -1,0 +1,159 @@
+"""The C++ compiler, and the flags that match the running torch and Python."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.machinery
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+
+_COMPILERS = ("c++", "g++", "clang++")
+_LIBRARIES = ("-lc10", "-ltorch_cpu", "-ltorch_python", "-ldl")
+# A compiler that has read torch's headers takes about a gigabyte.
+_MAX_JOBS = 8
+_POLL_SECONDS = 0.01
+
+COMPILER_REMEDY = "Install a C++20 compiler (for example `apt install g++`), or name one in CXX."
+
+
+class BuildError(RuntimeError):
+    """The extension is unavailable. The message ends with the compiler's output, if there is any."""
+
+    def __init__(self, problem: str, remedy: str, output: str = "") -> None:
+        super().__init__(problem, remedy, output)
+        self.problem = problem
+        self.remedy = remedy
+        self.output = output
+
+    def __str__(self) -> str:
+        return f"{self.problem}. {self.remedy}\n{self.output}".rstrip()
+
+
+def target() -> list[str]:
+    """What a finished library is compatible with. It has no path and no compiler, so libraries can move."""
+    return [
+        str(torch.__version__),
+        str(torch.version.git_version),
+        str(torch.version.cuda),
+        importlib.machinery.EXTENSION_SUFFIXES[0],
+        *_compile_flags(),
+        *_link_flags(),
+    ]
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    version: str
+
+    @classmethod
+    def find(cls) -> Compiler:
+        """The compiler in $CXX, or else the first on the PATH. Raises BuildError if none can build here."""
+        if sys.platform != "linux":
+            raise BuildError(f"its C++ extension does not support {sys.platform}", "Run it on Linux.")
+        command = _split("CXX") or next(([name] for name in _COMPILERS if shutil.which(name)), None)
+        if command is None:
+            raise BuildError("no C++ compiler was found", COMPILER_REMEDY)
+        # Builds run in another folder, where a relative path would mean something else.
+        if program := shutil.which(command[0]):
+            command[0] = os.path.abspath(program)
+        try:
+            banner = subprocess.check_output(
+                [*command, "--version"],
+                env=_environment(),
+                stdin=subprocess.DEVNULL,
+                stderr=subprocess.STDOUT,
+            )
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise BuildError(
+                f"the C++ compiler `{shlex.join(command)}` does not run", COMPILER_REMEDY
+            ) from error
+        if not (_python_include() / "Python.h").is_file():
+            raise BuildError(
+                f"Python.h is not in {_python_include()}",
+                "Install Python's headers (for example `apt install python3-dev`).",
+            )
+        return cls(tuple(command), banner.decode(errors="replace").partition("\n")[0])
+
+    def compile_command(self) -> list[str]:
+        """The command up to its inputs and outputs."""
+        include = _torch_folder() / "include"
+        folders = (include, include / "torch/csrc/api/include", _python_include())
+        return [*self.command, *(f"-isystem{folder}" for folder in folders), *_compile_flags()]
+
+    def link_command(self, objects: list[Path], output: Path) -> list[str]:
+        # No rpath: `import torch` has already loaded these libraries, wherever it is installed.
+        search = f"-L{_torch_folder() / 'lib'}"
+        return [*self.command, *map(str, objects), "-o", str(output), search, *_link_flags()]
+
+
+def run(commands: Mapping[str, list[str]], folder: Path) -> Iterator[tuple[str, bool, str]]:
+    """Run named commands in parallel in `folder`; yield each one's name, success and output as it ends.
+
+    It starts no threads, because a build may run during an import or after the main thread has ended.
+    """
+    waiting = list(enumerate(commands))
+    running: dict[str, tuple[subprocess.Popen[bytes], Path]] = {}
+    jobs = min(len(os.sched_getaffinity(0)), _MAX_JOBS)
+    try:
+        while waiting or running:
+            while waiting and len(running) < jobs:
+                index, name = waiting.pop(0)
+                log = folder / f"{index}.out"
+                running[name] = _start(commands[name], folder, log), log
+            time.sleep(_POLL_SECONDS)
+            for name, (process, log) in list(running.items()):
+                if process.poll() is not None:
+                    del running[name]
+                    yield name, process.returncode == 0, log.read_text(errors="replace")
+    finally:
+        for process, _ in running.values():
+            process.terminate()
+            process.wait()
+
+
+def _start(command: list[str], folder: Path, log: Path) -> subprocess.Popen[bytes]:
+    with log.open("wb") as output:
+        return subprocess.Popen(
+            command, cwd=folder, env=_environment(), stdin=subprocess.DEVNULL, stdout=output, stderr=output
+        )
+
+
+def _compile_flags() -> list[str]:
+    abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
+    flags = ["-O2", "-std=c++20", "-fPIC", "-fvisibility=hidden", "-DNDEBUG", "-Wall", "-pipe", abi]
+    return flags + _split("EAGERLAYOUT_CXXFLAGS")
+
+
+def _link_flags() -> list[str]:
+    # Whoever sets flags is debugging and wants symbols; sanitizers need their flag at link time too.
+    return ["-shared", *_LIBRARIES, *(_split("EAGERLAYOUT_CXXFLAGS") or ["-s"])]
+
+
+def _split(variable: str) -> list[str]:
+    try:
+        return shlex.split(os.environ.get(variable, ""))
+    except ValueError as error:
+        raise BuildError(f"{variable} cannot be parsed ({error})", "Quote it as a shell would.") from error
+
+
+def _environment() -> dict[str, str]:
+    # A sanitizer preloaded for Python's sake would report the compiler's own leaks and fail it.
+    return {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+
+
+def _torch_folder() -> Path:
+    return Path(torch.__file__).parent
+
+
+def _python_include() -> Path:
+    return Path(sysconfig.get_config_var("INCLUDEPY") or sysconfig.get_path("include"))
