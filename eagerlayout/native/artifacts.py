@@ -13,6 +13,7 @@ from eagerlayout import cache
 from eagerlayout.native.sources import Files
 
 _SEAL_BYTES = hashlib.sha256().digest_size
+_KEY_DIGITS = 24
 
 
 def key(context: Iterable[str], files: Files) -> str:
@@ -20,7 +21,12 @@ def key(context: Iterable[str], files: Files) -> str:
     for name, content in sorted(files.items()):
         digest.update(f"\0{name}\0{len(content)}\0".encode())
         digest.update(content)
-    return digest.hexdigest()[:24]
+    return digest.hexdigest()[:_KEY_DIGITS]
+
+
+def entries(folder: Path, suffix: str) -> Iterable[Path]:
+    """What is named by a key in `folder`. Anything else there is the user's."""
+    return folder.glob("[0-9a-f]" * _KEY_DIGITS + suffix)
 
 
 def store(built: Path, path: Path) -> None:

@@ -96,7 +96,9 @@ def _find(name: str) -> Path | None:
 
 
 def _compile(compiler: Compiler, files: Files, objects: Path, library: Path, verbose: bool) -> None:
-    with tempfile.TemporaryDirectory(suffix=".tmp", dir=objects, ignore_cleanup_errors=True) as scratch:
+    with tempfile.TemporaryDirectory(
+        suffix=".tmp", prefix=".", dir=objects, ignore_cleanup_errors=True
+    ) as scratch:
         job = _Job(compiler, files, objects, Path(scratch), objects / f"{library.stem}.log", verbose)
         job.link(job.compile_sources(), library)
 
@@ -216,11 +218,11 @@ def _exclusive(path: Path) -> Iterator[None]:
 
 
 def _prune(libraries: Path, objects: Path, keep_header: bool) -> None:
-    artifacts.prune(libraries.glob("*.so"), count=KEPT_LIBRARIES)
-    artifacts.prune(objects.glob("*.pch"), count=KEPT_HEADERS if keep_header else 0)
-    artifacts.prune(objects.glob("*.o"), count=KEPT_OBJECTS, size=KEPT_OBJECT_BYTES)
-    artifacts.prune(objects.glob("*.log"), count=KEPT_LOGS)
-    for path in (*libraries.glob("*.tmp"), *objects.glob("*.tmp")):
+    artifacts.prune(artifacts.entries(libraries, ".so"), count=KEPT_LIBRARIES)
+    artifacts.prune(artifacts.entries(objects, ".pch"), count=KEPT_HEADERS if keep_header else 0)
+    artifacts.prune(artifacts.entries(objects, ".o"), count=KEPT_OBJECTS, size=KEPT_OBJECT_BYTES)
+    artifacts.prune(artifacts.entries(objects, ".log"), count=KEPT_LOGS)
+    for path in (*libraries.glob(".*.tmp"), *objects.glob(".*.tmp")):
         with contextlib.suppress(OSError):
             if time.time() - path.stat().st_mtime > ABANDONED_AFTER_SECONDS:
                 artifacts.remove(path)

@@ -60,8 +60,8 @@ class Compiler:
         """The compiler in $CXX, or else the first on the PATH. Raises BuildError if none can build here."""
         if sys.platform != "linux":
             raise BuildError(f"its C++ extension does not support {sys.platform}", "Run it on Linux.")
-        command = _split("CXX") or next(([name] for name in _COMPILERS if shutil.which(name)), None)
-        if command is None:
+        command = _split("CXX") or [name for name in _COMPILERS if shutil.which(name)][:1]
+        if not command:
             raise BuildError("no C++ compiler was found", COMPILER_REMEDY)
         # Builds run in another folder, where a relative path would mean something else.
         if program := shutil.which(command[0]):
