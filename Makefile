@@ -1,0 +1,51 @@
+# Each target sets up what it needs in .venv. To use an environment of your own, untouched, name it:
+#
+#     make test VENV=~/envs/torch
+#     make test PYTHON=python
+#
+# PIN adds requirements to the set-up, as in PIN=torch==2.11.0. PYTEST_ARGS is passed on to pytest.
+
+ifdef VENV
+PYTHON ?= $(VENV)/bin/python
+endif
+
+ifndef PYTHON
+PYTHON := .venv/bin/python
+# A stamp for each extra, so that the demo does not wait for the tests' dependencies.
+needs = .venv/installed-$(1)
+endif
+
+BIN = $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('scripts'))")
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+.PHONY: demo test lint format clean
+.NOTPARALLEL:
+
+demo: $(call needs,demo)
+	$(PYTHON) examples/demo.py
+
+# Building first shows a compiler error once, instead of as a failure in every test.
+test: $(call needs,test)
+	$(PYTHON) -m eagerlayout build
+	$(PYTHON) -m pytest $(PYTEST_ARGS)
+
+lint: $(call needs,dev)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	find csrc -name '*.cpp' -o -name '*.h' | xargs "$(BIN)/clang-format" --dry-run -Werror
+
+format: $(call needs,dev)
+	$(PYTHON) -m ruff check --fix-only .
+	$(PYTHON) -m ruff format .
+	find csrc -name '*.cpp' -o -name '*.h' | xargs "$(BIN)/clang-format" -i
+
+clean:
+	rm -rf .venv dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+
+.venv/bin/pip:
+	python3 -m venv .venv
+
+.venv/installed-%: pyproject.toml | .venv/bin/pip
+	.venv/bin/python -m pip install --editable ".[$*]" $(PIN)
+	touch $@ $(if $(filter dev,$*),.venv/installed-test) $(if $(filter dev test,$*),.venv/installed-demo)
