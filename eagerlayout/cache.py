@@ -68,6 +68,20 @@ def existing(kind: str) -> list[Path]:
     return [folder for folder in folders if _is_trusted(folder)]
 
 
+def all_existing() -> list[Path]:
+    return [folder for kind in KINDS for folder in existing(kind)]
+
+
+def size(folder: Path) -> int:
+    """The bytes under `folder`, which other processes may be changing."""
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                total += Path(parent, name).lstat().st_size
+    return total
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     """Write a file so that readers see the old content or all of the new. Raises OSError."""
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".tmp")

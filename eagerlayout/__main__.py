@@ -1,0 +1,74 @@
+"""The command line: `python -m eagerlayout doctor | build | cache [show | clear]`."""
+
+from __future__ import annotations
+
+import argparse
+import shutil
+import sys
+from collections.abc import Sequence
+
+from eagerlayout import cache, native
+from eagerlayout.tools import doctor
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m eagerlayout", description="Look after an installation.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("doctor", help="check this machine and name a remedy for each problem")
+    build = commands.add_parser("build", help="build the C++ extension now and print its path")
+    build.add_argument("-v", "--verbose", action="store_true", help="show each step and compiler warnings")
+    caches = commands.add_parser("cache", help="show or clear the compiled code kept on disk")
+    caches.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
+    caches.add_argument("--force", action="store_true", help="clear a folder that holds other things too")
+    options = parser.parse_args(arguments)
+
+    if options.command == "doctor":
+        return 0 if doctor.report() else 1
+    if options.command == "build":
+        return _build(options.verbose)
+    return _clear_cache(options.force) if options.action == "clear" else _show_cache()
+
+
+def _build(verbose: bool) -> int:
+    try:
+        library = native.build.build(verbose=verbose)
+        native.import_library(library)  # An image build should fail now, not its containers later.
+    except native.build.BuildError as error:
+        print(f"eagerlayout: {error}", file=sys.stderr)
+        return 1
+    print(library)
+    return 0
+
+
+def _show_cache() -> int:
+    folders = cache.all_existing()
+    for folder in folders:
+        print(f"{cache.size(folder) / 1e6:8.1f} MB  {folder}")
+    if not folders:
+        print(f"Nothing is cached in {cache.root()}")
+    return 0
+
+
+def _clear_cache(force: bool) -> int:
+    folders = cache.all_existing()
+    # EAGERLAYOUT_CACHE_DIR may name a project, whose own kernels/ or native/ is no cache.
+    if not force and any(entry.name not in cache.KINDS for f in folders for entry in f.parent.iterdir()):
+        print(
+            f"eagerlayout: {cache.root()} holds other things too, so nothing was removed. "
+            f"With --force this removes {', '.join(map(str, folders))}",
+            file=sys.stderr,
+        )
+        return 1
+    status = 0
+    for folder in folders:
+        try:
+            shutil.rmtree(folder)
+            print(f"Removed {folder}")
+        except OSError as error:
+            print(f"eagerlayout: cannot remove {folder}: {error}", file=sys.stderr)
+            status = 1
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Tools that show what eagerlayout did and whether it works on this machine."""
