@@ -1,0 +1,102 @@
+"""Each way to install, in a virtual environment that borrows this one's packages and reaches no index."""
+
+import shutil
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.processes import REPOSITORY, run, run_python
+
+pytest.importorskip("build")
+pytest.importorskip("hatchling")
+
+UNEDITED_SCRIPT = """
+import sys, torch
+torch.nn.Conv2d(8, 8, 3)(torch.randn(2, 8, 6, 6)).sum().backward()
+eagerlayout = sys.modules["eagerlayout"]
+assert eagerlayout.stats().hidden_convs > 0
+print(eagerlayout.__file__)
+"""
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """A committed copy of the working tree."""
+    folder = tmp_path_factory.mktemp("checkout")
+    for name in ("eagerlayout", "csrc"):
+        shutil.copytree(REPOSITORY / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for path in REPOSITORY.iterdir():
+        if path.is_file() and path.name != ".git":
+            shutil.copy(path, folder)
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false")
+    for command in (("init",), ("add", "."), (*identity, "commit", "--message=test")):
+        run("git", *command, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def dist(checkout, tmp_path_factory):
+    """The sdist, and the wheel that is built from it."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, checkout, cwd=folder)
+    return folder
+
+
+class Environment:
+    def __init__(self, folder):
+        self.folder = folder
+        venv.create(folder / "venv", symlinks=True)
+        self.python = folder / "venv/bin/python"
+        self.site = next(folder.glob("venv/lib/python*/site-packages"))
+        borrowed = folder / "borrowed"
+        borrowed.mkdir()
+        for entry in Path(sysconfig.get_path("purelib")).iterdir():
+            if "eagerlayout" not in entry.name:
+                (borrowed / entry.name).symlink_to(entry)
+        (self.site / "borrowed.pth").write_text(f"{borrowed}\n")
+
+    def pip(self, *arguments):
+        return run(self.python, "-m", "pip", "--isolated", *arguments, cwd=self.folder, PYTHONPATH="")
+
+    def run(self, script, **variables):
+        return run_python(script, python=self.python, cwd=self.folder, PYTHONPATH="", **variables)
+
+
+def test_wheel_is_pure_and_complete(dist):
+    (wheel,) = dist.glob("*-py3-none-any.whl")
+    names = set(zipfile.ZipFile(wheel).namelist())
+    assert {f"eagerlayout/csrc/{path.name}" for path in (REPOSITORY / "csrc").glob("*.*")} <= names
+    assert "eagerlayout/py.typed" in names
+    top_level = {name.split("/")[0] for name in names if ".dist-info" not in name}
+    assert top_level == {"eagerlayout", "eagerlayout.pth", "_eagerlayout_autostart.py"}
+
+
+@pytest.mark.parametrize(
+    "way", ["wheel", "editable", *(pytest.param(way, marks=pytest.mark.slow) for way in ("sdist", "git"))]
+)
+def test_install_run_and_uninstall(way, checkout, dist, tmp_path):
+    requirement = {
+        "wheel": list(dist.glob("*.whl")),
+        "sdist": list(dist.glob("*.tar.gz")),
+        "git": [f"git+{checkout.as_uri()}"],
+        "editable": ["--editable", checkout],
+    }[way]
+    environment = Environment(tmp_path)
+    before = set(environment.site.iterdir())
+
+    # With no index, this succeeds only if the torch and Triton that are there will do.
+    environment.pip("install", "--no-index", "--no-build-isolation", *requirement)
+    added = {path.name for path in set(environment.site.iterdir()) - before}
+    assert {name for name in added if "eagerlayout" not in name} <= {"__pycache__"}
+
+    result = environment.run(UNEDITED_SCRIPT, EAGERLAYOUT=1, EAGERLAYOUT_FORCE=1)
+    assert Path(result.stdout.strip()).parent.parent == (checkout if way == "editable" else environment.site)
+    environment.run("import sys; assert 'torch' not in sys.modules", EAGERLAYOUT=1)
+
+    environment.pip("uninstall", "--yes", "eagerlayout")
+    assert not list(environment.site.rglob("*eagerlayout*"))
+    assert environment.run("pass", EAGERLAYOUT=1).stderr == ""
