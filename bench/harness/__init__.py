@@ -1,0 +1,1 @@
+"""What the benchmarks share: worker processes, variants, clocks and output."""
