@@ -1,0 +1,81 @@
+"""The models by name, and the suites they form."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from bench.models import workloads
+
+MODES = ("train", "infer")
+
+
+@dataclass(frozen=True)
+class Model:
+    build: Callable[[int, bool], workloads.Workload]  # From the batch size, and whether to be small.
+    batch: int
+    has_convolutions: bool = False
+    modes: tuple[str, ...] = MODES
+
+
+def _torchvision(name: str, batch: int = 64, modes: tuple[str, ...] = MODES) -> Model:
+    return Model(partial(workloads.torchvision_classifier, name), batch, True, modes)
+
+
+def _timm(name: str, batch: int = 64) -> Model:
+    return Model(partial(workloads.timm_classifier, name), batch, True)
+
+
+SUITES: dict[str, dict[str, Model]] = {
+    "main": {
+        "resnet50": _torchvision("resnet50", 128),
+        "mobilenet_v2": _torchvision("mobilenet_v2", 128),
+        "efficientnet_b0": _timm("efficientnet_b0", 128),
+        "densenet121": _torchvision("densenet121"),
+        "convnext_base": _timm("convnext_base"),
+        "vit_b_16": _torchvision("vit_b_16"),
+        "gpt2": Model(workloads.gpt2, 8),
+        "llama": Model(workloads.llama, 8),
+    },
+    "convnets": {
+        "resnet18": _torchvision("resnet18", 128),
+        "resnext50_32x4d": _torchvision("resnext50_32x4d"),
+        "vgg16": _torchvision("vgg16"),
+        "squeezenet1_1": _torchvision("squeezenet1_1", 128),
+        "shufflenet_v2_x1_0": _torchvision("shufflenet_v2_x1_0", 128),
+        "mobilenet_v3_large": _torchvision("mobilenet_v3_large", 128),
+        "regnet_y_1_6gf": _torchvision("regnet_y_1_6gf"),
+        "inception_v3": _timm("inception_v3"),
+        "resnest50d": _timm("resnest50d"),
+        "resnet50_gn": _timm("resnet50_gn"),
+        "ghostnet_100": _timm("ghostnet_100", 128),
+        "convnextv2_tiny": _timm("convnextv2_tiny"),
+    },
+    # Work that waits on the host, where there is nothing to gain and only overhead to measure.
+    "overhead": {
+        "mlp": Model(workloads.mlp, 32),
+        "lstm": Model(workloads.lstm, 32),
+        "gpt2_generation": Model(workloads.gpt2_generation, 1, modes=("infer",)),
+        "resnet50_batch1": _torchvision("resnet50", 1, modes=("infer",)),
+        "vit_b_16_batch1": _torchvision("vit_b_16", 1, modes=("infer",)),
+    },
+    # Keep these out of tuning: they show whether the rules carry over to other models.
+    "holdout": {
+        "swin_t": _torchvision("swin_t"),
+        "mobilevit_s": _timm("mobilevit_s"),
+        "deeplabv3_resnet50": Model(workloads.deeplab, 8, has_convolutions=True),
+        "bert": Model(workloads.bert, 16),
+        "t5": Model(workloads.t5, 16),
+    },
+}
+
+_NAMED = {name: model for suite in SUITES.values() for name, model in suite.items()}
+_LIBRARIES: dict[str, Callable[[str], Model]] = {"torchvision": _torchvision, "timm": _timm}
+
+
+def find_model(name: str) -> Model:
+    if name in _NAMED:
+        return _NAMED[name]
+    library, _, architecture = name.partition(":")
+    if library not in _LIBRARIES or not architecture:
+        raise ValueError(f"expected torchvision:NAME, timm:NAME or one of {', '.join(_NAMED)}, got {name!r}")
+    return _LIBRARIES[library](architecture)
