@@ -1,0 +1,140 @@
+"""Device functions that generated kernels call as `rt.NAME`, with the results of ATen's CUDA kernels.
+
+Operands are blocks or scalars of one dtype and broadcastable shapes; a literal takes its partner's dtype.
+Compile workers load this file by path, so it imports nothing but Triton.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import libdevice
+
+
+@triton.jit
+def _match(a: tl.tensor, b: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    # Unlike `tl.broadcast`, `tl.where` does not round a literal to fp32. The selects fold away.
+    return tl.where(True, a, b), tl.where(False, a, b)
+
+
+@triton.jit
+def _widen(x: tl.tensor) -> tl.tensor:
+    if x.dtype.is_bf16() or x.dtype.is_fp16():
+        return x.to(tl.float32)
+    else:
+        return x
+
+
+@triton.jit
+def to_bf16(x: tl.tensor) -> tl.tensor:
+    return tl.cast(x, tl.bfloat16)
+
+
+@triton.jit
+def round_bf16(x: tl.tensor) -> tl.tensor:
+    return tl.cast(x, tl.bfloat16).to(tl.float32)
+
+
+@triton.jit
+def round_fp16(x: tl.tensor) -> tl.tensor:
+    return tl.cast(x, tl.float16).to(tl.float32)
+
+
+@triton.jit
+def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Correctly rounded, which `/` is only for fp64."""
+    dividend, divisor = _match(a, b)
+    if dividend.dtype.is_fp64():
+        return dividend / divisor
+    else:
+        return tl.div_rn(dividend, divisor)
+
+
+@triton.jit
+def sqrt(x: tl.tensor) -> tl.tensor:
+    """Correctly rounded, which `tl.sqrt` is only for fp64."""
+    value = x  # Assignment turns a literal into a scalar.
+    if value.dtype.is_fp64():
+        return tl.sqrt(value)
+    else:
+        return tl.sqrt_rn(value)
+
+
+@triton.jit
+def negate(x: tl.tensor) -> tl.tensor:
+    value = x  # Assignment turns a literal into a scalar.
+    if value.dtype.is_floating():
+        # Triton 3.6 computes `-x` as `0 - x`, which leaves +0 positive.
+        return value * -1.0
+    else:
+        return -value
+
+
+@triton.jit
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    left, right = _match(a, b)
+    return tl.maximum(left, right, propagate_nan=tl.PropagateNan.ALL).to(left.dtype)
+
+
+@triton.jit
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    left, right = _match(a, b)
+    return tl.minimum(left, right, propagate_nan=tl.PropagateNan.ALL).to(left.dtype)
+
+
+@triton.jit
+def max_over(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    return tl.reduce(x, axis, maximum, keep_dims=True)
+
+
+@triton.jit
+def min_over(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    return tl.reduce(x, axis, minimum, keep_dims=True)
+
+
+@triton.jit
+def fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """The remainder that has the dividend's sign. An integer divisor must not be 0 or -1."""
+    dividend, divisor = _match(a, b)
+    if dividend.dtype.is_floating():
+        # `%` on floats is inexact once the quotient is large.
+        return libdevice.fmod(_widen(dividend), _widen(divisor)).to(dividend.dtype)
+    else:
+        return dividend % divisor
+
+
+@triton.jit
+def _truncation_rounded_up(rest: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """Whether a truncating division that left `rest` gave one more than the floor."""
+    return (rest != 0) & ((rest < 0) != (divisor < 0))
+
+
+@triton.jit
+def remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """The remainder that has the divisor's sign. An integer divisor must not be 0 or -1."""
+    dividend, divisor = _match(a, b)
+    rest = fmod(dividend, divisor)
+    return tl.where(_truncation_rounded_up(rest, divisor), rest + divisor, rest)
+
+
+@triton.jit
+def _floor_divide_floats(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    dividend, divisor = _widen(a), _widen(b)
+    rest = fmod(dividend, divisor)
+    quotient = divide(dividend - rest, divisor)
+    quotient = tl.where(_truncation_rounded_up(rest, divisor), quotient - 1, quotient)
+    # The quotient is a whole number but for rounding. ATen holds that number in the operands' dtype.
+    whole = _widen(libdevice.floor(quotient).to(a.dtype))
+    whole = tl.where(quotient - whole > 0.5, whole + 1, whole)
+    ratio = divide(dividend, divisor)
+    whole = tl.where(quotient == 0, libdevice.copysign(quotient, ratio), whole)
+    return tl.where(divisor == 0, ratio, whole).to(a.dtype)
+
+
+@triton.jit
+def floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Python's `//`. Pass fp16 and bf16 operands as they are. An integer divisor must not be 0 or -1."""
+    dividend, divisor = _match(a, b)
+    if dividend.dtype.is_floating():
+        return _floor_divide_floats(dividend, divisor)
+    else:
+        quotient = dividend // divisor
+        return tl.where(_truncation_rounded_up(dividend % divisor, divisor), quotient - 1, quotient)
