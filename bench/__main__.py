@@ -13,7 +13,7 @@ from pathlib import Path
 
 from bench.harness import cli
 from bench.harness.output import Results
-from bench.harness.pool import Pool
+from bench.harness.pool import Pool, share_compile_threads
 from bench.harness.variants import VARIANTS
 from bench.models.report import Report
 from bench.models.step import DTYPES, default_dtype
@@ -26,6 +26,7 @@ SMALL_BATCH = 2
 def main(argv: Sequence[str] | None = None) -> int:
     args, cases = _parse(argv)
     results = Results(args)
+    share_compile_threads(min(args.workers, len(cases)))
     with (
         tempfile.TemporaryDirectory() as references,
         Pool(args.device, args.workers, profile=args.profile, fresh_processes=args.fresh_processes) as pool,
@@ -48,7 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             ]
             results.extend(pool.run(trials, cli.timeout_s(args, variant)))
     report = Report(results.records)
-    return results.finish(report.tables(), geometric_means=report.geometric_means())
+    results.note(geometric_means=report.geometric_means())
+    return results.finish(report.tables())
 
 
 def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[Case]]:

@@ -33,10 +33,13 @@ class Results:
             self.records.append(record)
             self._write()
 
-    def finish(self, tables: Iterable[str], **summary: object) -> int:
-        """Prints the failures and the tables, and returns the exit status."""
-        self._document.update(summary)
+    def note(self, **fields: object) -> None:
+        """Adds figures that belong to the run as a whole."""
+        self._document.update(fields)
         self._write()
+
+    def finish(self, tables: Iterable[str]) -> int:
+        """Prints the failures and the tables, and returns the exit status."""
         failed = [record for record in self.records if "failure" in record]
         print(f"\n{self._environment['device']}, torch {self._environment['torch']}")
         for record in failed[:MAX_FAILURES_SHOWN]:

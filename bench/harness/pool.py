@@ -74,7 +74,6 @@ class Pool:
             next_worker = self._workers[len(self._worker_of_subject) % len(self._workers)]
             worker = self._worker_of_subject.setdefault(trial.subject, next_worker)
             queues.setdefault(worker, []).append(trial)
-        _share_compile_threads(len(queues))
         while wave := {worker: queue.pop(0) for worker, queue in queues.items() if queue}:
             crowded_out = []
             for entry in self._run_wave(wave, timeout_s):
@@ -146,8 +145,8 @@ class Pool:
         print(f"[{time.monotonic() - self._started:5.0f} s] {message}", file=sys.stderr, flush=True)
 
 
-def _share_compile_threads(busy_workers: int) -> None:
-    """Each worker's torch.compile would start a process per core, and together they exhaust host memory."""
+def share_compile_threads(workers: int) -> None:
+    """For workers that compile at once: each would start a process per core, and exhaust host memory."""
     cores = os.cpu_count() or 1
-    share = max(cores // max(busy_workers, 1), min(cores, MIN_COMPILE_THREADS))
+    share = max(cores // workers, min(cores, MIN_COMPILE_THREADS))
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(share))

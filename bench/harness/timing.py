@@ -12,7 +12,7 @@ Run = Callable[[], object]
 WINDOWS = 5
 # At least the clock rate of any GPU, so that a sleep lasts no less than asked.
 GPU_CYCLES_PER_MS = 2_500_000
-GPU_WINDOW_MS = 2.0
+GPU_WINDOW_MS = 1.0
 MAX_GPU_REPEATS = 10
 
 

@@ -45,7 +45,8 @@ class Variant:
         """Waits for background work."""
 
     def count(self, run: Run) -> Record:
-        """The runtime's counters over `run`, if the variant has any."""
+        """Calls `run`, waits for background work, and returns the variant's counters if it has any."""
+        run()
         return {}
 
     def peak_bytes(self) -> int:
@@ -74,7 +75,7 @@ class Folded(ChannelsLast):
     def adapt(self, program: Any) -> Callable[..., Any]:
         from torch.fx.experimental.optimization import fuse
 
-        folded = fuse(program, inplace=True)
+        folded: Any = fuse(program, inplace=True)
         # Tracing inlines a subclass of batch norm, which `fuse` then passes over in silence.
         if any(node.target is nn.functional.batch_norm for node in folded.graph.nodes):
             raise RuntimeError("torch.fx cannot fold this model's batch norms")

@@ -123,12 +123,13 @@ class Report:
                 numbers(self._each(case, "floor_ms"), ".1f"),
                 numbers(self._each(case, "kernel_count"), "d"),
                 numbers(self._each(case, "transpose_count"), "d"),
+                numbers(self._each(case, "transpose_ms"), ".1f"),
             ]
             for case in self._cases()
             if any(self._each(case, "kernel_count"))
         ]
         title = f"Kernels of one step, as {'/'.join(self.variants)}."
-        return table(title, ["", "ms", "floor ms", "count", "transposes"], rows)
+        return table(title, ["", "ms", "floor ms", "count", "transposes", "their ms"], rows)
 
     def _speedup_cell(self, case: Case, variant: str) -> str:
         if (speedup := self.speedup(case, variant)) is None:
