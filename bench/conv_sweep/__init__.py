@@ -1,0 +1,1 @@
+"""The sweep behind the choice of layout and epilogue for a convolution."""
