@@ -1,0 +1,1 @@
+"""The benchmark of work whose sizes change on every step."""
