@@ -1,0 +1,39 @@
+#include "torch_headers.h"
+
+#include "call.h"
+#include "values.h"
+
+namespace eagerlayout {
+
+Call::Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack)
+    : op(op), keys(keys), stack(stack), count(op.schema().arguments().size()), base(stack.size() - count) {
+  for (size_t index = 0; index < count; ++index) {
+    for_each_tensor(argument(index), [&](const at::Tensor& tensor) {
+      tensors.push_back(&tensor);
+      any_cell |= has_cell(tensor);
+      if (!is_ordinary(tensor)) {
+        all_ordinary = false;
+        any_subclass |= tensor.key_set().has(c10::DispatchKey::Python);
+        return;
+      }
+      needs_grad |= tensor.requires_grad();
+      if (tensor.is_cuda()) {
+        several_gpus |= device.is_cuda() && device != tensor.device();
+        device = device.is_cuda() ? device : tensor.device();
+      }
+    });
+  }
+  needs_grad = needs_grad && c10::GradMode::is_enabled();
+}
+
+void Call::redispatch() const {
+  constexpr c10::DispatchKeySet below_python(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Python);
+  op.redispatchBoxed(keys & below_python, &stack);
+}
+
+void Call::finish(c10::ArrayRef<at::Tensor> results) const {
+  torch::jit::drop(stack, count);
+  stack.insert(stack.end(), results.begin(), results.end());
+}
+
+} // namespace eagerlayout

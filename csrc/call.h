@@ -1,0 +1,77 @@
+// One call of an op in the front, and what Python decided about that op.
+#pragma once
+
+#include "policy.h"
+
+namespace eagerlayout {
+
+struct Decision;
+
+// Mirrors eagerlayout.ops.table.Rule. Immortal.
+struct Rule {
+  enum class Kind { Opaque, Composite, Metadata, View, Detach, Reads, Convolution, ConvolutionBackward };
+  enum class Constraint { Eager, Follows, ChannelsLast, Dense, Contiguous };
+
+  const Policy* policy;
+  int64_t generation;
+  // Becomes Opaque if the op turns out to return an alias that its schema does not declare.
+  mutable std::atomic<Kind> kind;
+  Constraint constraint;
+  // Masks over the arguments: those the op writes, those whose values shape its recipes, and its weights.
+  uint64_t written, structural, weights;
+  bool has_recipes;
+  // By the structure of the arguments, under the Lock.
+  mutable KeyMap<std::shared_ptr<const Decision>> decisions = {};
+  // The same op's rule under another policy.
+  const Rule* next = nullptr;
+};
+
+constexpr bool has_bit(uint64_t mask, size_t index) {
+  return index < 64 && (mask >> index & 1);
+}
+
+// Calls `visit(tensor)` for the defined tensors in an argument or result.
+template <class Visit>
+void for_each_tensor(const c10::IValue& value, Visit&& visit) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) {
+      visit(value.toTensor());
+    }
+  } else if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) {
+      if (item.isInt()) {
+        break;
+      }
+      for_each_tensor(item, visit);
+    }
+  }
+}
+
+struct Call {
+  Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack);
+
+  c10::IValue& argument(size_t index) const {
+    return stack[base + index];
+  }
+  // Runs the op's own kernel on what is on the stack.
+  void redispatch() const;
+  // Replaces the arguments by the results.
+  void finish(c10::ArrayRef<at::Tensor> results) const;
+  // A number on the host that takes part in an op on `device`.
+  bool is_host_scalar(const at::Tensor& tensor) const {
+    return tensor.dim() == 0 && tensor.is_cpu() &&
+        (!device.is_cpu() || tensor.unsafeGetTensorImpl()->is_wrapped_number());
+  }
+
+  const c10::OperatorHandle& op;
+  const c10::DispatchKeySet keys;
+  torch::jit::Stack& stack;
+  const size_t count, base;
+  // The defined tensors among the arguments, in order. They point into the stack.
+  c10::SmallVector<const at::Tensor*, 8> tensors;
+  // The first device that is not the CPU, if any.
+  c10::Device device = c10::kCPU;
+  bool any_subclass = false, any_cell = false, all_ordinary = true, several_gpus = false, needs_grad = false;
+};
+
+} // namespace eagerlayout

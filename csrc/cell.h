@@ -1,0 +1,67 @@
+// The read barrier: tensors whose bytes appear when something asks for them.
+#pragma once
+
+#include "node.h"
+
+namespace eagerlayout {
+
+struct Policy;
+
+// What the aliases of one result share. It is a BackendMeta because `p.data = t` copies t's fields without a
+// virtual call on t, but does clone that.
+//
+// Invariant: while `node` is set, the program has never had `storage`'s memory, and the storage stands for
+// the node's value laid out densely with `strides`. Once `node` is null the cell is plain, for good.
+struct Cell final : c10::BackendMeta {
+  Cell(NodePtr value, IntArrayRef strides, const Policy& policy);
+  ~Cell() override;
+  void release_resources() override;
+  c10::intrusive_ptr<c10::BackendMeta> clone(const c10::intrusive_ptr<c10::BackendMeta>& self) const override;
+
+  // Gives the storage a new value, or describes the old one in another shape. Needs the Lock.
+  void bind(NodePtr value, IntArrayRef value_strides);
+  // Makes the cell plain.
+  void restore(const char* reason);
+
+  NodePtr node;
+  Dims strides;
+  c10::Storage storage;
+  // Mirrors `node`, for a test without the Lock.
+  std::atomic<bool> plain = false;
+  const Policy* policy;
+  // Cells that are not plain form a list, from the last one bound to the first.
+  Cell* newer = nullptr;
+  Cell* older = nullptr;
+  int64_t bound_at = 0;
+};
+
+struct Cells {
+  Cell* newest = nullptr;
+  // Counts the ops that were recorded.
+  int64_t clock = 0;
+  bool any_pending = false;
+};
+inline Cells cells;
+
+// Whether the tensor has a cell that is not plain. Without the Lock, that may stop being so at any time.
+bool has_cell(const at::Tensor& tensor);
+
+// The tensor's cell, or null if it is plain. Needs the Lock.
+Cell* cell_of(const at::Tensor& tensor);
+
+// A new tensor for `value`, which the program sees with `strides`. Needs the Lock.
+at::Tensor make_lazy(NodePtr value, IntArrayRef strides, const Policy& policy);
+
+// Turns `view`, a plain tensor on the storage of `base`'s cell, into an alias that shares the cell.
+at::Tensor make_alias(const at::Tensor& base, const at::Tensor& view);
+
+// A plain tensor with the same geometry and storage, which may have no memory: for ops that read metadata.
+at::Tensor shell_of(const at::Tensor& tensor);
+
+// The same plain data in a tensor that autograd can save without calling the mode's Python handler.
+at::Tensor cheap_to_save(const at::Tensor& tensor);
+
+// Makes the tensor plain and its storage safe to write to.
+void expose(const at::Tensor& tensor, const char* reason);
+
+} // namespace eagerlayout

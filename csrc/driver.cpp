@@ -1,0 +1,116 @@
+#include "torch_headers.h"
+
+#include "driver.h"
+
+namespace eagerlayout {
+namespace {
+
+constexpr int kOutOfMemory = 2; // CUDA_ERROR_OUT_OF_MEMORY
+constexpr int kMultiprocessorCount = 16; // CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+constexpr int kMaxDynamicSharedBytes = 8; // CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+constexpr int kDefaultSharedBytes = 48 << 10;
+constexpr unsigned kWarpSize = 32;
+
+void* symbol(const char* name) {
+  static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
+  void* address = library ? dlsym(library, name) : nullptr;
+  TORCH_CHECK(address, "eagerlayout: ", name, " was not found in libcuda.so.1");
+  return address;
+}
+
+template <class... Arguments>
+void call(const char* name, void* function, Arguments... arguments) {
+  const int status = reinterpret_cast<int (*)(Arguments...)>(function)(arguments...);
+  if (status != 0) {
+    const char* text = "unknown error";
+    reinterpret_cast<int (*)(int, const char**)>(symbol("cuGetErrorString"))(status, &text);
+    TORCH_CHECK_WITH(OutOfMemoryError, status != kOutOfMemory, "CUDA out of memory in ", name);
+    TORCH_CHECK(false, "CUDA error: ", text, " (in ", name, ")");
+  }
+}
+
+// The arguments must have exactly the types of the driver's parameters.
+#define DRIVER(name, ...)                         \
+  do {                                            \
+    static void* const function_ = symbol(#name); \
+    call(#name, function_, __VA_ARGS__);          \
+  } while (false)
+
+} // namespace
+
+bool is_capturing(void* stream) {
+  int status = 0;
+  DRIVER(cuStreamIsCapturing, stream, &status);
+  return status != 0;
+}
+
+// A thread that has made no CUDA call yet has no current context.
+class Gpu::Current {
+ public:
+  explicit Current(void* context) {
+    void* current = nullptr;
+    DRIVER(cuCtxGetCurrent, &current);
+    if (current != context) {
+      DRIVER(cuCtxPushCurrent_v2, context);
+      pushed_ = true;
+    }
+  }
+  ~Current() {
+    if (pushed_) {
+      void* popped = nullptr;
+      reinterpret_cast<int (*)(void**)>(symbol("cuCtxPopCurrent_v2"))(&popped);
+    }
+  }
+
+ private:
+  bool pushed_ = false;
+};
+
+Gpu::Gpu(c10::DeviceIndex index) {
+  int device = 0;
+  DRIVER(cuDeviceGet, &device, static_cast<int>(index));
+  DRIVER(cuDevicePrimaryCtxRetain, &context_, device);
+  DRIVER(cuDeviceGetAttribute, &multiprocessors, kMultiprocessorCount, device);
+}
+
+Gpu& Gpu::get(c10::DeviceIndex index) {
+  static std::array<Gpu*, std::numeric_limits<c10::DeviceIndex>::max() + 1> gpus{};
+  if (!gpus[index]) {
+    gpus[index] = new Gpu(index);
+  }
+  return *gpus[index];
+}
+
+void* Gpu::load(const std::string& cubin, const std::string& name, int shared_bytes) {
+  Current current(context_);
+  void* module = nullptr;
+  void* function = nullptr;
+  DRIVER(cuModuleLoadData, &module, cubin.data());
+  DRIVER(cuModuleGetFunction, &function, module, name.c_str());
+  if (shared_bytes > kDefaultSharedBytes) {
+    DRIVER(cuFuncSetAttribute, function, kMaxDynamicSharedBytes, shared_bytes);
+  }
+  return function;
+}
+
+void Gpu::launch(
+    void* function,
+    std::array<int64_t, 2> grid,
+    int warps,
+    int shared_bytes,
+    void** parameters) {
+  Current current(context_);
+  const unsigned x = grid[0], y = grid[1], threads = kWarpSize * warps, shared = shared_bytes;
+  void* const none = nullptr;
+  DRIVER(cuLaunchKernel, function, x, y, 1u, threads, 1u, 1u, shared, none, parameters, none);
+}
+
+uintptr_t Gpu::allocate(size_t bytes) {
+  Current current(context_);
+  uintptr_t address = 0;
+  DRIVER(cuMemAlloc_v2, &address, bytes);
+  DRIVER(cuMemsetD8_v2, address, static_cast<unsigned char>(0), bytes);
+  return address;
+}
+
+} // namespace eagerlayout

@@ -1,0 +1,31 @@
+// The few CUDA driver calls that launching needs. libcuda is opened at run time, so building needs no
+// toolkit.
+#pragma once
+
+#include "runtime.h"
+
+namespace eagerlayout {
+
+bool is_capturing(void* stream);
+
+// One GPU's primary context, the one that torch uses. Needs the Lock.
+class Gpu {
+ public:
+  static Gpu& get(c10::DeviceIndex index);
+
+  // A handle for launch(). The module stays loaded for good, since launches may still be queued.
+  void* load(const std::string& cubin, const std::string& name, int shared_bytes);
+  // On the default stream.
+  void launch(void* function, std::array<int64_t, 2> grid, int warps, int shared_bytes, void** parameters);
+  // Zeroed memory outside torch's allocator, which could place it in a pool of the program's.
+  uintptr_t allocate(size_t bytes);
+
+  int multiprocessors = 0;
+
+ private:
+  explicit Gpu(c10::DeviceIndex index);
+  class Current;
+  void* context_ = nullptr;
+};
+
+} // namespace eagerlayout

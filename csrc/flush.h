@@ -1,0 +1,22 @@
+// Forcing values that nothing has asked for: at a point where the program expects work to be done, or to
+// bound the memory that pending values keep alive.
+#pragma once
+
+#include "runtime.h"
+
+namespace eagerlayout {
+
+// Computes every pending value. Hidden layouts remain.
+void flush(const char* reason);
+
+// Makes every tensor plain.
+void restore_all(const char* reason);
+
+// Counts one recorded op, and now and then forces old values that pin more memory than they would take.
+// Needs the Lock.
+void limit_pinned_memory();
+
+// Frees what the runtime holds for tensors that have died.
+void sweep();
+
+} // namespace eagerlayout

@@ -1,0 +1,200 @@
+#include "torch_headers.h"
+
+#include "convolution.h"
+#include "decision.h"
+#include "flush.h"
+#include "front.h"
+#include "stock.h"
+#include "streams.h"
+#include "values.h"
+
+namespace eagerlayout {
+namespace {
+
+using c10::DispatchKey;
+using c10::impl::TorchDispatchModeTLS;
+using Kind = Rule::Kind;
+
+struct Registry {
+  std::optional<c10::SafeKernelFunction> python_fallback;
+  std::unordered_set<c10::OperatorName> fronted;
+  std::unordered_map<std::string, std::unique_ptr<torch::Library>> libraries;
+};
+
+std::atomic<int64_t> generation = 0;
+
+// Takes the top mode off the stack. Unlike a Python handler, this leaves every other dispatch key as it was.
+class ModeOff {
+ public:
+  explicit ModeOff(const c10::OperatorHandle& op)
+      : mode_(TorchDispatchModeTLS::pop_stack()), outer_op_(std::exchange(current_op, &op)) {}
+  ~ModeOff() {
+    current_op = outer_op_;
+    TorchDispatchModeTLS::push_non_infra_mode_onto_stack(std::move(mode_));
+  }
+
+ private:
+  std::shared_ptr<c10::impl::PyObject_TorchDispatchMode> mode_;
+  const c10::OperatorHandle* outer_op_;
+};
+
+// The program ordered its streams by the ops it called, so whatever they left undone must be done and waited
+// for.
+bool join_side_streams(const Call& call) {
+  const auto on_side_stream = [](const at::Tensor* tensor) {
+    return tensor->is_cuda() && !on_default_stream(tensor->device());
+  };
+  const bool found = call.several_gpus || !call.all_ordinary
+      ? std::any_of(call.tensors.begin(), call.tensors.end(), on_side_stream)
+      : !on_default_stream(call.device);
+  if (found) {
+    Lock lock;
+    flush("an op ran on another stream");
+    for (const at::Tensor* tensor : call.tensors) {
+      if (tensor->is_cuda()) {
+        wait_for_deferred_work(tensor->device());
+      }
+    }
+  }
+  return found;
+}
+
+void run_as_stock(const Call& call, const char* reason) {
+  expose_arguments(call, reason);
+  call.redispatch();
+}
+
+void run(const Call& call, const Rule& rule) {
+  const Kind kind = rule.kind.load(std::memory_order_relaxed);
+  if (call.all_ordinary) {
+    if (kind == Kind::View) {
+      return run_view(call);
+    }
+    if (kind == Kind::Detach) {
+      at::Tensor alias(call.tensors[0]->unsafeGetTensorImpl()->shallow_copy_and_detach(0, false));
+      return call.finish(alias);
+    }
+    if (kind == Kind::Metadata) {
+      return run_on_metadata(call);
+    }
+  }
+  if (join_side_streams(call)) {
+    return run_as_stock(call, "used on another stream");
+  }
+  if (kind == Kind::Opaque || !call.all_ordinary) {
+    return run_as_stock(call, call.all_ordinary ? "the op has no rule" : "an unusual kind of tensor");
+  }
+  const char* reason = "the op needs eager's strides";
+  if (kind == Kind::Convolution || kind == Kind::ConvolutionBackward) {
+    if (kind == Kind::Convolution ? run_convolution(call, rule) : run_convolution_backward(call, rule)) {
+      return;
+    }
+  } else if (
+      rule.has_recipes && (call.any_cell || rule.policy->defers(call.device)) && run_recipes(call, rule)) {
+    return;
+  }
+  run_on_stand_ins(call, rule, reason);
+}
+
+class Front final : public c10::OperatorKernel {
+ public:
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    const int64_t modes = TorchDispatchModeTLS::stack_len();
+    const Policy* policy = modes > 0 ? policy_at(modes - 1) : nullptr;
+    if (!policy) {
+      return to_python(op, keys, stack);
+    }
+    const Call call(op, keys, *stack);
+    if (modes > 1) {
+      ModeOff off(op);
+      expose_arguments(call, "another dispatch mode is on");
+      return to_python(op, keys, stack);
+    }
+    // The handler declines, and the subclass's own ops come back here.
+    if (call.any_subclass) {
+      return to_python(op, keys, stack);
+    }
+    if (in_forked_child() || captures_under_way > 0 || Lock::held()) {
+      ModeOff off(op);
+      return run_as_stock(call, "the runtime is off");
+    }
+    const Rule& rule = rule_for(op, *policy);
+    if (rule.kind == Kind::Composite) {
+      return call.redispatch();
+    }
+    if (C10_UNLIKELY(verifying) && !inside_check && call.all_ordinary && rule.kind >= Kind::Reads) {
+      return to_python(op, keys, stack);
+    }
+    ModeOff off(op);
+    run(call, rule);
+  }
+
+ private:
+  static void to_python(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    immortal<Registry>().python_fallback->callBoxed(op, keys, stack);
+  }
+
+  const Rule& rule_for(const c10::OperatorHandle& op, const Policy& policy) {
+    const int64_t now = generation.load(std::memory_order_relaxed);
+    for (const Rule* rule = rules_.load(std::memory_order_acquire); rule && rule->generation == now;
+         rule = rule->next) {
+      if (rule->policy == &policy) {
+        return *rule;
+      }
+    }
+    ++counters.python_calls;
+    PythonCall python;
+    const py::object answer = policy.rules.attr("rule")(op.schema().name(), op.schema().overload_name());
+    const auto field = [&](const char* name) { return answer.attr(name).cast<uint64_t>(); };
+    auto* rule = new Rule{
+        &policy,
+        now,
+        static_cast<Kind>(field("kind")),
+        static_cast<Rule::Constraint>(field("constraint")),
+        field("written"),
+        field("structural"),
+        field("weights"),
+        field("has_recipes") != 0};
+    rule->next = rules_;
+    rules_ = rule;
+    return *rule;
+  }
+
+  // Newest first. Grows under the GIL.
+  std::atomic<const Rule*> rules_ = nullptr;
+};
+
+} // namespace
+
+void front_all_ops() {
+  Registry& registry = immortal<Registry>();
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  if (!registry.python_fallback) {
+    registry.python_fallback = dispatcher.findSchemaOrThrow("aten::add", "Tensor")
+                                   .getComputedKernelForDispatchKey(DispatchKey::Python);
+  }
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    if (registry.fronted.count(name)) {
+      continue;
+    }
+    const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
+    if (!op || !name.getNamespace() || op->hasKernelForDispatchKey(DispatchKey::Python)) {
+      continue;
+    }
+    const std::string space(*name.getNamespace());
+    std::unique_ptr<torch::Library>& library = registry.libraries[space];
+    if (!library) {
+      library = std::make_unique<torch::Library>(
+          torch::Library::IMPL, space, DispatchKey::Python, __FILE__, __LINE__);
+    }
+    library->impl(
+        c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Front>()));
+    registry.fronted.insert(name);
+  }
+}
+
+void forget_rules() {
+  ++generation;
+}
+
+} // namespace eagerlayout

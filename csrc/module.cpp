@@ -1,0 +1,227 @@
+// The extension's Python bindings. eagerlayout/native/interface.py gives their types.
+#include "torch_headers.h"
+
+#include "constants.h"
+#include "flush.h"
+#include "front.h"
+#include "plan.h"
+#include "policy.h"
+#include "streams.h"
+#include "values.h"
+#include "watch.h"
+
+namespace eagerlayout {
+namespace {
+
+c10::OperatorHandle find_op(const std::pair<std::string, std::string>& name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name.first.c_str(), name.second.c_str());
+}
+
+c10::IValue to_ivalue(py::handle value) {
+  if (value.is_none()) {
+    return {};
+  }
+  if (py::isinstance<py::bool_>(value)) {
+    return value.cast<bool>();
+  }
+  if (py::isinstance<py::int_>(value)) {
+    return value.cast<int64_t>();
+  }
+  if (py::isinstance<py::float_>(value)) {
+    return value.cast<double>();
+  }
+  if (py::isinstance<py::str>(value)) {
+    return value.cast<std::string>();
+  }
+  if (py::isinstance<py::tuple>(value)) {
+    return value.cast<std::vector<int64_t>>();
+  }
+  return value.cast<ScalarType>();
+}
+
+const Primitive* make_primitive(
+    int64_t id,
+    const std::pair<std::string, std::string>& op,
+    const std::optional<std::pair<std::string, std::string>>& in_place,
+    const std::vector<std::tuple<int, int, py::object>>& arguments,
+    ScalarType dtype,
+    const std::vector<ScalarType>& scalar_types,
+    uint32_t affine_inputs,
+    int role) {
+  using Source = Primitive::Argument::Source;
+  std::vector<Primitive::Argument> parsed;
+  for (const auto& [source, index, value] : arguments) {
+    parsed.push_back({static_cast<Source>(source), index});
+    if (parsed.back().source == Source::HostTensor) {
+      parsed.back().dtype = value.cast<ScalarType>();
+    } else {
+      parsed.back().value = to_ivalue(value);
+    }
+  }
+  return new Primitive{
+      id,
+      find_op(op),
+      in_place ? std::optional(find_op(*in_place)) : std::nullopt,
+      std::move(parsed),
+      dtype,
+      scalar_types,
+      affine_inputs,
+      static_cast<Primitive::Role>(role)};
+}
+
+void start(py::object package, py::object set_eval_frame, const py::object& values) {
+  immortal<Host>() = {std::move(package), std::move(set_eval_frame)};
+#define EAGERLAYOUT_LIMIT(name) limits.name = values.attr(#name).cast<int64_t>()
+  EAGERLAYOUT_LIMIT(chain_depth);
+  EAGERLAYOUT_LIMIT(kernel_values);
+  EAGERLAYOUT_LIMIT(kernel_operands);
+  EAGERLAYOUT_LIMIT(pinned_bytes);
+  EAGERLAYOUT_LIMIT(young_ops);
+  EAGERLAYOUT_LIMIT(sweep_ops);
+  EAGERLAYOUT_LIMIT(decisions_per_op);
+  EAGERLAYOUT_LIMIT(plans);
+  EAGERLAYOUT_LIMIT(constant_bytes);
+  EAGERLAYOUT_LIMIT(split_rows_below);
+  EAGERLAYOUT_LIMIT(split_row_length);
+  EAGERLAYOUT_LIMIT(split_columns_below);
+  EAGERLAYOUT_LIMIT(split_column_length);
+  EAGERLAYOUT_LIMIT(tile_extent);
+  EAGERLAYOUT_LIMIT(held_row_length);
+#undef EAGERLAYOUT_LIMIT
+}
+
+py::dict read_counters(bool reset) {
+  py::dict values;
+#define EAGERLAYOUT_COUNTER(name) values[#name] = reset ? counters.name.exchange(0) : counters.name.load()
+  EAGERLAYOUT_COUNTER(hidden_convs);
+  EAGERLAYOUT_COUNTER(restores);
+  EAGERLAYOUT_COUNTER(fused_ops);
+  EAGERLAYOUT_COUNTER(launches);
+  EAGERLAYOUT_COUNTER(replays);
+  EAGERLAYOUT_COUNTER(plans_built);
+  EAGERLAYOUT_COUNTER(folds);
+  EAGERLAYOUT_COUNTER(python_calls);
+#undef EAGERLAYOUT_COUNTER
+  return values;
+}
+
+const char* state_of(const at::Tensor& tensor) {
+  Lock lock;
+  return !cell_of(tensor)  ? "plain"
+      : is_pending(tensor) ? "pending"
+      : is_hidden(tensor)  ? "hidden"
+                           : "stored";
+}
+
+// The tensor's value as the runtime would compute it now, with the tensor left as it is.
+at::Tensor peek(const at::Tensor& tensor) {
+  Lock lock;
+  const Cell* cell = cell_of(tensor);
+  if (!cell) {
+    return tensor;
+  }
+  const NodePtr copy = GraphCopier().copy(*cell->node);
+  const at::Tensor base = read_node_as(copy, cell->strides, *cell->policy);
+  const int64_t offset = base.storage_offset() + tensor.storage_offset();
+  return make_tensor(base.storage(), tensor.scalar_type(), {tensor.sizes(), tensor.strides()}, offset);
+}
+
+void before_raw_address(const at::Tensor& tensor, bool only_if_seen) {
+  if (!is_ordinary(tensor)) {
+    return;
+  }
+  const bool was_lazy = has_cell(tensor);
+  expose(tensor, "raw access");
+  if (const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage()) {
+    Lock lock;
+    mark_exposed(storage, only_if_seen && !was_lazy);
+    wait_for_deferred_work(tensor.device());
+  }
+}
+
+void before_graph(bool capture) {
+  Lock lock;
+  if (capture) {
+    restore_all("a CUDA graph is captured");
+    ++captures_under_way;
+  } else {
+    flush("a CUDA graph is replayed");
+  }
+  // A graph's kernels write through addresses that no barrier sees.
+  clear_constants();
+}
+
+// Raises torch's own exception types.
+template <class Function>
+auto checked(Function function) {
+  return torch::wrap_pybind_function(function);
+}
+
+} // namespace
+
+PYBIND11_MODULE(_eagerlayout_native, module) {
+  py::class_<Primitive, std::unique_ptr<Primitive, py::nodelete>>(module, "Primitive", py::module_local());
+  py::class_<Kernel, std::unique_ptr<Kernel, py::nodelete>>(module, "Kernel", py::module_local())
+      .def(
+          py::init<
+              std::string,
+              std::string,
+              py::object,
+              int,
+              int,
+              int,
+              int64_t,
+              int64_t,
+              int64_t,
+              int64_t,
+              int64_t>());
+  py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan", py::module_local())
+      .def_readonly("key", &Plan::key)
+      .def_readonly("device", &Plan::device)
+      .def("install", [](Plan& plan, const Kernel* kernel) {
+        plan.kernel = kernel;
+        plan.settled = true;
+      });
+
+  module.def("start", &start);
+  module.def("make_primitive", &make_primitive, py::return_value_policy::reference);
+  module.def(
+      "add_policy", [](py::object mode, py::object rules, bool force, bool compiles_cpu, bool compiles_cuda) {
+        register_policy(new Policy{std::move(mode), std::move(rules), force, compiles_cpu, compiles_cuda});
+      });
+  module.def("front_all_ops", checked(&front_all_ops));
+  module.def("forget_rules", &forget_rules);
+
+  module.def("wait_for_queued_plans", [](int milliseconds) {
+    // Not a scoped guard: a daemon thread that wakes after Python has ended is unwound from here.
+    PyThreadState* state = PyEval_SaveThread();
+    wait_for_queued_plans(std::chrono::milliseconds(milliseconds));
+    PyEval_RestoreThread(state);
+  });
+  module.def("take_queued_plans", &take_queued_plans);
+
+  module.def("flush", checked([](const std::string& reason) { flush(reason.c_str()); }));
+  module.def("sweep", checked(&sweep));
+  module.def("expose", checked([](const at::Tensor& tensor, const std::string& reason) {
+               expose(tensor, reason.c_str());
+             }));
+  module.def("before_raw_address", checked(&before_raw_address));
+  module.def("release_storage", checked([](uintptr_t address) {
+               release(
+                   c10::Storage(
+                       c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(
+                           reinterpret_cast<c10::StorageImpl*>(address))));
+             }));
+  module.def("before_graph", checked(&before_graph));
+  module.def("after_capture", [] { --captures_under_way; });
+
+  module.def("counters", &read_counters);
+  module.def("count_python_call", [] { ++counters.python_calls; });
+  module.def("set_reporting", [](bool on) { reporting = on; });
+  module.def("set_verifying", [](bool on) { verifying = on; });
+  module.def("set_inside_check", [](bool on) { return std::exchange(inside_check, on); });
+  module.def("state_of", checked(&state_of));
+  module.def("peek", checked(&peek));
+}
+
+} // namespace eagerlayout

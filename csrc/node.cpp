@@ -1,0 +1,229 @@
+#include "torch_headers.h"
+
+#include "node.h"
+#include "watch.h"
+
+namespace eagerlayout {
+
+using Kind = Node::Kind;
+
+Node::Node(Kind kind, IntArrayRef sizes, ScalarType dtype, c10::Device device)
+    : kind(kind), dtype(dtype), device(device), sizes(sizes), numel(c10::multiply_integers(sizes)) {
+  if (is_buffer()) {
+    unowned_bytes += bytes();
+  }
+}
+
+Node::~Node() {
+  if (is_buffer()) {
+    unowned_bytes -= bytes();
+  }
+  if (watch) {
+    stop_borrowing(*this);
+  }
+}
+
+void Node::add_input(NodePtr input) {
+  depth = std::max(depth, input->depth + 1);
+  rearranged |= input->rearranged && (kind != Kind::Pointwise || input->numel == numel);
+  awaits_convolution |= input->awaits_convolution;
+  inputs.push_back(std::move(input));
+}
+
+void Node::become_buffer(c10::Storage new_storage, IntArrayRef new_strides, int64_t new_offset) {
+  if (!is_buffer() && cells == 0) {
+    unowned_bytes += bytes();
+  }
+  if (kind == Kind::Pointwise && primitive->role == Primitive::Role::Cast && !inputs[0]->is_buffer()) {
+    inputs[0]->stored_cast = NodePtr::unsafe_reclaim_from_nonowning(this);
+  }
+  kind = Kind::Buffer;
+  storage = std::move(new_storage);
+  strides = Dims(new_strides);
+  offset = new_offset;
+  depth = 0;
+  foldable = awaits_convolution = false;
+  call.reset();
+  stored_cast.reset();
+  inputs.clear();
+}
+
+void Node::become(const Node& equal) {
+  if (equal.is_buffer()) {
+    return become_buffer(equal.storage, equal.strides, equal.offset);
+  }
+  kind = equal.kind;
+  inputs = equal.inputs;
+  scalars = equal.scalars;
+  primitive = equal.primitive;
+  call = equal.call;
+  dims = equal.dims;
+  strides = equal.strides;
+  base_strides = equal.base_strides;
+  offset = equal.offset;
+  depth = equal.depth;
+  rearranged = equal.rearranged;
+  foldable = equal.foldable;
+  awaits_convolution = equal.awaits_convolution;
+}
+
+void Node::count_cell(int change) {
+  const bool was_owned = cells > 0;
+  cells += change;
+  if (is_buffer() && was_owned != (cells > 0)) {
+    unowned_bytes += was_owned ? bytes() : -bytes();
+  }
+}
+
+NodePtr make_buffer(const at::Tensor& tensor) {
+  auto node = c10::make_intrusive<Node>(Kind::Buffer, tensor.sizes(), tensor.scalar_type(), tensor.device());
+  node->storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  node->strides = Dims(tensor.strides());
+  node->offset = tensor.storage_offset();
+  return node;
+}
+
+NodePtr make_view(NodePtr base, IntArrayRef base_strides, Strided view, int64_t offset) {
+  auto node = c10::make_intrusive<Node>(Kind::View, view.sizes, base->dtype, base->device);
+  node->strides = Dims(view.strides);
+  node->base_strides = Dims(base_strides);
+  node->offset = offset;
+  node->add_input(std::move(base));
+  return node;
+}
+
+NodePtr make_copy(NodePtr source) {
+  const Dims sizes = source->sizes;
+  return make_reshape(std::move(source), sizes);
+}
+
+NodePtr make_reshape(NodePtr source, IntArrayRef sizes) {
+  const Dims base_strides = row_major_strides(source->sizes);
+  return make_view(std::move(source), base_strides, {sizes, row_major_strides(sizes)}, 0);
+}
+
+NodePtr make_pointwise(
+    const Primitive& primitive,
+    IntArrayRef sizes,
+    c10::ArrayRef<NodePtr> inputs,
+    c10::ArrayRef<Number> scalars) {
+  if (primitive.role == Primitive::Role::Cast) {
+    if (const NodePtr& stored = inputs[0]->stored_cast; stored && stored->dtype == primitive.dtype) {
+      return stored;
+    }
+  }
+  auto node = c10::make_intrusive<Node>(Kind::Pointwise, sizes, primitive.dtype, inputs[0]->device);
+  node->primitive = &primitive;
+  node->scalars.assign(scalars.begin(), scalars.end());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    node->foldable |= inputs[i]->foldable && (primitive.affine_inputs >> i & 1);
+    node->add_input(inputs[i]);
+  }
+  return node;
+}
+
+NodePtr make_reduction(
+    const Primitive& primitive,
+    NodePtr input,
+    uint32_t dims,
+    bool keep_dims,
+    c10::ArrayRef<Number> scalars) {
+  Dims sizes;
+  for (size_t dim = 0; dim < input->sizes.size(); ++dim) {
+    if (!(dims >> dim & 1)) {
+      sizes.push_back(input->sizes[dim]);
+    } else if (keep_dims) {
+      sizes.push_back(1);
+    }
+  }
+  auto node = c10::make_intrusive<Node>(Kind::Reduction, sizes, primitive.dtype, input->device);
+  node->primitive = &primitive;
+  node->dims = dims;
+  node->scalars.assign(scalars.begin(), scalars.end());
+  node->add_input(std::move(input));
+  node->rearranged = false;
+  return node;
+}
+
+NodePtr make_concat(c10::ArrayRef<NodePtr> pieces, int64_t dim) {
+  Dims sizes = pieces[0]->sizes;
+  for (const NodePtr& piece : pieces.slice(1)) {
+    sizes[dim] += piece->sizes[dim];
+  }
+  auto node = c10::make_intrusive<Node>(Kind::Concat, sizes, pieces[0]->dtype, pieces[0]->device);
+  node->dims = dim;
+  for (const NodePtr& piece : pieces) {
+    if (piece->numel != 0) {
+      node->add_input(piece);
+    }
+  }
+  return node;
+}
+
+NodePtr make_constant(Number value, IntArrayRef sizes, ScalarType dtype, c10::Device device) {
+  auto node = c10::make_intrusive<Node>(Kind::Constant, sizes, dtype, device);
+  node->scalars.push_back(value);
+  return node;
+}
+
+NodePtr GraphCopier::copy(Node& node) {
+  if (node.is_buffer()) {
+    return NodePtr::unsafe_reclaim_from_nonowning(&node);
+  }
+  if (auto found = copies_.find(&node); found != copies_.end()) {
+    return found->second;
+  }
+  auto twin = c10::make_intrusive<Node>(node.kind, node.sizes, node.dtype, node.device);
+  twin->become(node);
+  for (NodePtr& input : twin->inputs) {
+    input = copy(*input);
+  }
+  return copies_[&node] = twin;
+}
+
+std::optional<Location> locate(Node& node) {
+  if (node.is_buffer()) {
+    return Location{&node, node.strides, node.offset};
+  }
+  if (node.kind != Kind::View) {
+    return std::nullopt;
+  }
+  const std::optional<Location> base = locate(*node.inputs[0]);
+  if (!base) {
+    return std::nullopt;
+  }
+  Location view{base->buffer, node.strides, node.offset};
+  if (!relocate(
+          node.sizes, view.strides, view.offset, {node.inputs[0]->sizes, node.base_strides}, base->strides)) {
+    return std::nullopt;
+  }
+  view.offset += base->offset;
+  return view;
+}
+
+c10::Storage allocate_storage(int64_t bytes, c10::Device device) {
+  return c10::Storage(c10::Storage::use_byte_size_t(), bytes, c10::GetAllocator(device.type()), true);
+}
+
+at::Tensor make_tensor(c10::Storage storage, ScalarType dtype, Strided geometry, int64_t offset) {
+  const c10::DispatchKeySet keys(
+      storage.device_type() == c10::kCUDA ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
+  auto impl =
+      c10::make_intrusive<c10::TensorImpl>(std::move(storage), keys, c10::scalarTypeToTypeMeta(dtype));
+  impl->set_sizes_and_strides(geometry.sizes, geometry.strides, offset);
+  return at::Tensor(std::move(impl));
+}
+
+c10::Storage unguarded(const c10::Storage& storage) {
+  const auto drop = [](void* owner) { delete static_cast<c10::Storage*>(owner); };
+  c10::DataPtr memory(const_cast<void*>(storage.data()), new c10::Storage(storage), drop, storage.device());
+  return c10::Storage(c10::Storage::use_byte_size_t(), storage.nbytes(), std::move(memory), nullptr, false);
+}
+
+at::Tensor tensor_at(const Location& location, IntArrayRef sizes) {
+  const Node& buffer = *location.buffer;
+  c10::Storage storage = buffer.watch ? unguarded(buffer.storage) : buffer.storage;
+  return make_tensor(std::move(storage), buffer.dtype, {sizes, location.strides}, location.offset);
+}
+
+} // namespace eagerlayout

@@ -1,0 +1,47 @@
+// The plan cache: from a schedule's key to a compiled kernel, and launching it.
+#pragma once
+
+#include "schedule.h"
+
+namespace eagerlayout {
+
+// Made by eagerlayout/kernels/service.py. Immortal, and shared by the plans whose source is the same.
+struct Kernel {
+  std::string name;
+  // Empty if the kernel is interpreted, by `interpreter(grid, arguments)`.
+  std::string cubin;
+  py::object interpreter;
+  int warps, shared_bytes, extra_pointers;
+  int64_t x_block, r_block;
+  // How many programs to aim for on each multiprocessor by cutting r into chunks; 0 if it is never cut.
+  int64_t programs_per_multiprocessor;
+  // How many partial results each chunk leaves for each x.
+  int64_t partials;
+  int64_t ops;
+  // The loaded function, by device.
+  mutable c10::SmallVector<void*, 8> functions;
+};
+
+struct Plan {
+  std::vector<int64_t> key;
+  c10::Device device;
+  // Null while compiling, and for good if that failed.
+  std::atomic<const Kernel*> kernel = nullptr;
+  std::atomic<bool> settled = false;
+};
+
+// The kernel for `key`, or null if ATen must stand in. A new key is queued for compilation. Needs the Lock.
+const Kernel* find_kernel(IntArrayRef key, c10::Device device, const Policy& policy);
+
+// `outputs` holds a storage for each store. Needs the Lock and OnDefaultStream.
+void launch(
+    const Kernel& kernel,
+    Schedule& schedule,
+    c10::ArrayRef<c10::Storage> outputs,
+    c10::Device device);
+
+// For the compiling thread, without the GIL: waits a while for plans to be queued.
+void wait_for_queued_plans(std::chrono::milliseconds timeout);
+std::vector<std::shared_ptr<Plan>> take_queued_plans();
+
+} // namespace eagerlayout

@@ -1,0 +1,43 @@
+#include "torch_headers.h"
+
+#include "policy.h"
+
+namespace eagerlayout {
+namespace {
+
+using c10::impl::TorchDispatchModeTLS;
+
+// Grows at the head, under the GIL, and is read with no lock.
+std::atomic<const Policy*> policies = nullptr;
+
+} // namespace
+
+void register_policy(Policy* policy) {
+  policy->next = policies;
+  policies = policy;
+}
+
+const Policy* policy_at(int64_t position) {
+  const auto& mode = TorchDispatchModeTLS::get_stack_at(position);
+  const PyObject* object = mode->ptr(&mode->pyinterpreter());
+  const Policy* policy = policies.load(std::memory_order_acquire);
+  while (policy && policy->mode.ptr() != object) {
+    policy = policy->next;
+  }
+  return policy;
+}
+
+const Policy* active_policy() {
+  for (int64_t position = TorchDispatchModeTLS::stack_len(); position-- > 0;) {
+    if (const Policy* policy = policy_at(position)) {
+      return policy;
+    }
+  }
+  return nullptr;
+}
+
+const Policy* only_our_mode() {
+  return TorchDispatchModeTLS::stack_len() == 1 ? policy_at(0) : nullptr;
+}
+
+} // namespace eagerlayout

@@ -1,0 +1,41 @@
+// The decisions that Python has made under one set of switches, cached.
+#pragma once
+
+#include "runtime.h"
+
+namespace eagerlayout {
+
+struct Route;
+
+// Immortal. Each has one dispatch mode object, by which the front recognises it.
+struct Policy {
+  // Whether a device's pending graphs become kernels.
+  bool compiles(c10::Device device) const {
+    return device.is_cuda() ? compiles_cuda : compiles_cpu;
+  }
+  // Whether ops on plain tensors are deferred. If not, only those on lazy ones are.
+  bool defers(c10::Device device) const {
+    return force || compiles(device);
+  }
+
+  py::object mode;
+  // An eagerlayout.rules.Rules, which answers misses.
+  py::object rules;
+  bool force, compiles_cpu, compiles_cuda;
+  // Under the Lock.
+  mutable KeyMap<std::shared_ptr<const Route>> routes = {};
+  const Policy* next = nullptr;
+};
+
+void register_policy(Policy* policy);
+
+// The policy of the dispatch mode at this position of this thread's stack, or null if the mode is not ours.
+const Policy* policy_at(int64_t position);
+
+// Our policy anywhere on this thread's stack.
+const Policy* active_policy();
+
+// Our policy, if its mode is alone on the stack.
+const Policy* only_our_mode();
+
+} // namespace eagerlayout

@@ -1,0 +1,64 @@
+// A primitive is an ATen op with its dtypes and options fixed: what one node of a pending graph computes.
+// Python declares them, and knows the Triton expression for each id.
+#pragma once
+
+#include "runtime.h"
+
+namespace eagerlayout {
+
+// A real scalar. Unlike c10::Scalar it is trivially copyable.
+struct Number {
+  enum class Type : uint8_t { Bool, Int, Float } type = Type::Int;
+  int64_t integer = 0;
+  double real = 0;
+
+  static Number of(bool value) {
+    return {Type::Bool, value, static_cast<double>(value)};
+  }
+  static Number of(int64_t value) {
+    return {Type::Int, value, static_cast<double>(value)};
+  }
+  static Number of(double value) {
+    return {Type::Float, 0, value};
+  }
+  static Number of(const c10::Scalar& value) {
+    return value.isFloatingPoint() ? of(value.toDouble())
+        : value.isBoolean()        ? of(value.toBool())
+                                   : of(value.toLong());
+  }
+  c10::Scalar scalar() const {
+    return type == Type::Float ? c10::Scalar(real)
+        : type == Type::Bool   ? c10::Scalar(integer != 0)
+                               : c10::Scalar(integer);
+  }
+  int64_t bits() const {
+    return type == Type::Float ? std::bit_cast<int64_t>(real) : integer;
+  }
+};
+
+// Primitives are immortal, so nodes point at them freely.
+struct Primitive {
+  // Where replay finds each of the op's arguments.
+  struct Argument {
+    enum class Source { Input, Scalar, Float, WrappedNumber, HostTensor, Fixed } source;
+    int index = 0; // Into the node's inputs or scalars.
+    ScalarType dtype = ScalarType::Undefined; // Of a HostTensor.
+    c10::IValue value; // Of a Fixed argument.
+  };
+  // What folding needs to recognise.
+  enum class Role { Other, Cast, Sum, Relu };
+
+  int64_t id;
+  c10::OperatorHandle op;
+  // The variant that overwrites input 0, for when nothing else needs it.
+  std::optional<c10::OperatorHandle> in_place;
+  std::vector<Argument> arguments;
+  ScalarType dtype;
+  // How a kernel receives each scalar: Float, Double or Long.
+  std::vector<ScalarType> scalar_types;
+  // Bit i: the op is affine in input i.
+  uint32_t affine_inputs;
+  Role role;
+};
+
+} // namespace eagerlayout

@@ -1,0 +1,378 @@
+// Walks the graph: turns views, broadcasts, reductions and concatenations into accesses along axes.
+#include "torch_headers.h"
+
+#include "constants.h"
+#include "region.h"
+#include "watch.h"
+
+namespace eagerlayout {
+namespace {
+
+using Kind = Node::Kind;
+using Op = Value::Op;
+
+int64_t address_offset(const Access& access, IntArrayRef strides) {
+  return std::inner_product(strides.begin(), strides.end(), access.offsets.begin(), int64_t{0});
+}
+
+// Renames the dimensions of an access; one that maps to -1 is broadcast.
+template <class Rename>
+Access rename_dims(const Access& access, size_t rank, Rename rename) {
+  std::array<int8_t, kMaxRank> names;
+  Access renamed;
+  for (size_t dim = 0; dim < rank; ++dim) {
+    names[dim] = rename(dim);
+    if (names[dim] >= 0) {
+      renamed.offsets[names[dim]] = access.offsets[dim];
+    }
+  }
+  for (size_t axis = 0; axis < kMaxAxes; ++axis) {
+    if (access.dims[axis] >= 0 && names[access.dims[axis]] >= 0) {
+      renamed.dims[axis] = names[access.dims[axis]];
+      renamed.steps[axis] = access.steps[axis];
+    }
+  }
+  return renamed;
+}
+
+} // namespace
+
+Region::Region(const Demand& demand) : device(demand.roots[0].node->device) {
+  const Dims& sizes = demand.roots[0].node->sizes;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (sizes[dim] != 1) {
+      root_access_.dims[axes.size()] = dim;
+      root_access_.steps[axes.size()] = 1;
+      axes.push_back({sizes[dim], false});
+    }
+  }
+  while (!walk(demand)) {
+    if (too_large_) {
+      shrink(demand);
+    }
+    if (!prerequisites.empty()) {
+      // Asking for a root again would never end.
+      unplannable |= std::any_of(demand.roots.begin(), demand.roots.end(), [&](const Root& root) {
+        return root.node == prerequisites[0].node && demand.roots.size() == 1 && !root.destination;
+      });
+      return;
+    }
+  }
+  order_axes();
+  if (check_split()) {
+    choose_stores(demand);
+  }
+}
+
+bool Region::walk(const Demand& demand) {
+  values.clear();
+  visits_.clear();
+  root_values_.clear();
+  loads_ = 0;
+  for (const Root& root : demand.roots) {
+    root_values_.push_back(visit(*root.node, Access(root_access_), -1));
+    if (root_values_.back() == kStop) {
+      return false;
+    }
+  }
+  return true;
+}
+
+// Halves a region that is too large for one kernel, along its deepest chain.
+void Region::shrink(const Demand& demand) {
+  Node* root = demand.roots[0].node.get();
+  for (const Root& other : demand.roots) {
+    root = other.node->depth > root->depth ? other.node.get() : root;
+  }
+  Node* node = root;
+  while (node == root || 2 * node->depth > root->depth) {
+    Node* deepest = nullptr;
+    for (const NodePtr& input : node->inputs) {
+      if (!locate(*input) && !input->inputs.empty() && (!deepest || input->depth > deepest->depth)) {
+        deepest = input.get();
+      }
+    }
+    if (!deepest) {
+      break;
+    }
+    node = deepest;
+  }
+  unplannable = node == root;
+  require(*node);
+}
+
+int Region::require(Node& node, std::optional<Dims> strides) {
+  prerequisites.push_back({NodePtr::unsafe_reclaim_from_nonowning(&node), std::move(strides)});
+  return kStop;
+}
+
+bool Region::split_axis(size_t axis, int64_t inner) {
+  if (axes.size() == kMaxAxes) {
+    return false;
+  }
+  for (size_t later = axes.size(); later > axis; --later) {
+    root_access_.dims[later] = root_access_.dims[later - 1];
+    root_access_.steps[later] = root_access_.steps[later - 1];
+  }
+  root_access_.steps[axis] *= inner;
+  axes[axis].size /= inner;
+  axes.insert(axes.begin() + axis + 1, Axis{inner, axes[axis].reduced});
+  return true;
+}
+
+AxisStrides Region::address_strides(const Access& access, IntArrayRef strides) const {
+  AxisStrides result{};
+  for (size_t axis = 0; axis < axes.size(); ++axis) {
+    if (access.dims[axis] >= 0) {
+      result[axis] = access.steps[axis] * strides[access.dims[axis]];
+    }
+  }
+  return result;
+}
+
+int Region::add(Value value) {
+  if (static_cast<int64_t>(values.size()) >= limits.kernel_values || loads_ > limits.kernel_operands) {
+    too_large_ = true;
+    return kStop;
+  }
+  values.push_back(std::move(value));
+  return values.size() - 1;
+}
+
+int Region::add_load(Node& buffer, const AxisStrides& strides, int64_t offset, int guard) {
+  for (size_t i = 0; i < values.size(); ++i) {
+    const Value& value = values[i];
+    if (value.node == &buffer && value.strides == strides && value.offset == offset && value.guard == guard) {
+      return i;
+    }
+  }
+  ++loads_;
+  return add({.op = Op::Load, .node = &buffer, .guard = guard, .strides = strides, .offset = offset});
+}
+
+int Region::visit(Node& node, const Access& access, int guard) {
+  for (const Visit& earlier : visits_) {
+    if (earlier.node == &node && earlier.guard == guard && earlier.access == access) {
+      return earlier.value;
+    }
+  }
+  int value = kStop;
+  switch (node.kind) {
+    case Kind::Buffer:
+      value = add_load(
+          node,
+          address_strides(access, node.strides),
+          node.offset + address_offset(access, node.strides),
+          guard);
+      break;
+    case Kind::View:
+      value = visit_view(node, access, guard);
+      break;
+    case Kind::Pointwise:
+      value = visit_pointwise(node, access, guard);
+      break;
+    case Kind::Reduction:
+      value = visit_reduction(node, access, guard);
+      break;
+    case Kind::Concat:
+      value = visit_concat(node, access, guard);
+      break;
+    case Kind::Constant:
+      value = add({.op = Op::Constant, .node = &node});
+      break;
+    case Kind::Index:
+      value = add(
+          {.op = Op::Index,
+           .node = &node,
+           .strides = address_strides(access, 1),
+           .offset = access.offsets[0]});
+      break;
+    case Kind::Convolution:
+      TORCH_INTERNAL_ASSERT(false, "eagerlayout: a convolution was left for fusion");
+  }
+  if (value != kStop) {
+    visits_.push_back({&node, access, guard, value});
+  }
+  return value;
+}
+
+int Region::visit_pointwise(Node& node, const Access& access, int guard) {
+  Value value{.op = Op::Apply, .node = &node};
+  for (const NodePtr& input : node.inputs) {
+    const int64_t lead = node.sizes.size() - input->sizes.size();
+    const auto broadcast = [&](int64_t dim) {
+      return dim < lead || input->sizes[dim - lead] == 1 ? -1 : dim - lead;
+    };
+    value.inputs.push_back(
+        input->sizes == node.sizes ? visit(*input, access, guard)
+                                   : visit(*input, rename_dims(access, node.sizes.size(), broadcast), guard));
+    if (value.inputs.back() == kStop) {
+      return kStop;
+    }
+  }
+  return add(std::move(value));
+}
+
+int Region::visit_view(Node& node, const Access& access, int guard) {
+  Node& base = *node.inputs[0];
+  const Strided dense_base{base.sizes, node.base_strides};
+  Placement placement;
+  Access inner;
+  // Best: each of the view's dimensions lies within one of the base's, so any index carries over.
+  if (place({node.sizes, node.strides}, node.offset, dense_base, placement)) {
+    std::copy(placement.offsets.begin(), placement.offsets.end(), inner.offsets.begin());
+    for (size_t dim = 0; dim < node.sizes.size(); ++dim) {
+      if (placement.dims[dim] >= 0) {
+        inner.offsets[placement.dims[dim]] += access.offsets[dim] * placement.steps[dim];
+      }
+    }
+    for (size_t axis = 0; axis < axes.size(); ++axis) {
+      if (const int dim = access.dims[axis]; dim >= 0 && placement.dims[dim] >= 0) {
+        inner.dims[axis] = placement.dims[dim];
+        inner.steps[axis] = access.steps[axis] * placement.steps[dim];
+      }
+    }
+    return visit(base, inner, guard);
+  }
+  if (const std::optional<Location> location = locate(node)) {
+    const int64_t offset = location->offset + address_offset(access, location->strides);
+    return add_load(*location->buffer, address_strides(access, location->strides), offset, guard);
+  }
+  // The view merges dimensions, so each axis must lie within one of the base's instead.
+  if (guard < 0) {
+    Dims sizes;
+    for (const Axis& axis : axes) {
+      sizes.push_back(axis.size);
+    }
+    const AxisStrides strides = address_strides(access, node.strides);
+    const int64_t offset = node.offset + address_offset(access, node.strides);
+    if (place({sizes, IntArrayRef(strides.data(), sizes.size())}, offset, dense_base, placement)) {
+      std::copy(placement.dims.begin(), placement.dims.end(), inner.dims.begin());
+      std::copy(placement.steps.begin(), placement.steps.end(), inner.steps.begin());
+      std::copy(placement.offsets.begin(), placement.offsets.end(), inner.offsets.begin());
+      return visit(base, inner, guard);
+    }
+    if (placement.split_dim >= 0 && split_axis(placement.split_dim, placement.split_size)) {
+      return kStop;
+    }
+  }
+  return require(base, node.base_strides);
+}
+
+int Region::visit_reduction(Node& node, const Access& access, int guard) {
+  Node& input = *node.inputs[0];
+  const auto is_reduced = [&](size_t dim) { return node.dims >> dim & 1; };
+  const size_t rank = input.sizes.size();
+  // The axes along which the result is broadcast are free to run over the reduced dimensions.
+  int64_t free_extent = 1;
+  bool free_are_reduced = true;
+  for (size_t axis = 0; axis < axes.size(); ++axis) {
+    free_extent *= access.dims[axis] < 0 ? axes[axis].size : 1;
+    free_are_reduced &= axes[axis].reduced == (access.dims[axis] < 0);
+  }
+  if (guard >= 0 || (reduces && !free_are_reduced)) {
+    return require(node);
+  }
+  if (!reduces && free_extent == 1 && axes.size() + std::popcount(node.dims) <= kMaxAxes) {
+    for (size_t dim = 0; dim < rank; ++dim) {
+      if (is_reduced(dim) && input.sizes[dim] != 1) {
+        axes.push_back({input.sizes[dim], true});
+        free_extent *= input.sizes[dim];
+      }
+    }
+  }
+  if (free_extent * node.numel != input.numel) {
+    return require(node);
+  }
+  reduces = true;
+
+  Dims kept;
+  for (size_t dim = 0; dim < rank; ++dim) {
+    if (!is_reduced(dim) || node.sizes.size() == rank) {
+      kept.push_back(is_reduced(dim) ? -1 : dim);
+    }
+  }
+  Access inner = rename_dims(access, kept.size(), [&](size_t dim) { return kept[dim]; });
+  // Deal the free axes out to the reduced dimensions, from the last of each.
+  size_t dim = rank;
+  int64_t left = 1, step = 1;
+  for (size_t axis = axes.size(); axis-- > 0;) {
+    if (access.dims[axis] >= 0) {
+      continue;
+    }
+    axes[axis].reduced = true;
+    while (left == 1) {
+      --dim;
+      left = is_reduced(dim) ? input.sizes[dim] : 1;
+      step = 1;
+    }
+    if (left % axes[axis].size != 0) {
+      for (size_t earlier = 0; earlier < axis; ++earlier) {
+        axes[earlier].reduced = access.dims[earlier] < 0;
+      }
+      return axes[axis].size % left == 0 && split_axis(axis, left) ? kStop : require(node);
+    }
+    inner.dims[axis] = dim;
+    inner.steps[axis] = step;
+    step *= axes[axis].size;
+    left /= axes[axis].size;
+  }
+  const int operand = visit(input, inner, guard);
+  return operand == kStop ? kStop : add({.op = Op::Reduce, .node = &node, .inputs = {operand}});
+}
+
+int Region::visit_concat(Node& node, const Access& access, int guard) {
+  const int dim = node.dims;
+  Value index{.op = Op::Index};
+  int64_t reach = 0;
+  for (size_t axis = 0; axis < axes.size(); ++axis) {
+    if (access.dims[axis] == dim) {
+      index.strides[axis] = access.steps[axis];
+      reach += access.steps[axis] * (axes[axis].size - 1);
+    }
+  }
+  int index_value = kStop, result = kStop;
+  // The bounds of each piece, relative to where the access starts.
+  int64_t high = -access.offsets[dim];
+  for (const NodePtr& piece : node.inputs) {
+    const int64_t low = std::exchange(high, high + piece->sizes[dim]);
+    if (high <= 0 || low > reach) {
+      continue;
+    }
+    Access inner = access;
+    inner.offsets[dim] = -low;
+    if (low <= 0 && high > reach) {
+      return visit(*piece, inner, guard);
+    }
+    if (index_value == kStop && (index_value = add(index)) == kStop) {
+      return kStop;
+    }
+    const int within =
+        add({.op = Op::Within, .inputs = {index_value}, .guard = guard, .low = low, .high = high});
+    const int value = within == kStop ? kStop : visit(*piece, inner, within);
+    if (value == kStop) {
+      return kStop;
+    }
+    result = result == kStop ? value : add({.op = Op::Select, .inputs = {within, value, result}});
+    if (result == kStop) {
+      return kStop;
+    }
+  }
+  // No piece is met only where an outer guard is false throughout, and those pieces were skipped.
+  return result == kStop ? require(node) : result;
+}
+
+void lay_out(Node& node, IntArrayRef strides, const Policy& policy) {
+  if (same_layout(node.sizes, node.strides, strides)) {
+    return;
+  }
+  const NodePtr copy = make_copy(NodePtr::unsafe_reclaim_from_nonowning(&node));
+  force(copy, strides, policy);
+  if (node.watch) {
+    forget_constants_of(node);
+    stop_borrowing(node);
+  }
+  node.become(*copy);
+}
+
+} // namespace eagerlayout

@@ -1,0 +1,17 @@
+// Computing pending values with ATen, one op at a time. Needs the Lock and OnDefaultStream.
+#pragma once
+
+#include "node.h"
+
+namespace eagerlayout {
+
+// Makes a buffer of `node`, with `strides` if given, and of every pending node below but the views.
+void replay(Node& node, const std::optional<Dims>& strides);
+
+// The node's value, computed on a copy of its graph. Read-only.
+at::Tensor evaluate(Node& node);
+
+// Calls the primitive of a pointwise or reduction node on `inputs`.
+at::Tensor call_primitive(const Node& node, c10::ArrayRef<at::Tensor> inputs);
+
+} // namespace eagerlayout

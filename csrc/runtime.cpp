@@ -1,0 +1,79 @@
+#include "torch_headers.h"
+
+#include "runtime.h"
+
+namespace eagerlayout {
+namespace {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+
+std::mutex mutex;
+thread_local int lock_depth = 0;
+bool forked = false;
+
+void acquire() {
+  if (lock_depth++ > 0 || mutex.try_lock()) {
+    return;
+  }
+  if (Py_IsInitialized() && PyGILState_Check()) {
+    PyThreadState* state = PyEval_SaveThread();
+    mutex.lock();
+    PyEval_RestoreThread(state);
+  } else {
+    mutex.lock();
+  }
+}
+
+void release() {
+  if (--lock_depth == 0) {
+    mutex.unlock();
+  }
+}
+
+// A child inherits hidden tensors, so it must inherit them in a consistent state.
+[[maybe_unused]] const int fork_handlers = pthread_atfork(acquire, release, [] {
+  forked = true;
+  release();
+});
+
+} // namespace
+
+Lock::Lock() {
+  acquire();
+}
+
+Lock::~Lock() {
+  release();
+}
+
+bool Lock::held() {
+  return lock_depth > 0;
+}
+
+bool in_forked_child() {
+  return forked;
+}
+
+CleanDispatch::CleanDispatch()
+    : keys_(
+          DispatchKeySet(DispatchKey::BackendSelect),
+          c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
+              c10::python_ks) {}
+
+PythonCall::PythonCall()
+    : frame_hook_(immortal<Host>().set_eval_frame(py::none())), collecting_(PyGC_Disable()) {}
+
+PythonCall::~PythonCall() {
+  immortal<Host>().set_eval_frame(frame_hook_);
+  if (collecting_) {
+    PyGC_Enable();
+  }
+}
+
+void report(const char* kind, const std::string& detail, int64_t bytes) {
+  PythonCall python;
+  host().attr("report")(kind, current_op ? c10::toString(current_op->operator_name()) : "", detail, bytes);
+}
+
+} // namespace eagerlayout

@@ -1,0 +1,111 @@
+// What every part of the extension shares: the lock, the counters, the limits and the way back to Python.
+#pragma once
+
+#include "torch_headers.h"
+
+namespace eagerlayout {
+
+namespace py = pybind11;
+using c10::IntArrayRef;
+using c10::ScalarType;
+using Dims = c10::SmallVector<int64_t, 6>;
+
+// Guards every node, cell, watch and cache. Recursive.
+//
+// Lock order: this lock, then the GIL. A thread that must wait for it gives up the GIL meanwhile, so the
+// holder may drop a tensor or call Python. It is never held around an op that the program itself asked for.
+class Lock {
+ public:
+  Lock();
+  ~Lock();
+  Lock(const Lock&) = delete;
+  Lock& operator=(const Lock&) = delete;
+
+  // Whether this thread is inside the runtime already, say in a finalizer that the runtime set off.
+  static bool held();
+};
+
+// True in the child of a fork, where the front is off.
+bool in_forked_child();
+
+// Process-wide state lives in objects that are never destroyed: tensors outlive static destructors.
+template <class T>
+T& immortal() {
+  static T* const instance = new T();
+  return *instance;
+}
+
+struct Counters {
+  std::atomic<int64_t> hidden_convs, restores, fused_ops, launches, replays, plans_built, folds, python_calls;
+};
+inline Counters counters;
+
+// Set once from eagerlayout/limits.py, which explains each.
+struct Limits {
+  int64_t chain_depth, kernel_values, kernel_operands, pinned_bytes, young_ops, sweep_ops;
+  int64_t decisions_per_op, plans, constant_bytes;
+  int64_t split_rows_below, split_row_length, split_columns_below, split_column_length, tile_extent;
+  int64_t held_row_length;
+};
+inline Limits limits;
+
+// A cache key: a structure, flattened.
+using Key = c10::SmallVector<int64_t, 128>;
+struct KeyHash {
+  size_t operator()(IntArrayRef key) const {
+    uint64_t hash = key.size();
+    for (int64_t word : key) {
+      hash = (std::rotl(hash, 5) ^ static_cast<uint64_t>(word)) * 0x517cc1b727220a95ULL;
+    }
+    return hash ^ (hash >> 32);
+  }
+  using is_transparent = void;
+};
+struct KeyEqual {
+  bool operator()(IntArrayRef a, IntArrayRef b) const {
+    return a.equals(b);
+  }
+  using is_transparent = void;
+};
+template <class Value>
+using KeyMap = std::unordered_map<std::vector<int64_t>, Value, KeyHash, KeyEqual>;
+
+// Runs our own ATen calls with no autograd, autocast, functorch or dispatch mode, whatever the caller had.
+class CleanDispatch {
+ public:
+  CleanDispatch();
+
+ private:
+  c10::impl::ForceDispatchKeyGuard keys_;
+};
+
+// Holds the GIL for a call into the package. The garbage collector is off meanwhile, so that the program's
+// finalizers do not run in the middle of ours, and so is torch.compile's hook, which would trace our frames.
+class PythonCall {
+ public:
+  PythonCall();
+  ~PythonCall();
+
+ private:
+  CleanDispatch dispatch_;
+  py::gil_scoped_acquire gil_;
+  py::object frame_hook_;
+  bool collecting_;
+};
+
+// The package's side of the runtime: an eagerlayout.native.interface.Host.
+struct Host {
+  py::object object, set_eval_frame;
+};
+inline py::object& host() {
+  return immortal<Host>().object;
+}
+
+// Why the runtime is at work on this thread: the op in the front, or null for a barrier or a flush.
+inline thread_local const c10::OperatorHandle* current_op = nullptr;
+
+// One decision, for explain() and the log. Callers test `reporting` first, so nothing is formatted while off.
+inline std::atomic<bool> reporting;
+void report(const char* kind, const std::string& detail, int64_t bytes);
+
+} // namespace eagerlayout

@@ -1,0 +1,220 @@
+#include "torch_headers.h"
+
+#include "schedule.h"
+
+namespace eagerlayout {
+namespace {
+
+using Op = Value::Op;
+
+// Sizes, strides and offsets that are multiples of this many elements allow the widest loads.
+constexpr int64_t kVector = 8;
+constexpr int64_t kVectorBytes = 16;
+// The widest tile along the innermost axis.
+constexpr int64_t kWidestTile = 128;
+// Leaves room for the lanes of a block that overhang the end.
+constexpr int64_t kMaxNarrowIndex = (int64_t{1} << 31) - (int64_t{1} << 24);
+
+enum Stride { kZero, kUnit, kVaries };
+
+int64_t round_up_to_power_of_two(int64_t size) {
+  return std::bit_ceil(static_cast<uint64_t>(size));
+}
+
+// A tile width that wastes few lanes on an axis of this size.
+int64_t tile_width(int64_t size) {
+  int64_t width = std::clamp(round_up_to_power_of_two(size), kVector, kWidestTile);
+  while (width > 4 * kVector && 4 * (-size & (width - 1)) > size) {
+    width /= 2;
+  }
+  return width;
+}
+
+} // namespace
+
+Schedule::Kind Schedule::form_groups(const Region& region, c10::ArrayRef<Operand> operands) {
+  Dims order = region.axis_order;
+  if (!region.reduces) {
+    const AxisStrides& root = *operands[operands.size() - region.stores.size()].strides;
+    sort_dimensions(order, [&](int64_t a, int64_t b) { return root[a] > root[b] ? 1 : -1; });
+  }
+  for (int64_t axis : order) {
+    Group& group = region.axes[axis].reduced ? r_ : x_;
+    const auto continues = [&](const Operand& operand) {
+      return (*operand.strides)[axis] == (*operand.strides)[group.back().axis] * group.back().size;
+    };
+    if (!group.empty() && std::all_of(operands.begin(), operands.end(), continues)) {
+      group.back().size *= region.axes[axis].size;
+    } else {
+      group.push_back({region.axes[axis].size, axis});
+    }
+  }
+  if (region.reduces) {
+    return region.reduces_rows ? Kind::Rows : Kind::Columns;
+  }
+  // An operand that runs across the output's innermost axis is read in tiles, so that both are coalesced.
+  for (const Operand& operand : operands) {
+    const AxisStrides& strides = *operand.strides;
+    const auto inner =
+        std::find_if(x_.begin(), x_.end(), [&](auto& loop) { return strides[loop.axis] == 1; });
+    if (inner != x_.end() && strides[x_[0].axis] > 1 &&
+        std::min(inner->size, x_[0].size) >= limits.tile_extent) {
+      std::rotate(x_.begin() + 1, inner, inner + 1);
+      r_.push_back(x_[0]);
+      x_.erase(x_.begin());
+      return Kind::Tiled;
+    }
+  }
+  return Kind::Flat;
+}
+
+void Schedule::add_address(const AxisStrides& strides, bool base_aligned) {
+  bool aligned = base_aligned;
+  int64_t code = 0;
+  int shift = 1;
+  for (const Group* group : {&x_, &r_}) {
+    // An operand that is dense over a whole group needs only the flat index, and so only the first stride.
+    bool dense = true;
+    for (size_t i = 1; i < group->size(); ++i) {
+      const Loop& inner = (*group)[i - 1];
+      dense &= strides[(*group)[i].axis] == strides[inner.axis] * inner.size;
+    }
+    code |= int64_t{dense} << shift++;
+    for (size_t i = 0; i < group->size() && (i == 0 || !dense); ++i) {
+      const int64_t stride = strides[(*group)[i].axis];
+      const Stride kind = stride == 0 ? kZero : stride == 1 ? kUnit : kVaries;
+      code |= int64_t{kind} << shift;
+      shift += 2;
+      if (kind == kVaries) {
+        arguments.push_back(stride);
+        aligned &= stride % kVector == 0;
+      }
+    }
+  }
+  key.push_back(code | aligned);
+}
+
+void Schedule::add_scalar(const Number& number, ScalarType type) {
+  if (type == at::kFloat) {
+    const float value = number.type == Number::Type::Float ? static_cast<float>(number.real)
+                                                           : static_cast<float>(number.integer);
+    arguments.push_back(std::bit_cast<uint32_t>(value));
+  } else {
+    arguments.push_back(type == at::kDouble ? std::bit_cast<int64_t>(number.real) : number.integer);
+  }
+}
+
+void Schedule::add_value(const Value& value) {
+  key.push_back(static_cast<int64_t>(value.op));
+  const Node* node = value.node;
+  switch (value.op) {
+    case Op::Load: {
+      const int64_t address =
+          reinterpret_cast<int64_t>(node->storage.data()) + value.offset * c10::elementSize(node->dtype);
+      key.append({static_cast<int64_t>(node->dtype), value.guard});
+      arguments.push_back(address);
+      add_address(value.strides, address % kVectorBytes == 0);
+      break;
+    }
+    case Op::Index:
+      key.push_back(node != nullptr);
+      arguments.push_back(value.offset);
+      add_address(value.strides, value.offset % kVector == 0);
+      break;
+    case Op::Constant:
+      key.push_back(static_cast<int64_t>(node->dtype));
+      add_scalar(
+          node->scalars[0], c10::isFloatingType(node->dtype) ? at::toOpMathType(node->dtype) : at::kLong);
+      break;
+    case Op::Apply:
+    case Op::Reduce:
+      key.push_back(node->primitive->id);
+      for (size_t i = 0; i < node->scalars.size(); ++i) {
+        add_scalar(node->scalars[i], node->primitive->scalar_types[i]);
+      }
+      break;
+    case Op::Within:
+      key.append({value.guard, value.low % kVector == 0 && value.high % kVector == 0});
+      arguments.append({value.low, value.high});
+      break;
+    case Op::Select:
+      break;
+  }
+  key.append(value.inputs.begin(), value.inputs.end());
+}
+
+Schedule::Schedule(const Region& region) {
+  c10::SmallVector<Operand, 24> operands;
+  for (const Value& value : region.values) {
+    if (value.op == Op::Load || value.op == Op::Index) {
+      operands.push_back({&value.strides, value.offset});
+    }
+  }
+  c10::SmallVector<AxisStrides, 4> store_strides;
+  for (const Store& store : region.stores) {
+    store_strides.push_back(region.address_strides(store.access, store.strides));
+  }
+  for (const AxisStrides& strides : store_strides) {
+    operands.push_back({&strides, 0});
+  }
+  const Kind kind = form_groups(region, operands);
+
+  for (const Axis& axis : region.axes) {
+    x_extent *= axis.size;
+  }
+  int64_t largest_index = x_extent;
+  for (const Operand& operand : operands) {
+    int64_t reach = 0;
+    for (size_t axis = 0; axis < region.axes.size(); ++axis) {
+      reach += (*operand.strides)[axis] * (region.axes[axis].size - 1);
+    }
+    largest_index = std::max(largest_index, reach + std::abs(operand.offset));
+  }
+  for (const Loop& loop : r_) {
+    r_extent *= loop.size;
+  }
+  x_extent /= r_extent;
+
+  // The one size that block shapes depend on, coarsely.
+  int64_t width = 0;
+  if (kind == Kind::Rows && !region.split && r_extent <= limits.held_row_length) {
+    width = std::max(round_up_to_power_of_two(r_extent), kVector);
+  } else if (kind == Kind::Columns) {
+    width = tile_width(x_[0].size);
+  }
+  // Only the axis that runs along memory gains from a size that is a multiple of the vector width.
+  const bool x_vector = kind != Kind::Rows && !x_.empty() && x_[0].size % kVector == 0;
+  const bool r_vector = kind != Kind::Columns && !r_.empty() && r_[0].size % kVector == 0;
+  key = {
+      static_cast<int64_t>(kind),
+      region.split,
+      largest_index > kMaxNarrowIndex,
+      width,
+      static_cast<int64_t>(x_.size()),
+      x_vector,
+      static_cast<int64_t>(r_.size()),
+      r_vector,
+      static_cast<int64_t>(region.values.size()),
+      static_cast<int64_t>(region.stores.size())};
+  arguments = {x_extent, r_extent};
+  for (const Group* group : {&x_, &r_}) {
+    for (size_t i = 0; i + 1 < group->size(); ++i) {
+      arguments.push_back((*group)[i].size);
+    }
+  }
+  for (const Value& value : region.values) {
+    add_value(value);
+  }
+  for (size_t i = 0; i < region.stores.size(); ++i) {
+    const Store& store = region.stores[i];
+    const at::Tensor* destination = store.destination;
+    key.append({static_cast<int64_t>(store.node->dtype), store.value});
+    store_slots.push_back(arguments.size());
+    arguments.push_back(destination ? destination->storage_offset() * destination->itemsize() : 0);
+    add_address(
+        store_strides[i],
+        !destination || reinterpret_cast<uintptr_t>(destination->const_data_ptr()) % kVectorBytes == 0);
+  }
+}
+
+} // namespace eagerlayout

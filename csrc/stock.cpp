@@ -1,0 +1,222 @@
+#include "torch_headers.h"
+
+#include "constants.h"
+#include "flush.h"
+#include "stock.h"
+#include "tripwire.h"
+#include "values.h"
+
+namespace eagerlayout {
+namespace {
+
+using Constraint = Rule::Constraint;
+
+// Swaps each tensor in `value` for `replace(tensor)` where that is defined. Returns the old value if it
+// changed.
+template <class Replace>
+std::optional<c10::IValue> replace_tensors(c10::IValue& value, Replace&& replace) {
+  if (value.isTensor()) {
+    at::Tensor other = value.toTensor().defined() ? replace(value.toTensor()) : at::Tensor();
+    return other.defined() ? std::optional(std::exchange(value, std::move(other))) : std::nullopt;
+  }
+  if (!value.isList()) {
+    return std::nullopt;
+  }
+  // The caller may own the list, so a copy is changed.
+  std::optional<c10::impl::GenericList> changed;
+  const c10::ArrayRef<c10::IValue> items = value.toListRef();
+  for (size_t i = 0; i < items.size() && !items[i].isInt(); ++i) {
+    if (items[i].isTensor() && items[i].toTensor().defined()) {
+      if (at::Tensor other = replace(items[i].toTensor()); other.defined()) {
+        changed = changed ? changed : value.toList().copy();
+        changed->set(i, std::move(other));
+      }
+    }
+  }
+  return changed ? std::optional(std::exchange(value, std::move(*changed))) : std::nullopt;
+}
+
+template <class Replace>
+void replace_results(const Call& call, Replace&& replace) {
+  for (size_t i = call.base; i < call.stack.size(); ++i) {
+    replace_tensors(call.stack[i], replace);
+  }
+}
+
+bool is_image(const at::Tensor& tensor) {
+  return tensor.dim() == 4 || tensor.dim() == 5;
+}
+
+// Whether the op may run channels-last. Its results are known to be contiguous in eager only if every image
+// that it reads looks so.
+bool may_run_channels_last(const Call& call, const Rule& rule) {
+  if (rule.constraint != Constraint::Follows && rule.constraint != Constraint::ChannelsLast) {
+    return false;
+  }
+  bool wanted = false;
+  for (size_t index = 0; index < call.count; ++index) {
+    bool allowed = true;
+    for_each_tensor(call.argument(index), [&](const at::Tensor& tensor) {
+      if (is_image(tensor)) {
+        allowed &= !has_bit(rule.written, index) && is_representable(tensor) &&
+            is_row_major(tensor.sizes(), tensor.strides()) &&
+            tensor.suggest_memory_format() == at::MemoryFormat::Contiguous;
+        wanted |= allowed && (rule.constraint == Constraint::ChannelsLast || is_hidden(tensor));
+      }
+    });
+    if (!allowed) {
+      return false;
+    }
+  }
+  return wanted;
+}
+
+at::Tensor stand_in(const at::Tensor& tensor, const Rule& rule, bool channels_last, const char* reason) {
+  if (channels_last && is_image(tensor)) {
+    return read_as(tensor, channels_last_strides(tensor.sizes()), *rule.policy);
+  }
+  if (!cell_of(tensor)) {
+    return {};
+  }
+  if (rule.constraint == Constraint::Dense && is_representable(tensor)) {
+    return read_dense(tensor, *rule.policy);
+  }
+  if (rule.constraint == Constraint::Contiguous && is_representable(tensor) && !tensor.is_contiguous()) {
+    return read_as(tensor, row_major_strides(tensor.sizes()), *rule.policy);
+  }
+  return read_visible(tensor, reason);
+}
+
+bool may_alias(const at::Tensor& result, c10::ArrayRef<const c10::StorageImpl*> storages) {
+  const c10::StorageImpl* storage = result.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+  return result.layout() != at::kStrided || result.is_nested() ||
+      std::find(storages.begin(), storages.end(), storage) != storages.end();
+}
+
+void wrap_results(const Call& call, const Policy& policy, bool channels_last) {
+  const bool adopts = !call.tensors.empty() && policy.defers(call.device);
+  if (!adopts && !channels_last && !call.needs_grad) {
+    return;
+  }
+  Lock lock;
+  replace_results(call, [&](const at::Tensor& result) -> at::Tensor {
+    const bool hides = channels_last && is_image(result) && result.layout() == at::kStrided;
+    const bool adoptable = is_adoptable(result) && result.device() == call.device;
+    if (hides) {
+      const Dims visible = row_major_strides(result.sizes());
+      return adoptable ? adopt(result, visible, policy) : result.clone(at::MemoryFormat::Contiguous);
+    }
+    if (adoptable && adopts) {
+      return adopt(result, result.strides(), policy);
+    }
+    return adoptable && call.needs_grad ? cheap_to_save(result) : at::Tensor();
+  });
+}
+
+} // namespace
+
+void expose_arguments(const Call& call, const char* reason) {
+  for (const at::Tensor* tensor : call.tensors) {
+    expose(*tensor, reason);
+  }
+}
+
+void run_on_metadata(const Call& call) {
+  for (size_t index = 0; call.any_cell && index < call.count; ++index) {
+    replace_tensors(call.argument(index), [](const at::Tensor& tensor) {
+      return has_cell(tensor) ? shell_of(tensor) : at::Tensor();
+    });
+  }
+  call.redispatch();
+}
+
+void run_view(const Call& call) {
+  if (!call.any_cell) {
+    return call.redispatch();
+  }
+  const at::Tensor base = std::move(call.argument(0)).toTensor();
+  call.argument(0) = shell_of(base);
+  call.redispatch();
+  replace_results(call, [&](const at::Tensor& view) { return make_alias(base, view); });
+}
+
+void run_on_stand_ins(const Call& call, const Rule& rule, const char* reason) {
+  for (size_t index = 0; rule.written != 0 && index < call.count; ++index) {
+    if (has_bit(rule.written, index)) {
+      for_each_tensor(
+          call.argument(index), [](const at::Tensor& tensor) { expose(tensor, "written in place"); });
+    }
+  }
+  c10::SmallVector<std::pair<size_t, c10::IValue>, 4> originals;
+  c10::SmallVector<const c10::StorageImpl*, 8> lent;
+  const auto substitute = [&](size_t index, auto make) {
+    const auto lend = [&](const at::Tensor& tensor) {
+      at::Tensor other = make(tensor);
+      if (other.defined()) {
+        lent.push_back(other.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+      }
+      return other;
+    };
+    if (auto original = replace_tensors(call.argument(index), lend)) {
+      originals.emplace_back(index, std::move(*original));
+    }
+  };
+  const auto is_armed = [](const at::Tensor* tensor) {
+    return !kTripsInParallel && tensor->is_cpu() &&
+        may_be_armed(*tensor->unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+  };
+  bool channels_last = false;
+  if (call.any_cell || rule.constraint == Constraint::ChannelsLast ||
+      std::any_of(call.tensors.begin(), call.tensors.end(), is_armed)) {
+    Lock lock;
+    channels_last = may_run_channels_last(call, rule);
+    for (size_t index = 0; index < call.count; ++index) {
+      if (has_bit(rule.written, index)) {
+        continue;
+      }
+      substitute(index, [&](const at::Tensor& tensor) {
+        if (Cell* cell = has_bit(rule.weights, index) && !call.needs_grad ? cell_of(tensor) : nullptr) {
+          reuse_constant(cell->node, cell->strides, Admit::SeenBefore, *rule.policy);
+        }
+        at::Tensor other = stand_in(tensor, rule, channels_last, reason);
+        if (!other.defined() && is_armed(&tensor)) {
+          const Strided geometry{tensor.sizes(), tensor.strides()};
+          other = make_tensor(
+              unguarded(tensor.storage()), tensor.scalar_type(), geometry, tensor.storage_offset());
+        }
+        return other;
+      });
+    }
+    limit_pinned_memory();
+  }
+  const bool functional = !call.op.schema().is_mutable();
+  // What the kernel consumes, should it have to run again.
+  c10::SmallVector<c10::IValue, 8> arguments;
+  if (functional && !lent.empty()) {
+    arguments.append(call.stack.begin() + call.base, call.stack.end());
+  }
+  call.redispatch();
+  if (!functional) {
+    return;
+  }
+  bool aliased = false;
+  for (size_t i = call.base; !lent.empty() && i < call.stack.size(); ++i) {
+    for_each_tensor(call.stack[i], [&](const at::Tensor& result) { aliased |= may_alias(result, lent); });
+  }
+  if (!aliased) {
+    arguments.clear();
+    return wrap_results(call, *rule.policy, channels_last);
+  }
+  // The result is a view that the schema did not declare, and must be one of the program's own tensor.
+  rule.kind = Rule::Kind::Opaque;
+  call.stack.resize(call.base);
+  for (auto& [index, original] : originals) {
+    arguments[index] = std::move(original);
+  }
+  call.stack.insert(call.stack.end(), arguments.begin(), arguments.end());
+  const Call again(call.op, call.keys, call.stack);
+  expose_arguments(again, "the op returns an alias");
+  again.redispatch();
+}
+
+} // namespace eagerlayout

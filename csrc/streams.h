@@ -1,0 +1,28 @@
+// All deferred work runs on a device's default stream. These keep other streams in order with it.
+#pragma once
+
+#include "runtime.h"
+
+namespace eagerlayout {
+
+// True on the CPU.
+bool on_default_stream(c10::Device device);
+
+// The scope of deferred work: the value's device, its default stream and clean dispatch keys. On the way out,
+// the caller's stream waits for that work. Needs the Lock.
+class OnDefaultStream {
+ public:
+  explicit OnDefaultStream(c10::Device device);
+  ~OnDefaultStream();
+
+ private:
+  CleanDispatch dispatch_;
+  std::optional<c10::Device> previous_device_;
+  std::optional<c10::Stream> previous_stream_;
+};
+
+// Makes the current stream wait for deferred work that it has not waited for yet. The program ordered its
+// streams when the op was called, which may be before the work ran. Needs the Lock.
+void wait_for_deferred_work(c10::Device device);
+
+} // namespace eagerlayout

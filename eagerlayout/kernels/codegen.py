@@ -1,0 +1,170 @@
+"""Turns a program into a Triton kernel: the loops around what `Writer` and `Reducer` write."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..fusion.program import Apply, Kind, Program, Reduce, inputs_of
+from .reductions import Reducer, Variance, reducer_for
+from .source import KernelSource, Parameter
+from .tuning import Launch
+from .writer import VECTOR_BYTES, Writer
+
+# The workspace in csrc/plan.cpp has room for this many partial results for each x.
+MAX_PARTIALS = 32
+MAX_NAMED_OPS = 8
+
+
+@dataclass(frozen=True)
+class Generated:
+    source: KernelSource
+    launch: Launch
+    partials: int
+    ops: int
+
+
+def generate(program: Program, launch: Launch) -> Generated:
+    writer = Writer(program)
+    reducers = [
+        reducer_for(writer, launch, number, instruction)
+        for number, instruction in enumerate(program.instructions)
+        if isinstance(instruction, Reduce)
+    ]
+    partials = sum(len(reducer.fields) for reducer in reducers) if program.split else 0
+    if partials > MAX_PARTIALS:
+        raise ValueError(f"a kernel may split {MAX_PARTIALS} reductions, but this one has {partials}")
+    _write_indices(writer, launch, partials)
+    if program.kind == Kind.FLAT:
+        for number in range(len(program.stores)):
+            writer.store(number)
+    else:
+        _write_passes(writer, launch, reducers)
+
+    ops = [each.primitive.name for each in program.instructions if isinstance(each, Apply | Reduce)]
+    name = "_".join(["fused", *(list(dict.fromkeys(ops))[:MAX_NAMED_OPS] or ["copy"])])
+    header = f"@triton.jit\ndef {name}({', '.join(parameter.name for parameter in writer.parameters)}):"
+    text = "\n".join([header, *writer.lines, ""])
+    return Generated(KernelSource(name, text, tuple(writer.parameters), launch.warps), launch, partials, len(ops) or 1)
+
+
+def _is_held(program: Program) -> bool:
+    return program.kind == Kind.ROWS and program.width > 0
+
+
+def _write_indices(writer: Writer, launch: Launch, partials: int) -> None:
+    program = writer.program
+    widen = ".to(tl.int64)" if program.wide else ""
+    shape = "" if program.kind == Kind.FLAT else "[:, None]"
+    writer.line(f"x = tl.program_id(0){widen} * {launch.x_block} + tl.arange(0, {launch.x_block}){shape}")
+    writer.split_index("x")
+    if program.kind == Kind.FLAT:
+        return
+    lanes = f"tl.arange(0, {launch.r_block}){widen}[None, :]"
+    if _is_held(program):
+        writer.line(f"r = {lanes}")
+        writer.split_index("r")
+        return
+    writer.line(f"lanes = {lanes}")
+    if launch.programs_per_multiprocessor:
+        writer.integer("r_chunk", vector=True)
+        writer.line("start = tl.program_id(1) * r_chunk")
+        writer.line("stop = tl.minimum(start + r_chunk, r_extent)")
+    else:
+        writer.line("start = 0")
+        writer.line("stop = r_extent")
+    if partials:
+        writer.parameters.append(Parameter("counters", "*i32", VECTOR_BYTES))
+        writer.parameters.append(Parameter("partials", "*i64", VECTOR_BYTES))
+
+
+def _write_passes(writer: Writer, launch: Launch, reducers: Sequence[Reducer]) -> None:
+    """Passes over r, each of which does all that the reductions of the passes before allow."""
+    program = writer.program
+    passes_before: list[int] = []
+    for instruction in program.instructions:
+        before = max((passes_before[input] for input in inputs_of(instruction)), default=0)
+        passes_before.append(before + isinstance(instruction, Reduce))
+    along_r = [number for number in range(len(program.stores)) if writer.store_varies_along_r(number)]
+
+    def finish_stores() -> None:
+        for number in range(len(program.stores)):
+            if number not in along_r:
+                writer.store(number)
+
+    for this_pass in range(max(passes_before) + 1):
+        active = [reducer for reducer in reducers if passes_before[reducer.input] == this_pass]
+        stores = [number for number in along_r if passes_before[program.stores[number].value] == this_pass]
+        if _is_held(program):
+            for number in stores:
+                writer.store(number)
+            for reducer in active:
+                reducer.held()
+        elif active or stores:
+            _write_loop(writer, launch, active, stores)
+        if program.split:
+            _leave_partials(writer, active)
+            with writer.block("if arrived == chunks - 1:"):
+                _merge_partials(writer, launch, active)
+                finish_stores()
+            return
+        for reducer in active:
+            reducer.finish()
+    finish_stores()
+
+
+def _write_loop(writer: Writer, launch: Launch, reducers: Sequence[Reducer], stores: Sequence[int]) -> None:
+    counts = any(isinstance(reducer, Variance) for reducer in reducers)
+    for number in [*(reducer.input for reducer in reducers), *(writer.program.stores[n].value for n in stores)]:
+        writer.hoist(number)
+    for reducer in reducers:
+        reducer.before_loop()
+    if counts:
+        writer.line("turn = tl.zeros([], tl.int32)")
+    with writer.block(f"for r_start in range(start, stop, {launch.r_block}):"):
+        writer.line("r = r_start + lanes")
+        writer.split_index("r")
+        if counts:
+            writer.line("turn += 1")
+        for reducer in reducers:
+            reducer.in_loop()
+        for number in stores:
+            writer.store(number)
+    if counts:
+        writer.line(f"lane_counts = (stop - start - lanes + {launch.r_block - 1}) // {launch.r_block}")
+    for reducer in reducers:
+        reducer.after_loop()
+
+
+def _leave_partials(writer: Writer, reducers: Sequence[Reducer]) -> None:
+    """Each chunk stores its result and checks in. The last to do so merges them, always in the same order."""
+    writer.line("chunks = tl.num_programs(1)")
+    fields = [(reducer, field) for reducer in reducers for field in reducer.fields]
+    for slot, (reducer, field) in enumerate(fields):
+        name = reducer.name(field)
+        writer.line(f"{name}_slots = (partials + {slot} * chunks * x_extent).to(tl.pointer_type({reducer.type}))")
+        writer.line(f"tl.store({name}_slots + (tl.program_id(1) * x_extent + x), {name}, x_mask)")
+    writer.line("tl.debug_barrier()")
+    writer.line('arrived = tl.atomic_add(counters + tl.program_id(0), 1, sem="acq_rel")')
+
+
+def _merge_partials(writer: Writer, launch: Launch, reducers: Sequence[Reducer]) -> None:
+    def partials(reducer: Reducer, offset: str, mask: str) -> dict[str, str]:
+        return {
+            field: f'tl.load({reducer.name(field)}_slots + {offset}, {mask}, cache_modifier=".cg")'
+            for field in reducer.fields
+        }
+
+    writer.line("tl.store(counters + tl.program_id(0), 0)")
+    for reducer in reducers:
+        reducer.before_merge(partials(reducer, "x", "x_mask"))
+    with writer.block(f"for first_chunk in range(0, chunks, {launch.r_block}):"):
+        writer.line("chunk = first_chunk + lanes")
+        writer.line("chunk_mask = x_mask & (chunk < chunks)")
+        if any(isinstance(reducer, Variance) for reducer in reducers):
+            writer.line("chunk_counts = tl.minimum(r_chunk, r_extent - chunk * r_chunk)")
+        for reducer in reducers:
+            reducer.in_merge(partials(reducer, "(chunk * x_extent + x)", "chunk_mask"))
+    for reducer in reducers:
+        reducer.after_merge()
+        reducer.finish()

@@ -1,0 +1,155 @@
+"""Gives each plan that C++ meets its kernel: in the background, or at once when the caller must wait."""
+
+from __future__ import annotations
+
+import atexit
+import struct
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+
+import torch
+
+from ..fusion.program import Primitive, decode
+from ..limits import LIMITS
+from ..native.interface import Extension, Plan
+from . import codegen, compiler, tuning
+from .source import Binary, KernelSource
+
+# How long the background thread sleeps at a time, and so how long exit may wait for it.
+POLL_MILLISECONDS = 100
+
+_SLOT_FORMATS = {"fp32": "<f4x", "fp64": "<d"}
+
+
+class KernelService:
+    def __init__(self, extension: Extension, primitives: Sequence[Primitive]) -> None:
+        self.interprets = False
+        # The source of every kernel made, by name.
+        self.sources: dict[str, dict[str, str]] = {}
+        self._extension = extension
+        self._primitives = primitives
+        self._compiler = compiler.Compiler()
+        self._compiled_before = 0
+        self._kernels: dict[tuple[str, tuning.Launch, int], object] = {}
+        self._warned = False
+        # Held from taking plans off the queue until they are in `_in_flight`, so that `wait` misses none.
+        self._submitting = threading.Lock()
+        self._in_flight: set[threading.Event] = set()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._serve, name="eagerlayout-plans", daemon=True)
+        if compiler.available() and torch.version.cuda is not None:
+            self._thread.start()
+            atexit.register(self._stop)
+
+    @property
+    def compiled(self) -> int:
+        return self._compiler.compiled - self._compiled_before
+
+    def reset_count(self) -> None:
+        self._compiled_before = self._compiler.compiled
+
+    def compile_now(self, plan: Plan) -> None:
+        self._submit(plan).wait()
+
+    def wait(self) -> None:
+        self._submit_queued()
+        for done in list(self._in_flight):
+            done.wait()
+
+    def _serve(self) -> None:
+        while not self._stopping:
+            self._extension.wait_for_queued_plans(POLL_MILLISECONDS)
+            self._submit_queued()
+
+    def _stop(self) -> None:
+        self._stopping = True
+        self._thread.join()
+
+    def _submit_queued(self) -> None:
+        with self._submitting:
+            for plan in self._extension.take_queued_plans():
+                if not self._stopping:
+                    self._submit(plan)
+
+    def _submit(self, plan: Plan) -> threading.Event:
+        done = threading.Event()
+
+        def settle(make: Callable[[], object | None]) -> None:
+            try:
+                plan.install(make())
+            except Exception as error:
+                plan.install(None)
+                self._warn(error)
+            finally:
+                self._in_flight.discard(done)
+                done.set()
+
+        on_gpu = plan.device.type == "cuda"
+        if not compiler.available() or not (on_gpu or self.interprets) or len(self._kernels) >= LIMITS.plans:
+            settle(lambda: None)
+            return done
+        binary: Future[Binary] = Future()
+        try:
+            program = decode(plan.key, self._primitives)
+            launch = tuning.choose(program)
+            generated = codegen.generate(program, launch if on_gpu else tuning.for_interpreter(launch, program))
+            if not on_gpu:
+                settle(lambda: self._kernel(generated, 0, None))
+                return done
+            major, minor = torch.cuda.get_device_capability(plan.device)
+            capability = 10 * major + minor
+            binary = self._compiler.submit(generated.source, capability)
+        except Exception as error:
+            binary.set_exception(error)
+        self._in_flight.add(done)
+
+        def compiled_kernel() -> object:
+            result = binary.result()
+            return self._kernel(generated, capability, result)
+
+        binary.add_done_callback(lambda _: settle(compiled_kernel))
+        return done
+
+    def _kernel(self, generated: codegen.Generated, capability: int, binary: Binary | None) -> object:
+        source, launch = generated.source, generated.launch
+        key = (source.digest, launch, capability)
+        if key not in self._kernels:
+            self.sources.setdefault(source.name, {})[source.digest] = source.text
+            self._kernels[key] = self._extension.Kernel(
+                binary.name if binary else source.name,
+                binary.cubin if binary else b"",
+                None if binary else _interpreted(source),
+                binary.num_warps if binary else launch.warps,
+                binary.shared_bytes if binary else 0,
+                binary.extra_pointers if binary else 0,
+                launch.x_block,
+                launch.r_block,
+                launch.programs_per_multiprocessor,
+                generated.partials,
+                generated.ops,
+            )
+        return self._kernels[key]
+
+    def _warn(self, error: Exception) -> None:
+        if not self._warned and not self._stopping:
+            self._warned = True
+            warnings.warn(
+                f"eagerlayout: a kernel did not compile, so its ops run one by one: {error}",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+
+def _interpreted(source: KernelSource) -> Callable[[tuple[int, int], list[int]], None]:
+    from .interpreter import interpret  # Imports Triton, which compiled kernels never need here.
+
+    launch = interpret(source)
+    formats = [_SLOT_FORMATS.get(parameter.type, "<q") for parameter in source.parameters]
+
+    def run(grid: tuple[int, int], slots: list[int]) -> None:
+        values = (struct.unpack(form, struct.pack("<q", slot))[0] for form, slot in zip(formats, slots, strict=True))
+        launch(grid, list(values))
+
+    return run

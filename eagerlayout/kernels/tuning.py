@@ -1,0 +1,44 @@
+"""Launch settings, chosen from a kernel's structure alone. They come from `python -m bench.kernels`.
+
+Nothing is timed at run time, so the same program always sums in the same order.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..fusion.program import Kind, Program
+
+# Enough that every tile gets a program of its own.
+UNLIMITED = 1 << 20
+
+
+@dataclass(frozen=True)
+class Launch:
+    x_block: int
+    r_block: int
+    warps: int
+    # How many programs to aim for on each multiprocessor by cutting r into chunks; 0 if it is never cut.
+    programs_per_multiprocessor: int = 0
+
+
+def choose(program: Program) -> Launch:
+    if program.kind == Kind.FLAT:
+        return Launch(1024, 1, 4)
+    if program.kind == Kind.TILED:
+        return Launch(64, 64, 8, UNLIMITED)
+    if program.kind == Kind.COLUMNS:
+        width = min(program.width, 64)
+        return Launch(width, 4096 // width, 8, 2) if program.split else Launch(width, 1024 // width, 4)
+    if program.split:
+        return Launch(1, 4096, 8, 4)
+    if not program.width:
+        return Launch(1, 4096, 16)
+    elements = max(program.width, 1024)
+    return Launch(elements // program.width, program.width, min(elements // 256, 16))
+
+
+def for_interpreter(launch: Launch, program: Program) -> Launch:
+    """The interpreter pays for each program and each turn of a loop, whatever its size."""
+    x_block = launch.x_block * (4 if program.split else 16)
+    return Launch(x_block, launch.r_block, launch.warps, launch.programs_per_multiprocessor)

@@ -1,0 +1,1 @@
+"""Which layout the program sees, and which one each op runs in."""

@@ -1,0 +1,88 @@
+"""The layouts in which an op's own kernel may be given its inputs."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+
+import torch
+
+
+class Constraint(enum.IntEnum):
+    # The strides that the program sees.
+    EAGER = 0
+    # Channels-last if an input is hidden. For contiguous images, eager's results are contiguous.
+    FOLLOWS = 1
+    # The same, but channels-last always.
+    CHANNELS_LAST = 2
+    # Any dense layout. The results' strides do not depend on it.
+    DENSE = 3
+    # Contiguous. The results' strides do not depend on it.
+    CONTIGUOUS = 4
+
+
+_FOLLOWS = """
+    max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d
+    _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d
+    upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d _upsample_nearest_exact3d
+    upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d
+    reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d
+    native_batch_norm cudnn_batch_norm
+""".split()
+_FOLLOWS_FORWARD_ONLY = "cat constant_pad_nd pixel_shuffle pixel_unshuffle channel_shuffle mean sum".split()
+
+# By op name, for every overload that writes no tensor.
+_BUILT_IN = {
+    **{f"aten::{name}": Constraint.FOLLOWS for name in _FOLLOWS + _FOLLOWS_FORWARD_ONLY},
+    **{f"aten::{name}_backward": Constraint.FOLLOWS for name in _FOLLOWS},
+    **{f"aten::{name}": Constraint.DENSE for name in ("any", "all", "_local_scalar_dense", "equal")},
+}
+_registered: dict[tuple[str, str], Constraint] = {}
+# Called after a registration.
+on_change: list[Callable[[], None]] = []
+
+
+def built_in(name: str) -> Constraint:
+    return _BUILT_IN.get(name, Constraint.EAGER)
+
+
+def registered(name: str, overload: str) -> Constraint | None:
+    return _registered.get((name, overload))
+
+
+def register_layout_constraint(op: object, constraint: str) -> None:
+    """Says in which layouts a custom op may be given its inputs.
+
+    This also promises that the op writes only what its schema declares, and keeps no reference to an input.
+
+    Args:
+        op: An op such as `torch.ops.torchvision.roi_align`, one overload of it, or a `torch.library.custom_op`.
+        constraint: One of
+            "follows": the op takes 4-d and 5-d inputs channels-last too, and returns contiguous results for
+            contiguous inputs;
+            "channels_last": the same, and it is faster that way;
+            "dense": it takes any dense layout, and its results' strides do not depend on that;
+            "contiguous": it makes its inputs contiguous;
+            "eager": it needs the strides that the program sees.
+    """
+    names = [member.name.lower() for member in Constraint]
+    if not isinstance(constraint, str):
+        raise TypeError(f"eagerlayout: the constraint must be one of {names}, but got {constraint!r}")
+    if constraint not in names:
+        raise ValueError(f"eagerlayout: the constraint must be one of {names}, but got {constraint!r}")
+    op = getattr(op, "_opoverload", op)
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        overloads = [getattr(op, name) for name in op.overloads()]
+    elif isinstance(op, torch._ops.OpOverload):
+        overloads = [op]
+    else:
+        raise TypeError(f"eagerlayout: expected an op such as torch.ops.my_library.my_op, but got {op!r}")
+    for overload in overloads:
+        if overload.namespace == "aten":
+            raise ValueError(f"eagerlayout: {overload} is built in, and its constraint cannot be changed")
+        if overload.is_view:
+            raise ValueError(f"eagerlayout: {overload} returns a view, so it needs eager's strides")
+    for overload in overloads:
+        _registered[overload._schema.name, overload._schema.overload_name] = Constraint[constraint.upper()]
+    for callback in on_change:
+        callback()

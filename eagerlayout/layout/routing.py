@@ -1,0 +1,171 @@
+"""Picks the layout that a convolution runs in. The thresholds come from `python -m bench.conv_sweep`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from .. import native
+from ..settings import Settings
+
+Backend = torch._C._ConvBackend
+
+# Smaller inputs take less time to convolve than to route and convert.
+MIN_CPU_ELEMENTS = 1 << 12
+MIN_GPU_FLOAT32_ELEMENTS = 1 << 16
+# An input with this few channels is an image, whose conversion only the layers after it can repay.
+IMAGE_CHANNELS = 4
+
+_CUDNN = (Backend.Cudnn, Backend.CudnnTranspose)
+_DEPTHWISE = (Backend.CudaDepthwise2d, Backend.CudaDepthwise3d)
+_ONEDNN = (Backend.Mkldnn, Backend.MkldnnTranspose)
+_SLOW = (
+    Backend.Slow2d,
+    Backend.Slow3d,
+    Backend.SlowDilated2d,
+    Backend.SlowDilated3d,
+    Backend.SlowTranspose2d,
+    Backend.SlowTranspose3d,
+)
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """All that a route may depend on. csrc/convolution.cpp passes the fields in this order."""
+
+    backend: Backend
+    dtype: torch.dtype
+    on_gpu: int
+    dims: int
+    in_channels: int
+    out_channels: int
+    groups: int
+    # The products of the kernel's sizes and of the strides.
+    taps: int
+    stride: int
+    dilated: int
+    transposed: int
+    # Of the input, rounded down to a power of four.
+    elements: int
+    eager_channels_last: int
+    input_hidden: int
+    cudnn_enabled: int
+    tf32: int
+
+
+class Route(NamedTuple):
+    # Torch's name for the backend that eager would use, such as "Cudnn" or "Mkldnn".
+    backend: str
+    # "channels_last", or "eager" for the layout that eager would use.
+    layout: str
+    reason: str
+
+
+def is_understood(conv: Convolution) -> bool:
+    """Whether the strides of eager's results are known for this backend."""
+    if conv.backend in _CUDNN + _ONEDNN:
+        return True
+    return conv.backend in _DEPTHWISE + _SLOW and not conv.eager_channels_last
+
+
+def route(conv: Convolution, settings: Settings) -> Route:
+    layout, reason = _choose(conv, settings)
+    return Route(conv.backend.name, layout, reason)
+
+
+def _choose(conv: Convolution, settings: Settings) -> tuple[str, str]:
+    if not settings.layout or settings.exact:
+        return "eager", "hidden layouts are switched off"
+    if not is_understood(conv) or not conv.dtype.is_floating_point:
+        return "eager", "the backend has no rule"
+    if conv.eager_channels_last:
+        return "eager", "the program uses channels-last already"
+    if settings.force:
+        return "channels_last", "forced"
+    if conv.backend in _ONEDNN:
+        return _choose_for_onednn(conv)
+    if conv.backend in _SLOW:
+        if conv.input_hidden and conv.backend == Backend.Slow2d and not conv.on_gpu:
+            return "channels_last", "its input is channels-last already"
+        return "eager", "the backend gains nothing from channels-last"
+    return _choose_for_cudnn(conv)
+
+
+def _is_patch_embedding(conv: Convolution) -> bool:
+    return conv.in_channels <= IMAGE_CHANNELS and conv.taps == conv.stride > 1 and not conv.transposed
+
+
+def _choose_for_onednn(conv: Convolution) -> tuple[str, str]:
+    if conv.input_hidden:
+        return "channels_last", "its input is channels-last already"
+    if conv.elements < MIN_CPU_ELEMENTS:
+        return "eager", "too small to repay a conversion"
+    return "channels_last", "oneDNN reorders contiguous inputs and outputs on every call"
+
+
+def _choose_for_cudnn(conv: Convolution) -> tuple[str, str]:
+    if conv.dtype == torch.float64 or not conv.cudnn_enabled:
+        return "eager", "there are no channels-last kernels for it"
+    if conv.backend == Backend.CudaDepthwise3d:
+        return "eager", "there are no channels-last kernels for it"
+    if conv.dtype != torch.float32:
+        return "channels_last", "tensor cores work on channels-last"
+    if not conv.tf32:
+        return "eager", "without TF32, cuDNN's float32 kernels are contiguous"
+    if conv.input_hidden:
+        return "channels_last", "its input is channels-last already"
+    if _is_patch_embedding(conv):
+        return "eager", "a lone float32 patch embedding does not repay a conversion"
+    if conv.elements < MIN_GPU_FLOAT32_ELEMENTS:
+        return "eager", "too small to repay a conversion"
+    return "channels_last", "tensor cores work on channels-last"
+
+
+def conv_route(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: Sequence[int] | int = 1,
+    padding: Sequence[int] | int = 0,
+    dilation: Sequence[int] | int = 1,
+    transposed: bool = False,
+    output_padding: Sequence[int] | int = 0,
+    groups: int = 1,
+) -> Route:
+    """The backend and layout that `torch.convolution` would run these arguments in, and why. Runs nothing."""
+    dims = weight.dim() - 2
+    stride, padding, dilation, output_padding = (
+        list(values) * (dims if len(values) == 1 else 1)
+        for values in ([v] if isinstance(v, int) else v for v in (stride, padding, dilation, output_padding))
+    )
+    backend = torch._C._select_conv_backend(
+        input, weight, bias, stride, padding, dilation, transposed, output_padding, groups, None
+    )
+    extension = native.load()
+    memory_format = torch._C._conv_determine_backend_memory_format(input, weight, backend)
+    precision = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+    conv = Convolution(
+        backend,
+        input.dtype,
+        on_gpu=input.is_cuda,
+        dims=dims,
+        in_channels=input.size(1),
+        out_channels=weight.size(1) * groups if transposed else weight.size(0),
+        groups=groups,
+        taps=math.prod(weight.shape[2:]),
+        stride=math.prod(stride),
+        dilated=math.prod(dilation) != 1,
+        transposed=transposed,
+        elements=1 << (max(input.numel(), 1).bit_length() - 1) // 2 * 2,
+        eager_channels_last=dims > 1 and memory_format != torch.contiguous_format,
+        input_hidden=extension is not None and extension.state_of(input) == "hidden",
+        cudnn_enabled=torch.backends.cudnn.enabled,
+        tf32=precision == "tf32",
+    )
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    active = [mode.settings for mode in modes if isinstance(getattr(mode, "settings", None), Settings)]
+    return route(conv, active[0] if active else Settings.from_environment())

@@ -1,0 +1,37 @@
+"""The bounds and thresholds that the C++ runtime works within."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Limits:
+    # A pending value this many ops deep is computed before anything is built on it.
+    chain_depth: int = 48
+    # A kernel with more instructions, or more loads or stores, is cut in two.
+    kernel_values: int = 128
+    kernel_operands: int = 24
+
+    # Pending values are checked for keeping larger inputs alive whenever such memory may have grown by
+    # `pinned_bytes`, and every `sweep_ops` ops. Those from the last `young_ops` ops are left to fuse.
+    pinned_bytes: int = 64 << 20
+    sweep_ops: int = 2048
+    young_ops: int = 24
+
+    # A cache that reaches its limit is emptied, except that of constants, which takes no more.
+    decisions_per_op: int = 1024
+    plans: int = 16384
+    constant_bytes: int = 1 << 30
+
+    # A reduction with few results and this many elements for each is shared among programs. Rows lie along
+    # memory, and columns across it. From `python -m bench.kernels`.
+    split_rows_below: int = 256
+    split_row_length: int = 16384
+    split_columns_below: int = 32768
+    split_column_length: int = 256
+    # A row up to this long is held in registers, and so read once.
+    held_row_length: int = 8192
+    # Operands in different layouts are read in tiles if both their innermost axes are this long.
+    tile_extent: int = 16
+
+
+LIMITS = Limits()

@@ -1,0 +1,75 @@
+"""The dispatch mode. The C++ front answers for it; only what the front cannot run comes here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .kernels import compiler
+from .rules import Rules
+from .runtime import Runtime
+from .settings import Settings
+
+Checker = Callable[["Mode", Any, Sequence[Any], dict[str, Any]], Any]
+
+
+class Mode(TorchDispatchMode):
+    """There is one for each set of switches, shared by all threads and never freed."""
+
+    supports_higher_order_operators = True
+    # While the extension is verifying, it sends ops here for this to run.
+    checker: ClassVar[Checker | None] = None
+
+    def __init__(self, runtime: Runtime, settings: Settings, interpret: bool) -> None:
+        super().__init__()
+        self.runtime = runtime
+        self.settings = settings
+        has_triton = settings.fusion and compiler.available()
+        # With `force` the planner runs even where there are no kernels, so that tests reach it.
+        planned = settings.fusion and settings.force
+        compiles = {
+            "cpu": planned or (has_triton and interpret),
+            "cuda": planned or (has_triton and torch.version.cuda is not None),
+        }
+        rules = Rules(runtime.primitives, settings, compiles)
+        runtime.extension.add_policy(self, rules, settings.force, compiles["cpu"], compiles["cuda"])
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    # The base class also sets process-wide flags, which threads that overlap would leave wrong.
+    def __enter__(self) -> Mode:
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        extension, kwargs = self.runtime.extension, kwargs or {}
+        extension.count_python_call()
+        if torch._C._len_torch_dispatch_stack() == 0 and any(map(_handles_dispatch, types)):
+            # The subclass then runs with this mode on, so its inner tensors pass the front.
+            return NotImplemented
+        is_op = isinstance(func, torch._ops.OpOverload)
+        if is_op and not func.has_kernel_for_dispatch_key(torch._C.DispatchKey.Python):
+            extension.front_all_ops()
+        elif is_op and Mode.checker is not None and func is not torch.ops.aten.detach.default:
+            return Mode.checker(self, func, args, kwargs)
+        if func is not torch.ops.aten.detach.default:
+            for leaf in _pytree.tree_leaves((args, kwargs)):
+                if isinstance(leaf, torch.Tensor):
+                    extension.expose(leaf, "the op has no rule")
+        return func(*args, **kwargs)
+
+
+def _handles_dispatch(kind: type) -> bool:
+    plain = torch._C._disabled_torch_dispatch_impl
+    return getattr(kind, "__torch_dispatch__", plain) is not plain

@@ -1,0 +1,103 @@
+"""The types of what crosses between Python and the extension. csrc/module.cpp has the other side."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from ..limits import Limits
+
+OpName = tuple[str, str]
+
+
+class Plan(Protocol):
+    """A kernel's structure, which C++ has met and has no kernel for."""
+
+    key: list[int]
+    device: torch.device
+
+    def install(self, kernel: object | None) -> None:
+        """From now on launch `kernel`, or with None replay through ATen for good."""
+
+
+class Host(Protocol):
+    """What the extension calls, with its lock held."""
+
+    def compile_now(self, plan: Plan) -> None: ...
+
+    def report(self, kind: str, op: str, detail: str, size: int) -> None: ...
+
+
+class Extension(Protocol):
+    def start(self, host: Host, set_eval_frame: Callable[[Any], Any], limits: Limits) -> None: ...
+
+    def add_policy(
+        self, mode: object, rules: object, force: bool, compiles_cpu: bool, compiles_cuda: bool
+    ) -> None: ...
+
+    def front_all_ops(self) -> None: ...
+
+    def forget_rules(self) -> None: ...
+
+    def make_primitive(
+        self,
+        id: int,
+        op: OpName,
+        in_place: OpName | None,
+        arguments: Sequence[tuple[int, int, object]],
+        dtype: torch.dtype,
+        scalar_types: Sequence[torch.dtype],
+        affine_inputs: int,
+        role: int,
+    ) -> object: ...
+
+    def Kernel(
+        self,
+        name: str,
+        cubin: bytes,
+        interpreter: Callable[[tuple[int, int], list[int]], None] | None,
+        warps: int,
+        shared_bytes: int,
+        extra_pointers: int,
+        x_block: int,
+        r_block: int,
+        programs_per_multiprocessor: int,
+        partials: int,
+        ops: int,
+    ) -> object: ...
+
+    def wait_for_queued_plans(self, milliseconds: int) -> None: ...
+
+    def take_queued_plans(self) -> list[Plan]: ...
+
+    def flush(self, reason: str) -> None: ...
+
+    def sweep(self) -> None: ...
+
+    def expose(self, tensor: torch.Tensor, reason: str) -> None: ...
+
+    def before_raw_address(self, tensor: torch.Tensor, only_if_seen: bool) -> None: ...
+
+    def release_storage(self, address: int) -> None: ...
+
+    def before_graph(self, capture: bool) -> None: ...
+
+    def after_capture(self) -> None: ...
+
+    def counters(self, reset: bool) -> dict[str, int]: ...
+
+    def count_python_call(self) -> None: ...
+
+    def set_reporting(self, on: bool) -> None: ...
+
+    def set_verifying(self, on: bool) -> None: ...
+
+    def set_inside_check(self, on: bool) -> bool: ...
+
+    def state_of(self, tensor: torch.Tensor) -> str:
+        """One of "plain", "pending", "hidden" and "stored" (lazy, in eager's layout)."""
+
+    def peek(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The value that the runtime would compute now, to be read only. `tensor` stays as it is."""

@@ -1,0 +1,97 @@
+"""The pointwise ops and reductions as functions on values, for recipes to write formulas with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from ..fusion.program import Primitive, widened
+from . import elementwise
+from .primitives import Replay, Source
+from .symbols import Scalar, Tensor, Value
+from .trace import Trace
+
+aten = torch.ops.aten
+
+Operand = Value | Scalar
+
+
+def reduction(kind: str, source: torch.dtype, dtype: torch.dtype, dims: Sequence[int], keep: bool) -> tuple[Primitive, Replay]:
+    """A "sum", "mean", "max", "min" or "var" of `source` values. A variance takes its correction as a scalar."""
+    first: list[tuple[Source, int, object]] = [(Source.INPUT, 0, None), (Source.FIXED, 0, tuple(dims))]
+    keepdim = (Source.FIXED, 0, keep)
+    if kind == "var":
+        replay = Replay(aten.var.correction, (*first, (Source.SCALAR, 0, None), keepdim))
+    elif kind in ("max", "min"):
+        replay = Replay(getattr(aten, f"a{kind}").default, (*first, keepdim))
+    else:
+        op = aten.sum.dim_IntList if kind == "sum" else aten.mean.dim
+        replay = Replay(op, (*first, keepdim, (Source.FIXED, 0, None if dtype == source else dtype)))
+    return Primitive(kind, kind, (dtype,), (widened(dtype),) if kind == "var" else (), dtype), replay
+
+
+class Algebra:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+
+    def apply(self, op: torch._ops.OpOverload, *operands: object, **options: object) -> Value:
+        return elementwise.apply(self.trace, op, *operands, **options)
+
+    def cast(self, value: Value, dtype: torch.dtype) -> Value:
+        return elementwise.cast(self.trace, value, dtype)
+
+    def widen(self, tensor: Tensor, *, weight: bool = False) -> Value:
+        return self.cast(self.trace.value(tensor, weight=weight), widened(tensor.dtype))
+
+    def add(self, a: Value, b: Operand) -> Value:
+        return self.apply(aten.add.Tensor, a, b)
+
+    def sub(self, a: Value, b: Operand) -> Value:
+        return self.apply(aten.sub.Tensor, a, b)
+
+    def mul(self, a: Value, *factors: Operand | None) -> Value:
+        """Factors of None, such as an absent weight, are left out."""
+        for factor in factors:
+            a = a if factor is None else self.apply(aten.mul.Tensor, a, factor)
+        return a
+
+    def mul_add(self, a: Value, b: Value | None, c: Value | None) -> Value:
+        """a * b + c, of which b and c may be absent."""
+        if c is None:
+            return self.mul(a, b)
+        return self.add(a, c) if b is None else self.apply(aten.addcmul.default, c, a, b)
+
+    def neg(self, a: Value) -> Value:
+        return self.apply(aten.neg.default, a)
+
+    def exp(self, a: Value) -> Value:
+        return self.apply(aten.exp.default, a)
+
+    def rsqrt(self, a: Value) -> Value:
+        return self.apply(aten.rsqrt.default, a)
+
+    def where(self, condition: Value, a: Value, b: Value | float) -> Value:
+        otherwise = b if isinstance(b, Value) else self.trace.constant(b, [], a.dtype)
+        return self.apply(aten.where.self, condition, a, otherwise)
+
+    def reduce(
+        self, kind: str, value: Value, dims: Sequence[int], *, keep: bool = False, correction: Scalar = 0
+    ) -> Value:
+        whole = kind == "sum" and not value.dtype.is_floating_point
+        primitive, replay = reduction(kind, value.dtype, torch.int64 if whole else value.dtype, dims, keep)
+        return self.trace.reduce(primitive, replay, value, dims, keep, [correction] if kind == "var" else [])
+
+    def expand(self, value: Value, own_sizes: Sequence[Scalar], sizes: Sequence[Scalar]) -> Value:
+        strides: list[Scalar] = []
+        stride: Scalar = 1
+        for size in reversed(own_sizes):
+            strides.insert(0, stride * (self.trace.number(size) != 1))
+            stride = stride * size
+        return self.trace.view(value, sizes, [0] * (len(sizes) - len(own_sizes)) + strides)
+
+    def pad(self, value: Value, sizes: Sequence[Scalar], dim: int, before: Scalar, after: Scalar, fill: Scalar) -> Value:
+        first, last = (
+            self.trace.constant(fill, [*sizes[:dim], size, *sizes[dim + 1 :]], value.dtype) for size in (before, after)
+        )
+        return self.trace.concat([first, value, last], dim)

@@ -1,0 +1,115 @@
+"""Sorts an op by how much of the runtime may stay in place around it."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from ..layout import constraints
+from ..layout.constraints import Constraint
+from ..settings import Settings
+from . import table
+
+Key = torch._C.DispatchKey
+
+
+class Kind(enum.IntEnum):
+    # Unknown behaviour: its arguments become plain first.
+    OPAQUE = 0
+    # Made of other ops, which come through the front in turn.
+    COMPOSITE = 1
+    # Reads sizes, strides and dtypes only.
+    METADATA = 2
+    # Returns views of its first argument.
+    VIEW = 3
+    DETACH = 4
+    # Writes the arguments in `written`, reads the rest and keeps none.
+    READS = 5
+    CONVOLUTION = 6
+    CONVOLUTION_BACKWARD = 7
+
+
+@dataclass(frozen=True)
+class Rule:
+    kind: Kind
+    constraint: Constraint = Constraint.EAGER
+    # Bit masks over the arguments.
+    written: int = 0
+    # Those whose values recipes may branch on. Sizes and scalars are not, so new ones need no Python.
+    structural: int = 0
+    # Those worth keeping, cast, between calls.
+    weights: int = 0
+    has_recipes: bool = False
+
+
+_VIEWS = frozenset(
+    """view _unsafe_view _reshape_alias alias as_strided expand permute transpose t squeeze unsqueeze select
+    slice split split_with_sizes unsafe_split unsafe_split_with_sizes unbind unfold diagonal""".split()
+)
+_METADATA = frozenset(
+    """empty_like zeros_like ones_like full_like rand_like randn_like new_empty new_empty_strided new_zeros
+    new_ones new_full is_same_size _fused_sdp_choice _new_zeros_with_same_feature_meta""".split()
+)
+# These look at, share or replace the storage itself.
+_STORAGE_PREFIXES = ("set", "resize", "_resize", "is_set_to", "_lazy_clone", "lift", "_nested", "_has_same_storage")
+# Some schemas hide that these arguments are written.
+_SECRETLY_WRITTEN = frozenset({"running_mean", "running_var", "dropout_state", "reserve", "noise"})
+_WEIGHTS = {"mm": ("mat2",), "addmm": ("self", "mat2"), "_addmm_activation": ("self", "mat2")}
+_CONVOLUTIONS = {"convolution": Kind.CONVOLUTION, "convolution_backward": Kind.CONVOLUTION_BACKWARD}
+
+
+def _mask(op: table.Op, test: Callable[[torch.Argument], object]) -> int:
+    return sum(1 << index for index, argument in enumerate(op._schema.arguments) if test(argument))
+
+
+def _is_written(argument: torch.Argument) -> bool:
+    return argument.alias_info is not None and argument.alias_info.is_write
+
+
+def _is_structural(argument: torch.Argument) -> bool:
+    kind = str(argument.real_type)  # type: ignore[attr-defined]
+    return "SymInt" not in kind and "number" not in kind and "Scalar]" not in kind and kind != "Scalar"
+
+
+def _has_own_kernel(op: table.Op) -> bool:
+    keys = (Key.CPU, Key.CUDA, Key.CompositeExplicitAutograd, Key.CompositeExplicitAutogradNonFunctional)
+    return any(map(op.has_kernel_for_dispatch_key, keys))
+
+
+def classify(name: str, overload: str, settings: Settings) -> Rule:
+    op = table.find_op(name, overload)
+    if op is None or settings.skips(name, overload) or len(op._schema.arguments) > 64:
+        return Rule(Kind.OPAQUE)
+    if op.has_kernel_for_dispatch_key(Key.CompositeImplicitAutograd) and not _has_own_kernel(op):
+        return Rule(Kind.COMPOSITE)
+    rearranges = settings.layout and not settings.exact
+    written = _mask(op, _is_written)
+    if op.namespace != "aten":
+        constraint = constraints.registered(name, overload)
+        if constraint is None:
+            return Rule(Kind.OPAQUE)
+        return Rule(Kind.READS, constraint if rearranges else Constraint.EAGER, written)
+
+    short = name.removeprefix("aten::")
+    if short == "detach":
+        return Rule(Kind.DETACH)
+    if not written and short in _VIEWS and overload != "dtype":
+        return Rule(Kind.VIEW)
+    if not written and short in _METADATA and overload in ("", "generator"):
+        return Rule(Kind.METADATA)
+    if op.is_view or torch.Tag.inplace_view in op.tags or short.startswith(_STORAGE_PREFIXES):
+        return Rule(Kind.OPAQUE)
+    if not written and short in _CONVOLUTIONS:
+        return Rule(_CONVOLUTIONS[short])
+    keeps_weights = settings.folding and not written
+    return Rule(
+        Kind.READS,
+        constraints.built_in(name) if rearranges and not written else Constraint.EAGER,
+        written=written | _mask(op, lambda argument: argument.name in _SECRETLY_WRITTEN),
+        structural=_mask(op, _is_structural),
+        weights=_mask(op, lambda argument: keeps_weights and argument.name in _WEIGHTS.get(short, ())),
+        has_recipes=(name, overload) in table.ROWS,
+    )

@@ -1,0 +1,64 @@
+"""How a routed convolution is run: what waits for folding, and what is left to fusion or to the backend."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from ..layout import routing
+from ..layout.routing import Backend
+from . import elementwise
+from .algebra import reduction
+from .symbols import Value
+from .trace import Target, Trace
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """Mirrors `Route` in csrc/convolution.h, which says what each field means."""
+
+    label: str
+    managed: bool = False
+    channels_last: bool = False
+    deferred: bool = False
+    fuses_relu: bool = False
+    fuses_residual: bool = False
+    prepacks: bool = False
+    add_bias: object = None
+    sum_bias: object = None
+
+
+def lower(conv: routing.Convolution, target: Target) -> Lowering:
+    settings = target.settings
+    route = routing.route(conv, settings)
+    label = f"{route.backend}, {route.layout}: {route.reason}"
+    channels_last = route.layout == "channels_last" or bool(conv.eager_channels_last)
+    worthwhile = channels_last or conv.on_gpu or settings.force or conv.elements >= routing.MIN_CPU_ELEMENTS
+    if settings.exact or not routing.is_understood(conv) or not conv.dtype.is_floating_point or not worthwhile:
+        return Lowering(label)
+
+    # cuDNN adds the bias, and sums its gradient, in kernels of their own.
+    on_cudnn = conv.backend in (Backend.Cudnn, Backend.CudnnTranspose) or bool(conv.on_gpu and channels_last)
+    add_bias = sum_bias = None
+    if target.compiles and (on_cudnn or settings.force):
+        trace = Trace(aten.add.Tensor, target)
+        elementwise.apply(trace, aten.add.Tensor, Value(0, conv.dtype, 1), Value(1, conv.dtype, 1))
+        add_bias = trace.steps()[-1].payload
+        dims = [0, *range(2, conv.dims + 2)]
+        sum_bias = target.primitives.handle(*reduction("sum", conv.dtype, conv.dtype, dims, False))
+    has_epilogue = conv.backend == Backend.Cudnn and channels_last and conv.dims == 2 and conv.groups == 1
+    has_epilogue &= conv.dtype != torch.float64 and conv.in_channels % 8 == conv.out_channels % 8 == 0
+    return Lowering(
+        label,
+        managed=True,
+        channels_last=channels_last,
+        deferred=settings.folding,
+        fuses_relu=has_epilogue,
+        fuses_residual=has_epilogue and conv.taps > 1,
+        prepacks=conv.backend == Backend.Mkldnn and channels_last and conv.dims == 2,
+        add_bias=add_bias,
+        sum_bias=sum_bias,
+    )

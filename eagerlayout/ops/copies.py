@@ -1,0 +1,137 @@
+"""Casts, copies, fills, joins and paddings: ops that move values without arithmetic."""
+
+from __future__ import annotations
+
+import torch
+
+from ..fusion.program import widened
+from ..layout.visible import Strides
+from ..reasons import Reason
+from .algebra import Algebra
+from .elementwise import cast, require_gain, require_representable, write
+from .symbols import Number, Scalar, Tensor, Value
+from .table import recipe
+from .trace import Trace
+
+aten = torch.ops.aten
+
+# A kernel computes every piece of a fused `cat` for every element, so many pieces are left to ATen.
+MAX_FUSED_PIECES = 4
+
+_CHANNELS_LAST_RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
+
+
+def wrap_dim(trace: Trace, dim: int, rank: int) -> int:
+    trace.insist(-rank <= dim < rank, Reason.INVALID)
+    return dim % rank
+
+
+@recipe("copy", aten.clone.default, aten._to_copy.default)
+def copy(
+    trace: Trace,
+    self: Tensor,
+    memory_format: torch.memory_format | None,
+    dtype: torch.dtype | None = None,
+    layout: int | None = None,
+    device: str | None = None,
+    pin_memory: bool | None = None,
+    non_blocking: bool = False,
+) -> None:
+    trace.insist(not layout and device != "other" and not pin_memory, Reason.OPTION)
+    require_gain(trace, [self])
+    strides = Strides.CONTIGUOUS if memory_format == torch.contiguous_format else Strides.PRESERVED
+    if memory_format in _CHANNELS_LAST_RANKS:
+        trace.insist(self.rank == _CHANNELS_LAST_RANKS[memory_format], Reason.INVALID)
+        strides = Strides.CHANNELS_LAST
+    trace.give(cast(trace, trace.value(self), dtype or self.dtype), strides, self)
+
+
+@recipe("copy", aten.copy_.default)
+def copy_into(trace: Trace, self: Tensor, src: Tensor, non_blocking: bool) -> None:
+    def source() -> Value:
+        if src.rank == self.rank and src.numel == self.numel:
+            return trace.value(src)
+        return Algebra(trace).expand(trace.value(src), src.sizes, self.sizes)
+
+    trace.require(self.is_disjoint_from(src))
+    write(trace, self, [src], source)
+
+
+@recipe("copy", aten.fill_.Scalar, aten.zero_.default)
+def fill(trace: Trace, self: Tensor, value: Scalar = 0) -> None:
+    require_representable(trace, trace.number(value), self.dtype)
+    write(trace, self, [], lambda: trace.constant(value, self.sizes, self.dtype))
+
+
+@recipe("copy", aten.cat.default)
+def cat(trace: Trace, tensors: list[Tensor], dim: int) -> None:
+    trace.require_kernels(exact=True)
+    first = tensors[0]
+    trace.insist(len(tensors) <= MAX_FUSED_PIECES, Reason.NO_GAIN)
+    trace.insist(all(tensor.dtype == first.dtype for tensor in tensors), Reason.DTYPE)
+    dim = wrap_dim(trace, dim, first.rank)
+    trace.require_any(tensor.is_lazy() for tensor in tensors)
+    for tensor in tensors:
+        trace.insist(tensor.rank == first.rank, Reason.SHAPES)
+        trace.require_sizes(tensor, [*first.sizes[:dim], tensor.size(dim), *first.sizes[dim + 1 :]])
+    trace.give(trace.concat([trace.value(tensor) for tensor in tensors], dim), Strides.SUGGESTED, *tensors)
+
+
+@recipe("copy", aten.constant_pad_nd.default)
+def constant_pad(trace: Trace, self: Tensor, pad: list[Number], value: Number) -> None:
+    trace.require_kernels(exact=True)
+    trace.insist(len(pad) % 2 == 0 and 0 < len(pad) <= 2 * self.rank, Reason.INVALID)
+    trace.require(*(amount >= 0 for amount in pad))
+    trace.require_any(amount > 0 for amount in pad)
+    if self.dtype.is_floating_point or value.type is not float:
+        require_representable(trace, value, self.dtype)
+    else:
+        trace.require(value == 0)
+    padded, sizes = trace.value(self), self.sizes
+    for dim, before, after in zip(reversed(range(self.rank)), pad[::2], pad[1::2], strict=False):
+        padded = Algebra(trace).pad(padded, sizes, dim, before, after, value)
+        sizes[dim] += before + after
+    trace.give(padded, Strides.SUGGESTED, self)
+
+
+def _clamped_index(index: Number, size: Number) -> Number:
+    index += (index < 0) * size
+    return (index < 0).choose(0, (index > size).choose(size, index))
+
+
+@recipe("copy", aten.slice_backward.default)
+def slice_backward(
+    trace: Trace, grad_output: Tensor, input_sizes: list[Number], dim: int, start: Number, end: Number, step: Number
+) -> None:
+    trace.require_kernels(exact=True)
+    dim = wrap_dim(trace, dim, len(input_sizes))
+    start, end = (_clamped_index(index, input_sizes[dim]) for index in (start, end))
+    trace.require(step == 1)
+    trace.require_sizes(grad_output, [*input_sizes[:dim], end - start, *input_sizes[dim + 1 :]])
+    trace.give(Algebra(trace).pad(trace.value(grad_output), input_sizes, dim, start, input_sizes[dim] - end, 0))
+
+
+@recipe("copy", aten.select_backward.default)
+def select_backward(trace: Trace, grad_output: Tensor, input_sizes: list[Number], dim: int, index: Number) -> None:
+    trace.require_kernels(exact=True)
+    dim = wrap_dim(trace, dim, len(input_sizes))
+    size = input_sizes[dim]
+    index += (index < 0) * size
+    trace.require(index >= 0, index < size)
+    trace.require_sizes(grad_output, input_sizes[:dim] + input_sizes[dim + 1 :])
+    piece = trace.reshape(trace.value(grad_output), [*input_sizes[:dim], 1, *input_sizes[dim + 1 :]])
+    trace.give(Algebra(trace).pad(piece, input_sizes, dim, index, size - index - 1, 0))
+
+
+@recipe("copy", aten.native_dropout.default)
+def dropout(trace: Trace, input: Tensor, p: Number, train: bool | None) -> None:
+    """Eager's kernel draws the mask, on blank memory in eager's layout, and the product is deferred."""
+    trace.insist(trace.target.on_gpu and train is not False, Reason.DEVICE)
+    trace.insist(input.dtype.is_floating_point, Reason.DTYPE)
+    trace.require(input.is_hidden(), input.is_rebindable(), p > 0, p < 1)
+    math = Algebra(trace)
+    x = math.widen(input)
+    mask = trace.dropout_mask(input, p)
+    scale = math.apply(aten.reciprocal.default, trace.constant(1 - p, [], widened(input.dtype)))
+    trace.give(math.cast(math.mul(x, mask, scale), input.dtype), Strides.PRESERVED, input)
+    trace.give(mask, Strides.PRESERVED, input)

@@ -1,0 +1,161 @@
+"""Batch norm. Training reduces at once and defers the normalisation; eval is all pointwise, and may fold."""
+
+from __future__ import annotations
+
+import torch
+
+from ...fusion.program import HALVES, widened
+from ...layout.visible import Strides
+from ...reasons import Reason
+from ..algebra import Algebra
+from ..symbols import Number, Tensor, Value
+from ..table import recipe
+from ..trace import Trace
+from .common import check_operands, sample
+
+aten = torch.ops.aten
+
+
+def _check(trace: Trace, input: Tensor, *parameters: Tensor | None) -> list[int]:
+    """Returns the dimensions to reduce."""
+    trace.insist(input.rank >= 2, Reason.INVALID)
+    check_operands(trace, input, parameters, [input.size(1)])
+    # Eager's kernels disagree on the result's strides unless the input is plainly in one format.
+    trace.require(input.is_dense(), input.is_contiguous() != input.suggests_channels_last())
+    return [0, *range(2, input.rank)]
+
+
+def _by_channel(trace: Trace, input: Tensor, value: Value) -> Value:
+    return trace.reshape(value, [input.size(1)] + [1] * (input.rank - 2))
+
+
+@recipe("norm", aten.cudnn_batch_norm.default)
+def cudnn_batch_norm(
+    trace: Trace, input: Tensor, weight: Tensor, exponential_average_factor: Number, epsilon: Number, **rest: Tensor
+) -> None:
+    trace.insist(weight is not None and weight.dtype == widened(input.dtype), Reason.DTYPE)
+    batch_norm(trace, input, weight, momentum=exponential_average_factor, eps=epsilon, **rest)  # type: ignore[arg-type]
+    trace.give_empty(torch.uint8)
+
+
+@recipe("norm", aten.native_batch_norm.default)
+def batch_norm(
+    trace: Trace,
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: Number,
+    eps: Number,
+) -> None:
+    trace.insist(not trace.target.settings.exact, Reason.INEXACT)
+    if training:
+        trace.require_kernels()
+    elif not trace.target.compiles:
+        trace.require(input.is_foldable())
+    parameters = (weight, bias, running_mean, running_var)
+    dims = _check(trace, input, *parameters)
+    running = [each for each in (running_mean, running_var) if each is not None]
+    trace.insist(len(running) == 2 or (training and not running), Reason.INVALID)
+    saved = trace.probe(
+        lambda: trace.op(sample(trace, input, 2, 2, 2, 2), *(sample(trace, each, 2) for each in parameters), training, 0.1, 1e-3)
+    )[1]
+    if training:
+        for each in running:
+            others = [other for other in (input, *parameters) if other is not None and other is not each]
+            trace.require(each.is_dense(), *(each.is_disjoint_from(other) for other in others))
+            trace.expose(each)
+
+    math = Algebra(trace)
+    gain, offset = (each and math.widen(each, weight=not training) for each in (weight, bias))
+    if training:
+        count = input.numel // input.size(1)
+        trace.require(count > 1)
+        wide = math.widen(input)
+        mean, variance = math.reduce("mean", wide, dims), math.reduce("var", wide, dims)
+    else:
+        mean, variance = (math.widen(each, weight=True) for each in running)
+    invstd = math.rsqrt(math.add(variance, eps))
+    scale = math.mul(invstd, gain)
+    # A half-precision input has too few digits to lose any when the mean is subtracted after scaling.
+    centres = input.dtype not in HALVES
+    if not centres:
+        offset = math.mul_add(math.neg(mean), scale, offset)
+    if training:
+        shares = ((mean, momentum), (variance, momentum * count / (count - 1)))
+        writes = [
+            (math.cast(math.apply(aten.add.Tensor, math.mul(math.widen(each), 1 - momentum), new, alpha=share), each.dtype), each)
+            for each, (new, share) in zip(running, shares, strict=False)
+        ]
+        trace.force(mean, invstd, scale, *([offset] if offset and not centres else []), writes=writes)
+
+    x = trace.value(input)
+    if centres:
+        x = math.sub(x, _by_channel(trace, input, mean))
+    y = math.mul_add(x, _by_channel(trace, input, scale), offset and _by_channel(trace, input, offset))
+    preserves = trace.target.on_gpu and trace.op is aten.native_batch_norm.default
+    trace.give(math.cast(y, input.dtype), Strides.PRESERVED if preserves else Strides.SUGGESTED, input)
+    for statistic in (mean, invstd):
+        if saved.numel():
+            trace.give(math.cast(statistic, saved.dtype))
+        else:
+            trace.give_empty(saved.dtype)
+
+
+@recipe("norm", aten.cudnn_batch_norm_backward.default)
+def cudnn_batch_norm_backward(
+    trace: Trace, input: Tensor, grad_output: Tensor, weight: Tensor, save_mean: Tensor, save_var: Tensor, **_: object
+) -> None:
+    batch_norm_backward(trace, grad_output, input, weight, save_mean, save_var, True, [True] * 3)
+
+
+@recipe("norm", aten.native_batch_norm_backward.default)
+def batch_norm_backward(
+    trace: Trace,
+    grad_out: Tensor,
+    input: Tensor,
+    weight: Tensor | None,
+    save_mean: Tensor | None,
+    save_invstd: Tensor | None,
+    train: bool,
+    output_mask: list[bool],
+    **_: object,
+) -> None:
+    trace.require_kernels()
+    trace.insist(train and save_mean is not None and save_invstd is not None, Reason.OPTION)
+    trace.insist(weight is not None or not any(output_mask[1:]), Reason.OPTION)
+    trace.insist(grad_out.dtype == input.dtype, Reason.DTYPE)
+    assert save_mean and save_invstd
+    dims = _check(trace, input, weight)
+    _check(trace, input, save_mean, save_invstd)
+    trace.require_sizes(grad_out, input.sizes)
+
+    math = Algebra(trace)
+    grad, mean, invstd = math.widen(grad_out), math.widen(save_mean), math.widen(save_invstd)
+    x = trace.value(input)
+    centred = math.sub(x, _by_channel(trace, input, mean))
+    bias_grad = math.reduce("sum", grad, dims)
+    weight_grad = math.mul(math.reduce("sum", math.mul(grad, centred), dims), invstd)
+    # The input's gradient is scale * grad + slope * centred + shift.
+    scale = math.mul(invstd, weight and math.widen(weight))
+    share = math.mul(scale, -1.0 / (input.numel // input.size(1)))
+    slope, shift = math.mul(share, invstd, weight_grad), math.mul(share, bias_grad)
+    if input.dtype in HALVES:
+        centred, shift = x, math.mul_add(math.neg(mean), slope, shift)
+
+    results: list[Value | None] = [None, None]
+    for position, gradient in enumerate((weight_grad, bias_grad)):
+        if weight is not None and output_mask[position + 1]:
+            results[position] = math.cast(gradient, weight.dtype)
+    needed = [each for each in results if each] + ([scale, slope, shift] if output_mask[0] else [])
+    trace.insist(bool(needed), Reason.OPTION)
+    trace.force(*needed, read_again=[x])
+    input_grad = None
+    if output_mask[0]:
+        scale, slope, shift = (_by_channel(trace, input, each) for each in (scale, slope, shift))
+        input_grad = math.cast(math.mul_add(trace.value(grad_out), scale, math.mul_add(centred, slope, shift)), input.dtype)
+    trace.give(input_grad, Strides.SUGGESTED, input)
+    for result in results:
+        trace.give(result)

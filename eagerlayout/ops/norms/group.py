@@ -1,0 +1,131 @@
+"""Group norm. Each channel is reduced first and the groups after, which suits channels-last as well."""
+
+from __future__ import annotations
+
+import torch
+
+from ...reasons import Reason
+from ..algebra import Algebra
+from ..symbols import Number, Tensor, Value
+from ..table import recipe
+from ..trace import Trace
+from .common import check_operands, sample
+
+aten = torch.ops.aten
+
+
+class _Shapes:
+    """Moves values between the shapes (N, C), (N, groups, C / groups) and the input's."""
+
+    def __init__(self, trace: Trace, input: Tensor, batch: Number, channels: Number, area: Number, groups: int) -> None:
+        trace.require_kernels()
+        trace.insist(input.rank >= 3 and groups > 0, Reason.SHAPES)
+        trace.require(input.size(0) == batch, input.size(1) == channels, input.numel == batch * channels * area)
+        trace.require(channels // groups * groups == channels)
+        self._trace = trace
+        self._input = input
+        self._groups = groups
+        self.spatial = list(range(2, input.rank))
+        self.strides_are_plain = input.is_contiguous() & ~input.suggests_channels_last()
+
+    def grouped(self, value: Value) -> Value:
+        """From (N, C) or (C,)."""
+        lead = self._input.sizes[: value.rank - 1]
+        return self._trace.reshape(value, [*lead, self._groups, self._input.size(1) // self._groups])
+
+    def per_group(self, value: Value) -> Value:
+        """From (N, groups)."""
+        return self._trace.reshape(value, [self._input.size(0), self._groups, 1])
+
+    def spread(self, math: Algebra, value: Value) -> Value:
+        """From (N, groups, C / groups or 1) to what broadcasts with the input."""
+        batch, channels = self._input.sizes[:2]
+        sizes = [batch, self._groups, channels // self._groups]
+        whole = math.add(value, self._trace.constant(-0.0, sizes, value.dtype))
+        return self._trace.reshape(whole, [batch, channels, *[1] * len(self.spatial)])
+
+
+@recipe("norm", aten.native_group_norm.default)
+def group_norm(
+    trace: Trace,
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    N: Number,
+    C: Number,
+    HxW: Number,
+    group: int,
+    eps: Number,
+) -> None:
+    shapes = _Shapes(trace, input, N, C, HxW, group)
+    trace.require(shapes.strides_are_plain)
+    check_operands(trace, input, [weight, bias], [C])
+    samples = [sample(trace, input, 1, 2, 2), sample(trace, weight, 2), sample(trace, bias, 2)]
+    saved = trace.probe(lambda: trace.op(*samples, 1, 2, 2, 1, 1e-3))[1]
+
+    math = Algebra(trace)
+    x = math.widen(input)
+    means, variances = math.reduce("mean", x, shapes.spatial), math.reduce("var", x, shapes.spatial)
+    trace.force(means, variances)
+    means, variances = shapes.grouped(means), shapes.grouped(variances)
+    mean = math.reduce("mean", means, [2])
+    rstd = math.rsqrt(math.add(math.add(math.reduce("mean", variances, [2]), math.reduce("var", means, [2])), eps))
+    centre = shapes.spread(math, shapes.per_group(mean))
+    scale = shapes.spread(math, math.mul(shapes.per_group(rstd), weight and shapes.grouped(math.widen(weight))))
+    trace.force(centre, scale)
+    offset = bias and trace.reshape(math.widen(bias), [C, *[1] * len(shapes.spatial)])
+    trace.give(math.cast(math.mul_add(math.sub(x, centre), scale, offset), input.dtype))
+    trace.give(math.cast(mean, saved.dtype))
+    trace.give(math.cast(rstd, saved.dtype))
+
+
+@recipe("norm", aten.native_group_norm_backward.default)
+def group_norm_backward(
+    trace: Trace,
+    grad_out: Tensor,
+    input: Tensor,
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    N: Number,
+    C: Number,
+    HxW: Number,
+    group: int,
+    output_mask: list[bool],
+) -> None:
+    shapes = _Shapes(trace, input, N, C, HxW, group)
+    trace.require(shapes.strides_are_plain)
+    trace.insist(weight is not None or not any(output_mask[1:]), Reason.OPTION)
+    trace.insist(grad_out.dtype == input.dtype, Reason.DTYPE)
+    trace.require_sizes(grad_out, input.sizes)
+    check_operands(trace, input, [weight], [C])
+    check_operands(trace, input, [mean, rstd], [N, group])
+
+    math = Algebra(trace)
+    grad, x = math.widen(grad_out), math.widen(input)
+    centre = shapes.spread(math, shapes.per_group(math.widen(mean)))
+    trace.force(centre)
+    centred = math.sub(x, centre)
+    sums, products = (math.reduce("sum", each, shapes.spatial) for each in (grad, math.mul(grad, centred)))
+    trace.force(sums, products, read_again=[x])
+    scale = shapes.per_group(math.widen(rstd))
+    sums, products = shapes.grouped(sums), math.mul(shapes.grouped(products), scale)
+
+    gradients: list[Value | None] = [None, None]
+    for position, terms in enumerate((products, sums)):
+        if weight is not None and output_mask[position + 1]:
+            gradients[position] = math.cast(trace.reshape(math.reduce("sum", terms, [0]), [C]), weight.dtype)
+    if any(gradients):
+        trace.force(*filter(None, gradients))
+    input_grad = None
+    if output_mask[0]:
+        # The input's gradient is gain * grad + slope * centred + shift.
+        weights = weight and shapes.grouped(math.widen(weight))
+        share = math.mul(scale, -1.0 / HxW)
+        slope = math.mul(share, scale, math.reduce("mean", math.mul(products, weights), [2], keep=True))
+        shift = math.mul(share, math.reduce("mean", math.mul(sums, weights), [2], keep=True))
+        gain, slope, shift = (shapes.spread(math, each) for each in (math.mul(scale, weights), slope, shift))
+        trace.force(gain, slope, shift)
+        input_grad = math.cast(math.mul_add(grad, gain, math.mul_add(centred, slope, shift)), input.dtype)
+    for result in (input_grad, *gradients):
+        trace.give(result)

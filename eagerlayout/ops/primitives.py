@@ -1,0 +1,71 @@
+"""Gives each distinct primitive an id, and its twin in C++ that replays it through ATen."""
+
+from __future__ import annotations
+
+import enum
+import threading
+from dataclasses import dataclass
+
+import torch
+
+from ..fusion.program import Primitive, parameter_dtype
+from ..native.interface import Extension
+from . import table
+
+
+class Source(enum.IntEnum):
+    """Where replay finds an argument."""
+
+    INPUT = 0
+    SCALAR = 1
+    FLOAT = 2
+    WRAPPED_NUMBER = 3
+    HOST_TENSOR = 4
+    FIXED = 5
+
+
+class Role(enum.IntEnum):
+    """What folding needs to recognise."""
+
+    OTHER = 0
+    CAST = 1
+    SUM = 2
+    RELU = 3
+
+
+@dataclass(frozen=True)
+class Replay:
+    op: table.Op
+    # For each of the op's arguments: its source, its index there, and its fixed value or dtype.
+    arguments: tuple[tuple[Source, int, object], ...]
+    in_place: table.Op | None = None
+    # A mask of the inputs that the op is affine in.
+    affine: int = 0
+    role: Role = Role.OTHER
+
+
+class Primitives:
+    def __init__(self, extension: Extension) -> None:
+        self.by_id: list[Primitive] = []
+        self._extension = extension
+        self._handles: dict[tuple[Primitive, str], object] = {}
+        self._lock = threading.Lock()
+
+    def handle(self, primitive: Primitive, replay: Replay) -> object:
+        # By repr, since 1, 1.0 and True are equal and yet replay differently.
+        key = (primitive, repr(replay))
+        with self._lock:
+            if key not in self._handles:
+                scalar_types: list[torch.dtype] = [parameter_dtype(dtype) for dtype in primitive.scalars]
+                self._handles[key] = self._extension.make_primitive(
+                    len(self.by_id),
+                    table.name_of(replay.op),
+                    replay.in_place and table.name_of(replay.in_place),
+                    replay.arguments,
+                    primitive.dtype,
+                    scalar_types,
+                    replay.affine,
+                    replay.role,
+                )
+                self.by_id.append(primitive)
+            return self._handles[key]

@@ -1,0 +1,74 @@
+"""Sums, means, extremes and variances."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from ..fusion.program import HALVES, widened
+from ..reasons import Reason
+from .algebra import Algebra
+from .copies import wrap_dim
+from .elementwise import FLOATS
+from .symbols import Number, Tensor, Value
+from .table import recipe
+from .trace import Trace
+
+aten = torch.ops.aten
+
+
+def _dims(trace: Trace, tensor: Tensor, dim: Sequence[int] | None) -> list[int]:
+    trace.require_kernels()
+    trace.insist(tensor.rank > 0, Reason.SHAPES)
+    dims = sorted({wrap_dim(trace, each, tensor.rank) for each in dim}) if dim else list(range(tensor.rank))
+    trace.insist(not dim or len(dims) == len(dim), Reason.INVALID)
+    return dims
+
+
+def _give(trace: Trace, tensor: Tensor, dims: Sequence[int], *results: Value) -> None:
+    """A reduction of each row waits for the ops that use it. Any other would only keep its input alive."""
+    if dims[0] == 0 or len(dims) != tensor.rank - dims[0]:
+        trace.force(*results)
+    for result in results:
+        trace.give(result)
+
+
+@recipe("reduction", aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
+def sum_or_mean(
+    trace: Trace, self: Tensor, dtype: torch.dtype | None, dim: list[int] | None = None, keepdim: bool = False
+) -> None:
+    kind, dims = trace.op._opname, _dims(trace, self, dim)
+    if self.dtype in FLOATS:
+        trace.insist(dtype in (None, self.dtype, widened(self.dtype)), Reason.DTYPE)
+    else:
+        trace.insist(kind == "sum" and dtype in (None, torch.int64), Reason.DTYPE)
+    algebra = Algebra(trace)
+    value = algebra.cast(trace.value(self), dtype or self.dtype)
+    _give(trace, self, dims, algebra.reduce(kind, value, dims, keep=keepdim))
+
+
+@recipe("reduction", aten.amax.default, aten.amin.default, aten.max.default, aten.min.default)
+def extreme(trace: Trace, self: Tensor, dim: list[int] | None = None, keepdim: bool = False) -> None:
+    dims = _dims(trace, self, dim)
+    trace.insist(self.dtype in FLOATS | {torch.int32, torch.int64}, Reason.DTYPE)
+    kind = trace.op._opname.removeprefix("a")
+    _give(trace, self, dims, Algebra(trace).reduce(kind, trace.value(self), dims, keep=keepdim))
+
+
+@recipe("reduction", aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction)
+def variance(trace: Trace, self: Tensor, dim: list[int] | None, correction: Number | None, keepdim: bool) -> None:
+    name, dims = trace.op._opname, _dims(trace, self, dim)
+    trace.insist(self.dtype in FLOATS, Reason.DTYPE)
+    lost = 1 if correction is None else correction
+    # Eager warns when no degree of freedom is left.
+    trace.require(trace.number(math.prod(self.size(each) for each in dims)) > lost)
+    algebra = Algebra(trace)
+    value = algebra.widen(self) if self.dtype in HALVES else trace.value(self)
+    results = [algebra.reduce("var", value, dims, keep=keepdim, correction=lost)]
+    if name.startswith("std"):
+        results[0] = algebra.apply(aten.sqrt.default, results[0])
+    if name.endswith("mean"):
+        results.append(algebra.reduce("mean", value, dims, keep=keepdim))
+    _give(trace, self, dims, *(algebra.cast(result, self.dtype) for result in results))

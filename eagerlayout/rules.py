@@ -1,0 +1,45 @@
+"""Answers the front's misses. Each answer is cached in C++, so each question comes once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from .layout import routing
+from .ops import classify, convolution, table
+from .ops.primitives import Primitives
+from .ops.trace import Step, Target, trace_recipes
+from .settings import Settings
+
+
+@dataclass(frozen=True)
+class Decision:
+    recipes: Sequence[Sequence[Step]]
+    # What to report when none of them applies.
+    reason: str
+
+
+class Rules:
+    def __init__(self, primitives: Primitives, settings: Settings, compiles: Mapping[str, bool]) -> None:
+        self._primitives = primitives
+        self._settings = settings
+        self._compiles = compiles
+
+    def _target(self, device: torch.device) -> Target:
+        return Target(device, self._compiles[device.type], self._settings, self._primitives)
+
+    def rule(self, name: str, overload: str) -> classify.Rule:
+        return classify.classify(name, overload, self._settings)
+
+    def decide(self, name: str, overload: str, device: torch.device, arguments: list[object]) -> Decision:
+        row = table.ROWS[name, overload]
+        with torch._C.DisableTorchFunction():
+            recipes, reason = trace_recipes(row.op, row.recipe, self._target(device), arguments)
+        return Decision(recipes, reason.value)
+
+    def route(self, backend: routing.Backend, dtype: torch.dtype, fields: list[int]) -> convolution.Lowering:
+        conv = routing.Convolution(backend, dtype, *fields)
+        with torch._C.DisableTorchFunction():
+            return convolution.lower(conv, self._target(torch.device("cuda" if conv.on_gpu else "cpu")))

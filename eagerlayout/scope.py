@@ -1,0 +1,137 @@
+"""`enable()` and `disable()`: putting the mode on a thread's stack and taking it off."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar, cast, overload
+
+import torch
+from torch.utils._contextlib import context_decorator
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from . import runtime, selfcheck
+from .mode import Mode
+from .settings import Settings, flag
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_lock = threading.RLock()
+_modes: dict[tuple[Settings, bool], Mode] = {}
+
+
+def _mode_for(settings: Settings) -> Mode | None:
+    interpret = bool(flag("TRITON_INTERPRET"))
+    with _lock:
+        if not _modes and runtime.start() is not None:
+            _on_first_use()
+        started = runtime.current()
+        if started is None:
+            return None
+        started.kernels.interprets = interpret
+        if (settings, interpret) not in _modes:
+            _modes[settings, interpret] = Mode(started, settings, interpret)
+        return _modes[settings, interpret]
+
+
+@functools.cache
+def _on_first_use() -> None:
+    if not selfcheck.is_tested_torch() and (problem := selfcheck.run()) is not None:
+        runtime.give_up(f"it failed its self-check on torch {torch.__version__}: {problem}")
+
+
+def _find_mode() -> tuple[Mode | None, int]:
+    """Our mode on this thread's stack, and how many modes lie above it."""
+    for above, mode in enumerate(reversed(_get_current_dispatch_mode_stack())):
+        if isinstance(mode, Mode):
+            return mode, above
+    return None, 0
+
+
+def _swap_mode(mode: Mode | None, beneath: int) -> None:
+    """Takes our mode off the stack, wherever it is, and puts `mode` under the top `beneath` others."""
+    current, above = _find_mode()
+    lifted = [torch._C._pop_torch_dispatch_stack(None) for _ in range(above + (current is not None))]
+    others = [other for other in lifted if other is not current]
+    while len(others) < beneath and torch._C._len_torch_dispatch_stack():
+        others.append(torch._C._pop_torch_dispatch_stack(None))
+    for other in reversed([*others[:beneath], mode, *others[beneath:]]):
+        if other is not None:
+            torch._C._push_on_torch_dispatch_stack(other)
+
+
+class Scope:
+    """A context manager and decorator. A thread's stack holds at most one mode of ours."""
+
+    def __init__(self, options: dict[str, object] | None) -> None:
+        # None turns eagerlayout off.
+        self._options = options
+        self._entries = threading.local()
+
+    def __enter__(self) -> None:
+        outer, above = _find_mode()
+        mode = None
+        if self._options is not None and flag("EAGERLAYOUT", True):
+            settings = outer.settings if outer else Settings.from_environment()
+            mode = _mode_for(settings.updated(**self._options) if self._options else settings)
+        if mode is not outer:
+            if outer is not None:
+                outer.runtime.extension.flush("the block was left")
+            _swap_mode(mode, 0)
+        vars(self._entries).setdefault("stack", []).append((outer, above, mode))
+
+    def __exit__(self, *exception: object) -> None:
+        outer, above, mode = self._entries.stack.pop()
+        if mode is not outer:
+            _swap_mode(outer, above)
+            if mode is not None:
+                mode.runtime.extension.flush("the block was left")
+                mode.runtime.extension.sweep()
+
+    def __call__(self, function: Function) -> Function:
+        if inspect.iscoroutinefunction(function):
+            raise TypeError("eagerlayout: cannot decorate an async function; use a `with` block inside it")
+        return cast(Function, context_decorator(lambda: self, function))
+
+
+@overload
+def enable(function: Function, /) -> Function: ...
+@overload
+def enable(**options: object) -> Scope: ...
+def enable(function: Callable[..., Any] | None = None, /, **options: object) -> Callable[..., Any]:
+    """Speeds up the PyTorch ops that this thread runs, in a `with` block or a decorated function.
+
+    An option that is not given keeps its value from the enclosing block, or else from its variable.
+
+    Keyword Args:
+        layout: Run convolutions in the layout that their backend wants.
+        fusion: Fuse the ops between convolutions and matmuls into Triton kernels.
+        folding: Fold constants into convolutions and keep the result, when no gradient is needed.
+        exact: Keep only what is bit-identical to eager.
+        skip: Ops to leave alone, such as `["gelu", torch.ops.aten.add]`.
+    """
+    if options:
+        Settings().updated(**options)
+    return _as_scope_or_decorator(function, options)
+
+
+@overload
+def disable(function: Function, /) -> Function: ...
+@overload
+def disable() -> Scope: ...
+def disable(function: Callable[..., Any] | None = None, /) -> Callable[..., Any]:
+    """Runs a `with` block or a decorated function as stock eager."""
+    return _as_scope_or_decorator(function, None)
+
+
+def _as_scope_or_decorator(function: object, options: dict[str, object] | None) -> Callable[..., Any]:
+    if function is None:
+        return Scope(options)
+    if not callable(function) or isinstance(function, torch.nn.Module):
+        raise TypeError(
+            f"eagerlayout: expected a function to decorate, but got {type(function).__name__}; "
+            "call a model inside `with eagerlayout.enable():`"
+        )
+    return Scope(options)(function)

@@ -1,0 +1,39 @@
+import os
+
+import pytest
+import torch
+
+import eagerlayout
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_configure(config):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def fresh_state(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch.manual_seed(0)
+    eagerlayout.reset_stats()
+
+
+@pytest.fixture
+def forced(monkeypatch):
+    """No thresholds, and kernels compiled at once. On the CPU, plans replay through ATen."""
+    monkeypatch.setenv("EAGERLAYOUT_FORCE", "1")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, forced, monkeypatch):
+    """A device on which fused kernels run: compiled on the GPU, interpreted on the CPU."""
+    if request.param == "cpu":
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    return request.param
