@@ -59,7 +59,8 @@ std::shared_ptr<const Route>
 ask_python(const Policy& policy, const Key& key, ConvBackend backend, ScalarType dtype) {
   ++counters.python_calls;
   PythonCall python;
-  const py::object answer = policy.rules.attr("route")(backend, dtype, IntArrayRef(key).slice(2).vec());
+  const py::object answer =
+      policy.rules.attr("route")(backend_name(backend), dtype, IntArrayRef(key).slice(2).vec());
   const auto flag = [&](const char* name) { return answer.attr(name).cast<bool>(); };
   return std::make_shared<Route>(Route{
       flag("managed"),
@@ -192,6 +193,31 @@ NodePtr result_node(const at::Tensor& result, IntArrayRef sizes) {
 }
 
 } // namespace
+
+const char* backend_name(ConvBackend backend) {
+#define EAGERLAYOUT_NAME(name) \
+  case ConvBackend::name:      \
+    return #name
+  switch (backend) {
+    EAGERLAYOUT_NAME(CudaDepthwise2d);
+    EAGERLAYOUT_NAME(CudaDepthwise3d);
+    EAGERLAYOUT_NAME(Cudnn);
+    EAGERLAYOUT_NAME(CudnnTranspose);
+    EAGERLAYOUT_NAME(Empty);
+    EAGERLAYOUT_NAME(Mkldnn);
+    EAGERLAYOUT_NAME(MkldnnTranspose);
+    EAGERLAYOUT_NAME(NnpackSpatial);
+    EAGERLAYOUT_NAME(Slow2d);
+    EAGERLAYOUT_NAME(Slow3d);
+    EAGERLAYOUT_NAME(SlowDilated2d);
+    EAGERLAYOUT_NAME(SlowDilated3d);
+    EAGERLAYOUT_NAME(SlowTranspose2d);
+    EAGERLAYOUT_NAME(SlowTranspose3d);
+    default:
+      return "Other";
+  }
+#undef EAGERLAYOUT_NAME
+}
 
 ConvolutionFlags ConvolutionFlags::now() {
   const at::Context& context = at::globalContext();

@@ -48,6 +48,9 @@ struct ConvolutionCall {
   std::shared_ptr<const Route> route;
 };
 
+// Torch's Python enum lacks some of these names.
+const char* backend_name(at::native::ConvBackend backend);
+
 // False, with nothing done, if the op should run as stock eager.
 bool run_convolution(const Call& call, const Rule& rule);
 bool run_convolution_backward(const Call& call, const Rule& rule);

@@ -2,6 +2,7 @@
 #include "torch_headers.h"
 
 #include "constants.h"
+#include "convolution.h"
 #include "flush.h"
 #include "front.h"
 #include "plan.h"
@@ -190,6 +191,9 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
         register_policy(new Policy{std::move(mode), std::move(rules), force, compiles_cpu, compiles_cuda});
       });
   module.def("front_all_ops", checked(&front_all_ops));
+  module.def("backend_name", [](int backend) {
+    return backend_name(static_cast<at::native::ConvBackend>(backend));
+  });
   module.def("forget_rules", &forget_rules);
 
   module.def("wait_for_queued_plans", [](int milliseconds) {

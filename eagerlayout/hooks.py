@@ -20,7 +20,9 @@ def install(extension: Extension) -> None:
     # Cached weights hold on to their sources, so they go when the program asks for memory back.
     _run_before(torch._C, "_cuda_emptyCache", extension.sweep)
     _run_before(torch._C, "_accelerator_emptyCache", extension.sweep)
-    gc.callbacks.append(lambda phase, info: extension.sweep() if phase == "stop" and info["generation"] else None)
+    gc.callbacks.append(
+        lambda phase, info: extension.sweep() if phase == "stop" and info["generation"] else None
+    )
 
 
 def _run_before(owner: object, name: str, action: Callable[..., object]) -> None:
@@ -59,7 +61,9 @@ def _hook_raw_memory(extension: Extension) -> None:
     _run_before(torch._C, "_to_dlpack_versioned", address_taken)
     _run_before(torch.utils.dlpack, "to_dlpack", address_taken)
     _run_before(torch, "to_dlpack", address_taken)
-    _run_before(torch.UntypedStorage, "resize_", lambda storage, *_: extension.release_storage(storage._cdata))
+    _run_before(
+        torch.UntypedStorage, "resize_", lambda storage, *_: extension.release_storage(storage._cdata)
+    )
 
 
 def _hook_graphs(extension: Extension) -> None:

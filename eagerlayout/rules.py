@@ -39,7 +39,7 @@ class Rules:
             recipes, reason = trace_recipes(row.op, row.recipe, self._target(device), arguments)
         return Decision(recipes, reason.value)
 
-    def route(self, backend: routing.Backend, dtype: torch.dtype, fields: list[int]) -> convolution.Lowering:
+    def route(self, backend: str, dtype: torch.dtype, fields: list[int]) -> convolution.Lowering:
         conv = routing.Convolution(backend, dtype, *fields)
         with torch._C.DisableTorchFunction():
             return convolution.lower(conv, self._target(torch.device("cuda" if conv.on_gpu else "cpu")))

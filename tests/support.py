@@ -15,7 +15,7 @@ HALF = {"rtol": 3e-2, "atol": 3e-2}
 
 
 def state_of(tensor):
-    """"plain", "pending", "hidden", or "stored" for a lazy tensor in eager's layout."""
+    """ "plain", "pending", "hidden", or "stored" for a lazy tensor in eager's layout."""
     return runtime.start().extension.state_of(tensor)
 
 
@@ -39,7 +39,9 @@ def assert_same(got, want, **tolerance):
             seen = [(t.shape, t.stride(), t.storage_offset(), t.requires_grad) for t in (mine, stock)]
             assert seen[0] == seen[1], f"{where}: {seen[0]}, but in eager {seen[1]}"
             strided.append((mine, stock))
-        torch.testing.assert_close(mine, stock, equal_nan=True, msg=lambda text, w=where: f"{w}: {text}", **tolerance)
+        torch.testing.assert_close(
+            mine, stock, equal_nan=True, msg=lambda text, w=where: f"{w}: {text}", **tolerance
+        )
     assert _aliasing([mine for mine, _ in strided]) == _aliasing([stock for _, stock in strided])
 
 

@@ -197,7 +197,9 @@ def _read_address(code: int, x: Group, r: Group) -> Address:
     return Address(strides[0], strides[1], aligned)
 
 
-def _read_instruction(words: Iterator[int], x: Group, r: Group, primitives: Sequence[Primitive]) -> Instruction:
+def _read_instruction(
+    words: Iterator[int], x: Group, r: Group, primitives: Sequence[Primitive]
+) -> Instruction:
     def guard() -> int | None:
         index = next(words)
         return None if index < 0 else index

@@ -43,7 +43,9 @@ def converted(expression: str, source: torch.dtype, target: torch.dtype) -> str:
         return expression
     if target == torch.bool:
         return f"({expression} != 0)"
-    return rounded(expression if widened(source) == widened(target) else _to(expression, widened(target)), target)
+    return rounded(
+        expression if widened(source) == widened(target) else _to(expression, widened(target)), target
+    )
 
 
 def loaded(expression: str, dtype: torch.dtype) -> str:

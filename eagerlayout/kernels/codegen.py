@@ -45,7 +45,9 @@ def generate(program: Program, launch: Launch) -> Generated:
     name = "_".join(["fused", *(list(dict.fromkeys(ops))[:MAX_NAMED_OPS] or ["copy"])])
     header = f"@triton.jit\ndef {name}({', '.join(parameter.name for parameter in writer.parameters)}):"
     text = "\n".join([header, *writer.lines, ""])
-    return Generated(KernelSource(name, text, tuple(writer.parameters), launch.warps), launch, partials, len(ops) or 1)
+    return Generated(
+        KernelSource(name, text, tuple(writer.parameters), launch.warps), launch, partials, len(ops) or 1
+    )
 
 
 def _is_held(program: Program) -> bool:
@@ -115,7 +117,10 @@ def _write_passes(writer: Writer, launch: Launch, reducers: Sequence[Reducer]) -
 
 def _write_loop(writer: Writer, launch: Launch, reducers: Sequence[Reducer], stores: Sequence[int]) -> None:
     counts = any(isinstance(reducer, Variance) for reducer in reducers)
-    for number in [*(reducer.input for reducer in reducers), *(writer.program.stores[n].value for n in stores)]:
+    for number in [
+        *(reducer.input for reducer in reducers),
+        *(writer.program.stores[n].value for n in stores),
+    ]:
         writer.hoist(number)
     for reducer in reducers:
         reducer.before_loop()
@@ -142,7 +147,9 @@ def _leave_partials(writer: Writer, reducers: Sequence[Reducer]) -> None:
     fields = [(reducer, field) for reducer in reducers for field in reducer.fields]
     for slot, (reducer, field) in enumerate(fields):
         name = reducer.name(field)
-        writer.line(f"{name}_slots = (partials + {slot} * chunks * x_extent).to(tl.pointer_type({reducer.type}))")
+        writer.line(
+            f"{name}_slots = (partials + {slot} * chunks * x_extent).to(tl.pointer_type({reducer.type}))"
+        )
         writer.line(f"tl.store({name}_slots + (tl.program_id(1) * x_extent + x), {name}, x_mask)")
     writer.line("tl.debug_barrier()")
     writer.line('arrived = tl.atomic_add(counters + tl.program_id(0), 1, sem="acq_rel")')

@@ -48,7 +48,9 @@ class Reducer:
 
     def _add(self, operand: str, mask: str) -> None:
         tile, term = self.name("tile"), f"tl.where({mask}, {operand}, {self._neutral()})"
-        combined = f"{tile} + {term}" if self._kind in ("sum", "mean") else f"rt.{self._kind}imum({tile}, {term})"
+        combined = (
+            f"{tile} + {term}" if self._kind in ("sum", "mean") else f"rt.{self._kind}imum({tile}, {term})"
+        )
         self._writer.line(f"{tile} = {combined}")
 
     def held(self) -> None:
@@ -137,7 +139,9 @@ class Variance(Reducer):
     def after_merge(self) -> None:
         shift, total = self.name("shift"), self.name("total")
         self._writer.line(f"{shift} = {self._sum(self.name('shifts'))}")
-        self._writer.line(f"{total} = {self._sum(self.name('squares'))} - {shift} * ({shift} / r_extent.to({self.type}))")
+        self._writer.line(
+            f"{total} = {self._sum(self.name('squares'))} - {shift} * ({shift} / r_extent.to({self.type}))"
+        )
 
     def _result(self) -> str:
         (correction,) = self._writer.scalars[self.number]

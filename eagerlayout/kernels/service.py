@@ -94,7 +94,9 @@ class KernelService:
         try:
             program = decode(plan.key, self._primitives)
             launch = tuning.choose(program)
-            generated = codegen.generate(program, launch if on_gpu else tuning.for_interpreter(launch, program))
+            generated = codegen.generate(
+                program, launch if on_gpu else tuning.for_interpreter(launch, program)
+            )
             if not on_gpu:
                 settle(lambda: self._kernel(generated, 0, None))
                 return done
@@ -149,7 +151,9 @@ def _interpreted(source: KernelSource) -> Callable[[tuple[int, int], list[int]],
     formats = [_SLOT_FORMATS.get(parameter.type, "<q") for parameter in source.parameters]
 
     def run(grid: tuple[int, int], slots: list[int]) -> None:
-        values = (struct.unpack(form, struct.pack("<q", slot))[0] for form, slot in zip(formats, slots, strict=True))
+        values = (
+            struct.unpack(form, struct.pack("<q", slot))[0] for form, slot in zip(formats, slots, strict=True)
+        )
         launch(grid, list(values))
 
     return run

@@ -169,7 +169,9 @@ class Writer:
                 expression, groups = "", frozenset("x")
             case Within(guard, aligned, index):
                 low, high = (self.integer(f"{bound}{number}", aligned) for bound in ("low", "high"))
-                expression = f"(v{index} >= {low}) & (v{index} < {high})" + ("" if guard is None else f" & v{guard}")
+                expression = f"(v{index} >= {low}) & (v{index} < {high})" + (
+                    "" if guard is None else f" & v{guard}"
+                )
                 dtype = torch.bool
             case Select(condition, chosen, otherwise):
                 expression, dtype = f"tl.where(v{condition}, v{chosen}, v{otherwise})", self.dtypes[chosen]

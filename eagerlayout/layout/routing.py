@@ -12,32 +12,23 @@ import torch
 from .. import native
 from ..settings import Settings
 
-Backend = torch._C._ConvBackend
-
 # Smaller inputs take less time to convolve than to route and convert.
 MIN_CPU_ELEMENTS = 1 << 12
 MIN_GPU_FLOAT32_ELEMENTS = 1 << 16
 # An input with this few channels is an image, whose conversion only the layers after it can repay.
 IMAGE_CHANNELS = 4
 
-_CUDNN = (Backend.Cudnn, Backend.CudnnTranspose)
-_DEPTHWISE = (Backend.CudaDepthwise2d, Backend.CudaDepthwise3d)
-_ONEDNN = (Backend.Mkldnn, Backend.MkldnnTranspose)
-_SLOW = (
-    Backend.Slow2d,
-    Backend.Slow3d,
-    Backend.SlowDilated2d,
-    Backend.SlowDilated3d,
-    Backend.SlowTranspose2d,
-    Backend.SlowTranspose3d,
-)
+CUDNN = ("Cudnn", "CudnnTranspose")
+_DEPTHWISE = ("CudaDepthwise2d", "CudaDepthwise3d")
+_ONEDNN = ("Mkldnn", "MkldnnTranspose")
+_SLOW = ("Slow2d", "Slow3d", "SlowDilated2d", "SlowDilated3d", "SlowTranspose2d", "SlowTranspose3d")
 
 
 @dataclass(frozen=True)
 class Convolution:
     """All that a route may depend on. csrc/convolution.cpp passes the fields in this order."""
 
-    backend: Backend
+    backend: str
     dtype: torch.dtype
     on_gpu: int
     dims: int
@@ -67,14 +58,14 @@ class Route(NamedTuple):
 
 def is_understood(conv: Convolution) -> bool:
     """Whether the strides of eager's results are known for this backend."""
-    if conv.backend in _CUDNN + _ONEDNN:
+    if conv.backend in CUDNN + _ONEDNN:
         return True
     return conv.backend in _DEPTHWISE + _SLOW and not conv.eager_channels_last
 
 
 def route(conv: Convolution, settings: Settings) -> Route:
     layout, reason = _choose(conv, settings)
-    return Route(conv.backend.name, layout, reason)
+    return Route(conv.backend, layout, reason)
 
 
 def _choose(conv: Convolution, settings: Settings) -> tuple[str, str]:
@@ -89,7 +80,7 @@ def _choose(conv: Convolution, settings: Settings) -> tuple[str, str]:
     if conv.backend in _ONEDNN:
         return _choose_for_onednn(conv)
     if conv.backend in _SLOW:
-        if conv.input_hidden and conv.backend == Backend.Slow2d and not conv.on_gpu:
+        if conv.input_hidden and conv.backend == "Slow2d" and not conv.on_gpu:
             return "channels_last", "its input is channels-last already"
         return "eager", "the backend gains nothing from channels-last"
     return _choose_for_cudnn(conv)
@@ -110,7 +101,7 @@ def _choose_for_onednn(conv: Convolution) -> tuple[str, str]:
 def _choose_for_cudnn(conv: Convolution) -> tuple[str, str]:
     if conv.dtype == torch.float64 or not conv.cudnn_enabled:
         return "eager", "there are no channels-last kernels for it"
-    if conv.backend == Backend.CudaDepthwise3d:
+    if conv.backend == "CudaDepthwise3d":
         return "eager", "there are no channels-last kernels for it"
     if conv.dtype != torch.float32:
         return "channels_last", "tensor cores work on channels-last"
@@ -149,7 +140,7 @@ def conv_route(
     memory_format = torch._C._conv_determine_backend_memory_format(input, weight, backend)
     precision = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
     conv = Convolution(
-        backend,
+        extension.backend_name(int(backend)) if extension else backend.name,
         input.dtype,
         on_gpu=input.is_cuda,
         dims=dims,

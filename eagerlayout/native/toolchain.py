@@ -130,7 +130,17 @@ def _start(command: list[str], folder: Path, log: Path) -> subprocess.Popen[byte
 
 def _compile_flags() -> list[str]:
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
-    flags = ["-O2", "-std=c++20", "-fPIC", "-fvisibility=hidden", "-DNDEBUG", "-Wall", "-Wno-maybe-uninitialized", "-pipe", abi]
+    flags = [
+        "-O2",
+        "-std=c++20",
+        "-fPIC",
+        "-fvisibility=hidden",
+        "-DNDEBUG",
+        "-Wall",
+        "-Wno-maybe-uninitialized",
+        "-pipe",
+        abi,
+    ]
     return flags + _split("EAGERLAYOUT_CXXFLAGS")
 
 

@@ -17,7 +17,9 @@ aten = torch.ops.aten
 Operand = Value | Scalar
 
 
-def reduction(kind: str, source: torch.dtype, dtype: torch.dtype, dims: Sequence[int], keep: bool) -> tuple[Primitive, Replay]:
+def reduction(
+    kind: str, source: torch.dtype, dtype: torch.dtype, dims: Sequence[int], keep: bool
+) -> tuple[Primitive, Replay]:
     """A "sum", "mean", "max", "min" or "var" of `source` values. A variance takes its correction as a scalar."""
     first: list[tuple[Source, int, object]] = [(Source.INPUT, 0, None), (Source.FIXED, 0, tuple(dims))]
     keepdim = (Source.FIXED, 0, keep)
@@ -90,8 +92,11 @@ class Algebra:
             stride = stride * size
         return self.trace.view(value, sizes, [0] * (len(sizes) - len(own_sizes)) + strides)
 
-    def pad(self, value: Value, sizes: Sequence[Scalar], dim: int, before: Scalar, after: Scalar, fill: Scalar) -> Value:
+    def pad(
+        self, value: Value, sizes: Sequence[Scalar], dim: int, before: Scalar, after: Scalar, fill: Scalar
+    ) -> Value:
         first, last = (
-            self.trace.constant(fill, [*sizes[:dim], size, *sizes[dim + 1 :]], value.dtype) for size in (before, after)
+            self.trace.constant(fill, [*sizes[:dim], size, *sizes[dim + 1 :]], value.dtype)
+            for size in (before, after)
         )
         return self.trace.concat([first, value, last], dim)

@@ -54,7 +54,16 @@ _METADATA = frozenset(
     new_ones new_full is_same_size _fused_sdp_choice _new_zeros_with_same_feature_meta""".split()
 )
 # These look at, share or replace the storage itself.
-_STORAGE_PREFIXES = ("set", "resize", "_resize", "is_set_to", "_lazy_clone", "lift", "_nested", "_has_same_storage")
+_STORAGE_PREFIXES = (
+    "set",
+    "resize",
+    "_resize",
+    "is_set_to",
+    "_lazy_clone",
+    "lift",
+    "_nested",
+    "_has_same_storage",
+)
 # Some schemas hide that these arguments are written.
 _SECRETLY_WRITTEN = frozenset({"running_mean", "running_var", "dropout_state", "reserve", "noise"})
 _WEIGHTS = {"mm": ("mat2",), "addmm": ("self", "mat2"), "_addmm_activation": ("self", "mat2")}

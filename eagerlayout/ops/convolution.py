@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 
 from ..layout import routing
-from ..layout.routing import Backend
 from . import elementwise
 from .algebra import reduction
 from .symbols import Value
@@ -37,11 +36,16 @@ def lower(conv: routing.Convolution, target: Target) -> Lowering:
     label = f"{route.backend}, {route.layout}: {route.reason}"
     channels_last = route.layout == "channels_last" or bool(conv.eager_channels_last)
     worthwhile = channels_last or conv.on_gpu or settings.force or conv.elements >= routing.MIN_CPU_ELEMENTS
-    if settings.exact or not routing.is_understood(conv) or not conv.dtype.is_floating_point or not worthwhile:
+    if (
+        settings.exact
+        or not routing.is_understood(conv)
+        or not conv.dtype.is_floating_point
+        or not worthwhile
+    ):
         return Lowering(label)
 
     # cuDNN adds the bias, and sums its gradient, in kernels of their own.
-    on_cudnn = conv.backend in (Backend.Cudnn, Backend.CudnnTranspose) or bool(conv.on_gpu and channels_last)
+    on_cudnn = conv.backend in routing.CUDNN or bool(conv.on_gpu and channels_last)
     add_bias = sum_bias = None
     if target.compiles and (on_cudnn or settings.force):
         trace = Trace(aten.add.Tensor, target)
@@ -49,7 +53,7 @@ def lower(conv: routing.Convolution, target: Target) -> Lowering:
         add_bias = trace.steps()[-1].payload
         dims = [0, *range(2, conv.dims + 2)]
         sum_bias = target.primitives.handle(*reduction("sum", conv.dtype, conv.dtype, dims, False))
-    has_epilogue = conv.backend == Backend.Cudnn and channels_last and conv.dims == 2 and conv.groups == 1
+    has_epilogue = conv.backend == "Cudnn" and channels_last and conv.dims == 2 and conv.groups == 1
     has_epilogue &= conv.dtype != torch.float64 and conv.in_channels % 8 == conv.out_channels % 8 == 0
     return Lowering(
         label,
@@ -58,7 +62,7 @@ def lower(conv: routing.Convolution, target: Target) -> Lowering:
         deferred=settings.folding,
         fuses_relu=has_epilogue,
         fuses_residual=has_epilogue and conv.taps > 1,
-        prepacks=conv.backend == Backend.Mkldnn and channels_last and conv.dims == 2,
+        prepacks=conv.backend == "Mkldnn" and channels_last and conv.dims == 2,
         add_bias=add_bias,
         sum_bias=sum_bias,
     )

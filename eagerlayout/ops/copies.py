@@ -101,18 +101,28 @@ def _clamped_index(index: Number, size: Number) -> Number:
 
 @recipe("copy", aten.slice_backward.default)
 def slice_backward(
-    trace: Trace, grad_output: Tensor, input_sizes: list[Number], dim: int, start: Number, end: Number, step: Number
+    trace: Trace,
+    grad_output: Tensor,
+    input_sizes: list[Number],
+    dim: int,
+    start: Number,
+    end: Number,
+    step: Number,
 ) -> None:
     trace.require_kernels(exact=True)
     dim = wrap_dim(trace, dim, len(input_sizes))
     start, end = (_clamped_index(index, input_sizes[dim]) for index in (start, end))
     trace.require(step == 1)
     trace.require_sizes(grad_output, [*input_sizes[:dim], end - start, *input_sizes[dim + 1 :]])
-    trace.give(Algebra(trace).pad(trace.value(grad_output), input_sizes, dim, start, input_sizes[dim] - end, 0))
+    trace.give(
+        Algebra(trace).pad(trace.value(grad_output), input_sizes, dim, start, input_sizes[dim] - end, 0)
+    )
 
 
 @recipe("copy", aten.select_backward.default)
-def select_backward(trace: Trace, grad_output: Tensor, input_sizes: list[Number], dim: int, index: Number) -> None:
+def select_backward(
+    trace: Trace, grad_output: Tensor, input_sizes: list[Number], dim: int, index: Number
+) -> None:
     trace.require_kernels(exact=True)
     dim = wrap_dim(trace, dim, len(input_sizes))
     size = input_sizes[dim]

@@ -85,7 +85,9 @@ def _sample(argument: Any) -> Any:
     if isinstance(argument, Value | Tensor):
         return torch.ones((1,) * argument.rank, dtype=argument.dtype)
     if isinstance(argument, Number):
-        return argument.type(1) if argument.tensor_dtype is None else torch.ones((), dtype=argument.tensor_dtype)
+        return (
+            argument.type(1) if argument.tensor_dtype is None else torch.ones((), dtype=argument.tensor_dtype)
+        )
     return argument
 
 
@@ -100,7 +102,9 @@ def require_representable(trace: Trace, number: Number, dtype: torch.dtype) -> N
     if dtype.is_floating_point:
         largest = torch.finfo(dtype).max
         if dtype == torch.float16 or (dtype != torch.float64 and number.type is float):
-            trace.require((number >= -largest) & (number <= largest) | (number == math.inf) | (number == -math.inf))
+            trace.require(
+                (number >= -largest) & (number <= largest) | (number == math.inf) | (number == -math.inf)
+            )
         return
     trace.insist(number.type is not float, Reason.DTYPE)
     if dtype != torch.int64 and number.type is not bool:
@@ -150,7 +154,9 @@ def cast(trace: Trace, value: Value, dtype: torch.dtype) -> Value:
     if value.dtype == dtype:
         return value
     # What a float outside a narrow integer's range becomes differs from compiler to compiler.
-    trace.insist(value.dtype not in FLOATS or dtype not in (torch.uint8, torch.int8, torch.int16), Reason.DTYPE)
+    trace.insist(
+        value.dtype not in FLOATS or dtype not in (torch.uint8, torch.int8, torch.int16), Reason.DTYPE
+    )
     fixed = (dtype, None, None, None, False, None)
     arguments = ((Source.INPUT, 0, None), *((Source.FIXED, 0, each) for each in fixed))
     primitive = Primitive("cast", "{0}", (dtype,), (), dtype)
@@ -164,7 +170,9 @@ def _build(trace: Trace, row: Pointwise, arguments: Mapping[str, Any], *, checke
         operands = [_sample(each) for each in arguments.values() if isinstance(each, Value | Number)]
         dtype = torch.result_type(operands[0], operands[-1])
     trace.insist(dtype in row.dtypes, Reason.DTYPE)
-    template = row.expression if isinstance(row.expression, str) else row.expression(Site(trace, dtype, arguments))
+    template = (
+        row.expression if isinstance(row.expression, str) else row.expression(Site(trace, dtype, arguments))
+    )
     scalar_dtype = widened(dtype) if row.wide_scalars[not trace.target.on_gpu] else dtype
 
     inputs = {name: each for name, each in arguments.items() if isinstance(each, Value)}
@@ -239,7 +247,9 @@ def _evaluate(trace: Trace, row: Pointwise, arguments: Mapping[str, Any]) -> Val
         trace.require(*(tensor.is_dense() for tensor in tensors if mixed and tensor.rank > 1))
     if not trace.target.on_gpu and value.dtype in HALVES:
         # The CPU's half-precision kernels read a one-element operand in its own precision.
-        wider = [tensor for tensor in _device_tensors(arguments) if tensor.dtype not in (value.dtype, torch.bool)]
+        wider = [
+            tensor for tensor in _device_tensors(arguments) if tensor.dtype not in (value.dtype, torch.bool)
+        ]
         trace.require(*(tensor.numel > 1 for tensor in wider))
     return value
 
@@ -249,7 +259,9 @@ def write(trace: Trace, destination: Tensor, sources: Sequence[Tensor], make: Ca
     others = [source for source in sources if source is not destination]
     trace.insist(not destination.on_host, Reason.HOST_SCALAR)
     if others:
-        trace.require(destination.receives(others), *(destination.is_separate_from(other) for other in others))
+        trace.require(
+            destination.receives(others), *(destination.is_separate_from(other) for other in others)
+        )
     if destination.is_rebindable():
         trace.rebind(destination, cast(trace, make(), destination.dtype))
     else:
@@ -289,10 +301,16 @@ def _out(row: Pointwise, trace: Trace, /, out: Tensor, **arguments: Any) -> None
     write(trace, out, tensors, lambda: _evaluate(trace, row, arguments))
 
 
-def pointwise(ops: table.Op | Sequence[table.Op], expression: str | Callable[[Site], str], **fields: Any) -> None:
+def pointwise(
+    ops: table.Op | Sequence[table.Op], expression: str | Callable[[Site], str], **fields: Any
+) -> None:
     """Declares a pointwise op, along with its in-place and `out=` forms."""
     for op in ops if isinstance(ops, Sequence) else [ops]:
         row = POINTWISE[op] = Pointwise(op, expression, **fields)
-        for variant, recipe in ((op, _functional), (in_place_variant(op), _in_place), (out_variant(op), _out)):
+        for variant, recipe in (
+            (op, _functional),
+            (in_place_variant(op), _in_place),
+            (out_variant(op), _out),
+        ):
             if variant is not None:
                 table.add_row(variant, "pointwise", functools.partial(recipe, row))

@@ -35,7 +35,9 @@ def softmax(trace: Trace, self: Tensor, dim: int, half_to_float: bool) -> None:
 
 
 @recipe("softmax", aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
-def softmax_backward(trace: Trace, grad_output: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> None:
+def softmax_backward(
+    trace: Trace, grad_output: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype
+) -> None:
     trace.require_kernels()
     half_to_float = trace.target.on_gpu and (output.dtype, input_dtype) == (torch.float32, torch.float16)
     trace.insist(output.dtype == grad_output.dtype and output.dtype in FLOATS, Reason.DTYPE)
@@ -103,7 +105,9 @@ def nll_loss_backward(
     total_weight: Tensor,
 ) -> None:
     trace.insist(reduction in (_NONE, _MEAN, _SUM), Reason.OPTION)
-    trace.insist(grad_output.dtype == total_weight.dtype == self.dtype and total_weight.rank == 0, Reason.DTYPE)
+    trace.insist(
+        grad_output.dtype == total_weight.dtype == self.dtype and total_weight.rank == 0, Reason.DTYPE
+    )
     math = Algebra(trace)
     classes, picks = _targets(trace, self, target, weight)
     trace.require_sizes(grad_output, [self.size(0)] if reduction == _NONE else [])

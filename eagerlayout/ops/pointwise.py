@@ -57,11 +57,21 @@ def _sum(first: str, sign: str, second: str) -> Callable[[Site], str]:
     return expression
 
 
-_SUM: dict[str, Any] = {"dtypes": NUMBERS, "wide_scalars": WIDE_ON_GPU, "affine": BOTH, "special": fix_if_one("alpha")}
+_SUM: dict[str, Any] = {
+    "dtypes": NUMBERS,
+    "wide_scalars": WIDE_ON_GPU,
+    "affine": BOTH,
+    "special": fix_if_one("alpha"),
+}
 binary("add", _sum("self", "+", "other"), role=Role.SUM, **_SUM)
 binary("sub", _sum("self", "-", "other"), **_SUM)
 binary("rsub", _sum("other", "-", "self"), order=("other", "self"), **_SUM)
-binary("mul", lambda site: "{self} & {other}" if site.dtype == torch.bool else "{self} * {other}", dtypes=ALL, affine=BOTH)
+binary(
+    "mul",
+    lambda site: "{self} & {other}" if site.dtype == torch.bool else "{self} * {other}",
+    dtypes=ALL,
+    affine=BOTH,
+)
 
 
 def _by_reciprocal(trace: Trace, arguments: dict[str, Any]) -> table.Op | None:
@@ -69,7 +79,10 @@ def _by_reciprocal(trace: Trace, arguments: dict[str, Any]) -> table.Op | None:
     divisor = arguments["other"]
     if not trace.target.on_gpu or not isinstance(divisor, Number):
         return None
-    trace.insist(arguments["self"].dtype in FLOATS and arguments["self"].rank > 0 or divisor.tensor_dtype is None, Reason.DTYPE)
+    trace.insist(
+        arguments["self"].dtype in FLOATS and arguments["self"].rank > 0 or divisor.tensor_dtype is None,
+        Reason.DTYPE,
+    )
     arguments["other"] = 1.0 / divisor
     return aten.mul.Tensor
 
@@ -93,10 +106,16 @@ def _rounded_division(site: Site) -> str:
     mode = site.arguments.get("rounding_mode", "floor")
     site.trace.insist(mode is not None, Reason.OPTION)
     if site.dtype in INTEGERS:
-        return _whole_division("rt.floor_divide({self}, {other})" if mode == "floor" else "{self} // {other}")(site)
+        return _whole_division(
+            "rt.floor_divide({self}, {other})" if mode == "floor" else "{self} // {other}"
+        )(site)
     # Half precision and scalar divisors each take paths of their own in ATen.
     site.trace.insist(site.dtype not in HALVES and isinstance(site.arguments["other"], Value), Reason.DTYPE)
-    return "rt.floor_divide({self}, {other})" if mode == "floor" else "libdevice.trunc(rt.divide({self}, {other}))"
+    return (
+        "rt.floor_divide({self}, {other})"
+        if mode == "floor"
+        else "libdevice.trunc(rt.divide({self}, {other}))"
+    )
 
 
 exact([aten.floor_divide.default, aten.div.Tensor_mode], _rounded_division, dtypes=NUMBERS)
@@ -152,24 +171,38 @@ def _power(site: Site) -> str:
 
 pointwise(aten.pow.Tensor_Scalar, _power, wide_scalars=NARROW, special=_fix_exponent)
 
-for _name in "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh erf erfc rsqrt".split():
+for (
+    _name
+) in "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh erf erfc rsqrt".split():
     pointwise(getattr(aten, _name).default, f"libdevice.{_name}({{self}})")
 
 # Comparisons and logic.
 
 for _name, _symbol in (("eq", "=="), ("ne", "!="), ("lt", "<"), ("le", "<="), ("gt", ">"), ("ge", ">=")):
-    binary(_name, f"{{self}} {_symbol} {{other}}", predicate, dtypes=ALL if _name in ("eq", "ne") else NUMBERS)
+    binary(
+        _name, f"{{self}} {_symbol} {{other}}", predicate, dtypes=ALL if _name in ("eq", "ne") else NUMBERS
+    )
 for _name, _symbol in (("and", "&"), ("or", "|"), ("xor", "^")):
     binary(f"bitwise_{_name}", f"{{self}} {_symbol} {{other}}", dtypes=BITS)
     predicate(getattr(aten, f"logical_{_name}").default, f"({{self}} != 0) {_symbol} ({{other}} != 0)")
-exact(aten.bitwise_not.default, lambda site: "{self} == 0" if site.dtype == torch.bool else "~{self}", dtypes=BITS)
+exact(
+    aten.bitwise_not.default,
+    lambda site: "{self} == 0" if site.dtype == torch.bool else "~{self}",
+    dtypes=BITS,
+)
 predicate(aten.logical_not.default, "{self} == 0")
 predicate(aten.isnan.default, "{self} != {self}")
 
 # Selections.
 
 exact(aten.where.self, "tl.where({condition}, {self}, {other})", dtypes=ALL)
-exact(aten.masked_fill.Scalar, "tl.where({mask}, {value}, {self})", dtypes=ALL, wide_scalars=NARROW, strides=Strides.CONTIGUOUS)
+exact(
+    aten.masked_fill.Scalar,
+    "tl.where({mask}, {value}, {self})",
+    dtypes=ALL,
+    wide_scalars=NARROW,
+    strides=Strides.CONTIGUOUS,
+)
 exact(aten.maximum.default, "rt.maximum({self}, {other})", dtypes=NUMBERS)
 exact(aten.minimum.default, "rt.minimum({self}, {other})", dtypes=NUMBERS)
 
@@ -188,7 +221,9 @@ def _ordered_bounds(trace: Trace, arguments: dict[str, Any]) -> None:
     trace.require(arguments["min_val"] <= arguments["max_val"])
 
 
-exact([aten.clamp.default, aten.clamp_min.default, aten.clamp_max.default], _clamp("min", "max"), dtypes=NUMBERS)
+exact(
+    [aten.clamp.default, aten.clamp_min.default, aten.clamp_max.default], _clamp("min", "max"), dtypes=NUMBERS
+)
 exact(aten.clamp.Tensor, _clamp("min", "max"), dtypes=NUMBERS)
 
 # Activations, each with its backward.
@@ -265,7 +300,10 @@ exact(
     order=("self", "grad_output"),
 )
 exact(aten.hardtanh.default, _clamp("min_val", "max_val"), strides=Strides.PRESERVED, special=_ordered_bounds)
-exact(aten.hardtanh_backward.default, "tl.where(({self} <= {min_val}) | ({self} >= {max_val}), 0, {grad_output})")
+exact(
+    aten.hardtanh_backward.default,
+    "tl.where(({self} <= {min_val}) | ({self} >= {max_val}), 0, {grad_output})",
+)
 exact(aten.leaky_relu.default, "tl.where({self} > 0, {self}, {self} * {negative_slope})")
 exact(aten.leaky_relu_backward.default, _leaky_relu_backward, order=("self", "grad_output"))
 pointwise(aten.sigmoid.default, lambda site: _sigmoid(site, "{self}"))
@@ -302,12 +340,18 @@ pointwise(
 )
 pointwise(
     aten.softplus_backward.default,
-    lambda site: f"tl.where({{self}} * {{beta}} > {{threshold}}, {{grad_output}}, "
-    f"{_sigmoid(site, '({self} * {beta})', '{grad_output}')})",
+    lambda site: (
+        f"tl.where({{self}} * {{beta}} > {{threshold}}, {{grad_output}}, "
+        f"{_sigmoid(site, '({self} * {beta})', '{grad_output}')})"
+    ),
 )
 pointwise(aten.mish.default, f"{{self}} * {_SOFTPLUS}")
 pointwise(
     aten.mish_backward.default,
-    lambda site: f"{{grad_output}} * ({_SOFTPLUS} + {{self}} * {_sigmoid(site, '{self}')} * (1 - {_SOFTPLUS} * {_SOFTPLUS}))",
+    lambda site: (
+        f"{{grad_output}} * ({_SOFTPLUS} + {{self}} * {_sigmoid(site, '{self}')} * (1 - {_SOFTPLUS} * {_SOFTPLUS}))"
+    ),
 )
-exact(aten.native_dropout_backward.default, _dropout_backward, strides=Strides.SUGGESTED, order=("grad_output",))
+exact(
+    aten.native_dropout_backward.default, _dropout_backward, strides=Strides.SUGGESTED, order=("grad_output",)
+)

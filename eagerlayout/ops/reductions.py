@@ -57,8 +57,12 @@ def extreme(trace: Trace, self: Tensor, dim: list[int] | None = None, keepdim: b
     _give(trace, self, dims, Algebra(trace).reduce(kind, trace.value(self), dims, keep=keepdim))
 
 
-@recipe("reduction", aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction)
-def variance(trace: Trace, self: Tensor, dim: list[int] | None, correction: Number | None, keepdim: bool) -> None:
+@recipe(
+    "reduction", aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction
+)
+def variance(
+    trace: Trace, self: Tensor, dim: list[int] | None, correction: Number | None, keepdim: bool
+) -> None:
     name, dims = trace.op._opname, _dims(trace, self, dim)
     trace.insist(self.dtype in FLOATS, Reason.DTYPE)
     lost = 1 if correction is None else correction

@@ -21,7 +21,12 @@ from .primitives import Primitives, Replay
 from .symbols import Number, Scalar, Tensor, Value
 
 _NUMBER_TYPES = {"bool": bool, "int": int, "float": float}
-_MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
+_MEMORY_FORMATS = (
+    torch.contiguous_format,
+    torch.preserve_format,
+    torch.channels_last,
+    torch.channels_last_3d,
+)
 
 
 @dataclass(frozen=True)
@@ -78,7 +83,9 @@ class Trace:
             return Tensor(self, self._tensors - 1, *description[1:])
 
         arguments = {}
-        for index, (argument, description) in enumerate(zip(self.op._schema.arguments, descriptions, strict=True)):
+        for index, (argument, description) in enumerate(
+            zip(self.op._schema.arguments, descriptions, strict=True)
+        ):
             value, kind = symbol(description, "Argument", (index,)), str(argument.real_type)  # type: ignore[attr-defined]
             if value is not None and "ScalarType" in kind:
                 self.insist(value in DTYPES, Reason.DTYPE)
@@ -158,40 +165,64 @@ class Trace:
 
     # Nodes.
 
-    def _node(self, step: str, operands: Sequence[Value | Scalar], like: tuple[torch.dtype, int], **extra: Any) -> Value:
+    def _node(
+        self, step: str, operands: Sequence[Value | Scalar], like: tuple[torch.dtype, int], **extra: Any
+    ) -> Value:
         """`extra` may hold a `payload`, and plain integers to put `before` the operands' registers."""
         value = Value(len(self._body), *like)
-        registers = [each.register if isinstance(each, Value) else self.number(each).register for each in operands]
+        registers = [
+            each.register if isinstance(each, Value) else self.number(each).register for each in operands
+        ]
         reads = [each for each in (*operands, value) if isinstance(each, Value)]
-        self._body.append(Step(step, value.register, (*extra.get("before", ()), *registers), extra.get("payload"), reads))
+        self._body.append(
+            Step(step, value.register, (*extra.get("before", ()), *registers), extra.get("payload"), reads)
+        )
         return value
 
     def _act(self, step: str, operands: Sequence[Value | int], payload: object = None) -> None:
         words = [each.register if isinstance(each, Value) else each for each in operands]
-        self._body.append(Step(step, 0, words, payload, [each for each in operands if isinstance(each, Value)]))
+        self._body.append(
+            Step(step, 0, words, payload, [each for each in operands if isinstance(each, Value)])
+        )
 
     def value(self, tensor: Tensor, *, weight: bool = False) -> Value:
         self.insist(not tensor.on_host, Reason.HOST_SCALAR)
         if tensor.index not in self._values:
             step = "Weight" if weight else "Value"
-            self._values[tensor.index] = self._node(step, (), (tensor.dtype, tensor.rank), before=[tensor.index])
+            self._values[tensor.index] = self._node(
+                step, (), (tensor.dtype, tensor.rank), before=[tensor.index]
+            )
         return self._values[tensor.index]
 
-    def apply(self, primitive: Primitive, replay: Replay, inputs: Sequence[Value], scalars: Sequence[Number]) -> Value:
+    def apply(
+        self, primitive: Primitive, replay: Replay, inputs: Sequence[Value], scalars: Sequence[Number]
+    ) -> Value:
         like = (primitive.dtype, max(value.rank for value in inputs))
-        return self._node("Apply", [*inputs, *scalars], like, payload=self.target.primitives.handle(primitive, replay))
+        return self._node(
+            "Apply", [*inputs, *scalars], like, payload=self.target.primitives.handle(primitive, replay)
+        )
 
     def reduce(
-        self, primitive: Primitive, replay: Replay, input: Value, dims: Sequence[int], keep: bool, scalars: Sequence[Scalar]
+        self,
+        primitive: Primitive,
+        replay: Replay,
+        input: Value,
+        dims: Sequence[int],
+        keep: bool,
+        scalars: Sequence[Scalar],
     ) -> Value:
         like = (primitive.dtype, input.rank if keep else input.rank - len(dims))
         handle = self.target.primitives.handle(primitive, replay)
-        return self._node("Reduce", [input, *scalars], like, payload=handle, before=[sum(1 << dim for dim in dims), keep])
+        return self._node(
+            "Reduce", [input, *scalars], like, payload=handle, before=[sum(1 << dim for dim in dims), keep]
+        )
 
     def reshape(self, value: Value, sizes: Sequence[Scalar]) -> Value:
         return self._node("Reshape", [value, *sizes], (value.dtype, len(sizes)))
 
-    def view(self, value: Value, sizes: Sequence[Scalar], strides: Sequence[Scalar], offset: Scalar = 0) -> Value:
+    def view(
+        self, value: Value, sizes: Sequence[Scalar], strides: Sequence[Scalar], offset: Scalar = 0
+    ) -> Value:
         """As `value.contiguous().as_strided(...)`."""
         return self._node("View", [value, offset, *sizes, *strides], (value.dtype, len(sizes)))
 
@@ -236,7 +267,9 @@ class Trace:
         if value is None:
             self._act("ReturnNothing", [])
         else:
-            self._act("Return", [value, strides, *(-1 if tensor is None else tensor.index for tensor in like)])
+            self._act(
+                "Return", [value, strides, *(-1 if tensor is None else tensor.index for tensor in like)]
+            )
 
     def give_back(self, tensor: Tensor) -> None:
         self._act("ReturnArgument", [tensor.index])

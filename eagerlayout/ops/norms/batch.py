@@ -31,7 +31,12 @@ def _by_channel(trace: Trace, input: Tensor, value: Value) -> Value:
 
 @recipe("norm", aten.cudnn_batch_norm.default)
 def cudnn_batch_norm(
-    trace: Trace, input: Tensor, weight: Tensor, exponential_average_factor: Number, epsilon: Number, **rest: Tensor
+    trace: Trace,
+    input: Tensor,
+    weight: Tensor,
+    exponential_average_factor: Number,
+    epsilon: Number,
+    **rest: Tensor,
 ) -> None:
     trace.insist(weight is not None and weight.dtype == widened(input.dtype), Reason.DTYPE)
     batch_norm(trace, input, weight, momentum=exponential_average_factor, eps=epsilon, **rest)  # type: ignore[arg-type]
@@ -60,7 +65,13 @@ def batch_norm(
     running = [each for each in (running_mean, running_var) if each is not None]
     trace.insist(len(running) == 2 or (training and not running), Reason.INVALID)
     saved = trace.probe(
-        lambda: trace.op(sample(trace, input, 2, 2, 2, 2), *(sample(trace, each, 2) for each in parameters), training, 0.1, 1e-3)
+        lambda: trace.op(
+            sample(trace, input, 2, 2, 2, 2),
+            *(sample(trace, each, 2) for each in parameters),
+            training,
+            0.1,
+            1e-3,
+        )
     )[1]
     if training:
         for each in running:
@@ -86,7 +97,13 @@ def batch_norm(
     if training:
         shares = ((mean, momentum), (variance, momentum * count / (count - 1)))
         writes = [
-            (math.cast(math.apply(aten.add.Tensor, math.mul(math.widen(each), 1 - momentum), new, alpha=share), each.dtype), each)
+            (
+                math.cast(
+                    math.apply(aten.add.Tensor, math.mul(math.widen(each), 1 - momentum), new, alpha=share),
+                    each.dtype,
+                ),
+                each,
+            )
             for each, (new, share) in zip(running, shares, strict=False)
         ]
         trace.force(mean, invstd, scale, *([offset] if offset and not centres else []), writes=writes)
@@ -106,7 +123,13 @@ def batch_norm(
 
 @recipe("norm", aten.cudnn_batch_norm_backward.default)
 def cudnn_batch_norm_backward(
-    trace: Trace, input: Tensor, grad_output: Tensor, weight: Tensor, save_mean: Tensor, save_var: Tensor, **_: object
+    trace: Trace,
+    input: Tensor,
+    grad_output: Tensor,
+    weight: Tensor,
+    save_mean: Tensor,
+    save_var: Tensor,
+    **_: object,
 ) -> None:
     batch_norm_backward(trace, grad_output, input, weight, save_mean, save_var, True, [True] * 3)
 
@@ -155,7 +178,9 @@ def batch_norm_backward(
     input_grad = None
     if output_mask[0]:
         scale, slope, shift = (_by_channel(trace, input, each) for each in (scale, slope, shift))
-        input_grad = math.cast(math.mul_add(trace.value(grad_out), scale, math.mul_add(centred, slope, shift)), input.dtype)
+        input_grad = math.cast(
+            math.mul_add(trace.value(grad_out), scale, math.mul_add(centred, slope, shift)), input.dtype
+        )
     trace.give(input_grad, Strides.SUGGESTED, input)
     for result in results:
         trace.give(result)

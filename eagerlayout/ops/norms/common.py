@@ -13,11 +13,15 @@ from ..symbols import Scalar, Tensor
 from ..trace import Trace
 
 
-def check_operands(trace: Trace, input: Tensor, parameters: Sequence[Tensor | None], sizes: Sequence[Scalar]) -> None:
+def check_operands(
+    trace: Trace, input: Tensor, parameters: Sequence[Tensor | None], sizes: Sequence[Scalar]
+) -> None:
     """Parameters have `sizes`, and all one dtype: the input's, or float32 beside half precision."""
     present = [parameter for parameter in parameters if parameter is not None]
     dtypes = {parameter.dtype for parameter in present}
-    trace.insist(input.dtype in FLOATS and dtypes in (set(), {input.dtype}, {widened(input.dtype)}), Reason.DTYPE)
+    trace.insist(
+        input.dtype in FLOATS and dtypes in (set(), {input.dtype}, {widened(input.dtype)}), Reason.DTYPE
+    )
     for parameter in present:
         trace.require_sizes(parameter, sizes)
 

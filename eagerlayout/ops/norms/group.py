@@ -17,10 +17,14 @@ aten = torch.ops.aten
 class _Shapes:
     """Moves values between the shapes (N, C), (N, groups, C / groups) and the input's."""
 
-    def __init__(self, trace: Trace, input: Tensor, batch: Number, channels: Number, area: Number, groups: int) -> None:
+    def __init__(
+        self, trace: Trace, input: Tensor, batch: Number, channels: Number, area: Number, groups: int
+    ) -> None:
         trace.require_kernels()
         trace.insist(input.rank >= 3 and groups > 0, Reason.SHAPES)
-        trace.require(input.size(0) == batch, input.size(1) == channels, input.numel == batch * channels * area)
+        trace.require(
+            input.size(0) == batch, input.size(1) == channels, input.numel == batch * channels * area
+        )
         trace.require(channels // groups * groups == channels)
         self._trace = trace
         self._input = input
@@ -69,9 +73,13 @@ def group_norm(
     trace.force(means, variances)
     means, variances = shapes.grouped(means), shapes.grouped(variances)
     mean = math.reduce("mean", means, [2])
-    rstd = math.rsqrt(math.add(math.add(math.reduce("mean", variances, [2]), math.reduce("var", means, [2])), eps))
+    rstd = math.rsqrt(
+        math.add(math.add(math.reduce("mean", variances, [2]), math.reduce("var", means, [2])), eps)
+    )
     centre = shapes.spread(math, shapes.per_group(mean))
-    scale = shapes.spread(math, math.mul(shapes.per_group(rstd), weight and shapes.grouped(math.widen(weight))))
+    scale = shapes.spread(
+        math, math.mul(shapes.per_group(rstd), weight and shapes.grouped(math.widen(weight)))
+    )
     trace.force(centre, scale)
     offset = bias and trace.reshape(math.widen(bias), [C, *[1] * len(shapes.spatial)])
     trace.give(math.cast(math.mul_add(math.sub(x, centre), scale, offset), input.dtype))

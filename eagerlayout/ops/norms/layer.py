@@ -14,7 +14,9 @@ from .common import check_operands, sample
 aten = torch.ops.aten
 
 
-def _row_dims(trace: Trace, input: Tensor, shape: list[Number] | list[int], *parameters: Tensor | None) -> list[int]:
+def _row_dims(
+    trace: Trace, input: Tensor, shape: list[Number] | list[int], *parameters: Tensor | None
+) -> list[int]:
     trace.require_kernels()
     lead = input.rank - len(shape)
     trace.insist(0 < lead < input.rank, Reason.SHAPES)
@@ -25,24 +27,35 @@ def _row_dims(trace: Trace, input: Tensor, shape: list[Number] | list[int], *par
 
 @recipe("norm", aten.native_layer_norm.default)
 def layer_norm(
-    trace: Trace, input: Tensor, normalized_shape: list[Number], weight: Tensor | None, bias: Tensor | None, eps: Number
+    trace: Trace,
+    input: Tensor,
+    normalized_shape: list[Number],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: Number,
 ) -> None:
     dims = _row_dims(trace, input, normalized_shape, weight, bias)
     saved = trace.probe(
-        lambda: trace.op(sample(trace, input, 2, 2), [2], sample(trace, weight, 2), sample(trace, bias, 2), 1e-3)
+        lambda: trace.op(
+            sample(trace, input, 2, 2), [2], sample(trace, weight, 2), sample(trace, bias, 2), 1e-3
+        )
     )[1]
     math = Algebra(trace)
     x = math.widen(input)
     mean = math.reduce("mean", x, dims, keep=True)
     rstd = math.rsqrt(math.add(math.reduce("var", x, dims, keep=True), eps))
-    y = math.mul_add(math.mul(math.sub(x, mean), rstd), weight and math.widen(weight), bias and math.widen(bias))
+    y = math.mul_add(
+        math.mul(math.sub(x, mean), rstd), weight and math.widen(weight), bias and math.widen(bias)
+    )
     trace.give(math.cast(y, input.dtype))
     trace.give(math.cast(mean, saved.dtype))
     trace.give(math.cast(rstd, saved.dtype))
 
 
 @recipe("norm", aten._fused_rms_norm.default)
-def rms_norm(trace: Trace, input: Tensor, normalized_shape: list[int], weight: Tensor | None, eps: Number | None) -> None:
+def rms_norm(
+    trace: Trace, input: Tensor, normalized_shape: list[int], weight: Tensor | None, eps: Number | None
+) -> None:
     trace.insist(trace.target.on_gpu, Reason.DEVICE)
     trace.insist(weight is None or weight.dtype == input.dtype, Reason.DTYPE)
     dims = _row_dims(trace, input, normalized_shape, weight)
@@ -68,7 +81,10 @@ def backward(
 ) -> None:
     dims = _row_dims(trace, input, normalized_shape, weight, bias)
     parameters = (weight, bias)[: len(output_mask) - 1]
-    trace.insist(all(each or not wanted for each, wanted in zip(parameters, output_mask[1:], strict=True)), Reason.OPTION)
+    trace.insist(
+        all(each or not wanted for each, wanted in zip(parameters, output_mask[1:], strict=True)),
+        Reason.OPTION,
+    )
     trace.insist(grad_out.dtype == input.dtype, Reason.DTYPE)
     trace.require_sizes(grad_out, input.sizes)
     check_operands(trace, input, [mean, rstd], [*input.sizes[: dims[0]], *[1] * len(dims)])
@@ -79,7 +95,9 @@ def backward(
     gradients: list[Value | None] = []
     for parameter, factor, wanted in zip(parameters, (normal, None), output_mask[1:], strict=False):
         if parameter and wanted:
-            gradients.append(math.cast(math.reduce("sum", math.mul(grad, factor), range(dims[0])), parameter.dtype))
+            gradients.append(
+                math.cast(math.reduce("sum", math.mul(grad, factor), range(dims[0])), parameter.dtype)
+            )
         else:
             gradients.append(None)
     if any(gradients):
