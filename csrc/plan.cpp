@@ -66,7 +66,7 @@ void launch_cubin(
 const Kernel* find_kernel(IntArrayRef structure, c10::Device device, const Policy& policy) {
   Plans& plans = immortal<Plans>();
   Key key(structure.begin(), structure.end());
-  key.push_back(device.is_cuda() ? device.index() : -1);
+  key.push_back(device.is_cuda() ? device.index() : -1 - policy.interprets);
   const bool synchronous = policy.force || device.is_cpu() || at::globalContext().deterministicAlgorithms();
   std::shared_ptr<Plan> plan;
   if (const auto found = plans.by_key.find(IntArrayRef(key)); found != plans.by_key.end()) {
@@ -81,6 +81,10 @@ const Kernel* find_kernel(IntArrayRef structure, c10::Device device, const Polic
     plan.reset(new Plan{structure.vec(), device});
     plans.by_key.emplace(IntArrayRef(key).vec(), plan);
     ++counters.plans_built;
+  }
+  if (device.is_cpu() && !policy.interprets) {
+    plan->settled = true;
+    return nullptr;
   }
   if (synchronous) {
     PythonCall python;

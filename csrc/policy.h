@@ -22,6 +22,8 @@ struct Policy {
   // An eagerlayout.rules.Rules, which answers misses.
   py::object rules;
   bool force, compiles_cpu, compiles_cuda;
+  // Whether kernels for the CPU run under Triton's interpreter. If not, its plans replay through ATen.
+  bool interprets;
   // Under the Lock.
   mutable KeyMap<std::shared_ptr<const Route>> routes = {};
   const Policy* next = nullptr;

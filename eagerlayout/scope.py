@@ -30,7 +30,6 @@ def _mode_for(settings: Settings) -> Mode | None:
         started = runtime.current()
         if started is None:
             return None
-        started.kernels.interprets = interpret
         if (settings, interpret) not in _modes:
             _modes[settings, interpret] = Mode(started, settings, interpret)
         return _modes[settings, interpret]

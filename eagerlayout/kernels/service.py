@@ -25,7 +25,6 @@ _SLOT_FORMATS = {"fp32": "<f4x", "fp64": "<d"}
 
 class KernelService:
     def __init__(self, extension: Extension, primitives: Sequence[Primitive]) -> None:
-        self.interprets = False
         # The source of every kernel made, by name.
         self.sources: dict[str, dict[str, str]] = {}
         self._extension = extension
@@ -87,7 +86,7 @@ class KernelService:
                 done.set()
 
         on_gpu = plan.device.type == "cuda"
-        if not compiler.available() or not (on_gpu or self.interprets) or len(self._kernels) >= LIMITS.plans:
+        if not compiler.available() or len(self._kernels) >= LIMITS.plans:
             settle(lambda: None)
             return done
         binary: Future[Binary] = Future()

@@ -79,8 +79,10 @@ def _is_written(argument: torch.Argument) -> bool:
 
 
 def _is_structural(argument: torch.Argument) -> bool:
-    kind = str(argument.real_type)  # type: ignore[attr-defined]
-    return "SymInt" not in kind and "number" not in kind and "Scalar]" not in kind and kind != "Scalar"
+    kind = argument.real_type  # type: ignore[attr-defined]
+    while kind.containedTypes():
+        kind = kind.containedTypes()[0]
+    return kind.kind() not in ("SymIntType", "NumberType")
 
 
 def _has_own_kernel(op: table.Op) -> bool:

@@ -23,6 +23,8 @@ aten = torch.ops.aten
 NARROW = (False, False)
 WIDE_ON_GPU = (True, False)
 BOTH = ("self", "other")
+# ATen uses the float32 nearest to 1 / 6 for float64 too.
+_SIXTH = 0.1666666716337204
 
 exact = partial(pointwise, exact=True)
 predicate = partial(exact, dtypes=ALL, predicate=True, wide_scalars=NARROW)
@@ -265,7 +267,7 @@ def _silu_backward(site: Site) -> str:
 
 
 def _relu6(site: Site, x: str) -> str:
-    sixth = f"* {site.literal(1 / 6)}" if site.on_gpu else "/ 6"
+    sixth = f"* {site.literal(_SIXTH)}" if site.on_gpu else "/ 6"
     return f"{x}rt.minimum(rt.maximum({{self}} + 3, 0.0), 6.0) {sixth}"
 
 
@@ -322,7 +324,7 @@ pointwise(aten.gelu_backward.default, _gelu_backward)
 pointwise(aten.hardsigmoid.default, lambda site: _relu6(site, ""))
 pointwise(
     aten.hardsigmoid_backward.default,
-    lambda site: f"tl.where(({{self}} > -3) & ({{self}} < 3), {{grad_output}} * {site.literal(1 / 6)}, 0)",
+    lambda site: f"tl.where(({{self}} > -3) & ({{self}} < 3), {{grad_output}} * {site.literal(_SIXTH)}, 0)",
 )
 pointwise(aten.hardswish.default, lambda site: _relu6(site, "{self} * "))
 pointwise(

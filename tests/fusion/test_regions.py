@@ -1,0 +1,184 @@
+"""How many kernels a program becomes, and what they leave stored."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import eagerlayout
+from eagerlayout.limits import LIMITS
+from tests.support import CLOSE, EXACT, HALF, check, state_of
+
+
+def gelu(x):
+    return 0.5 * x * (1 + torch.tanh(0.79788456 * (x + 0.044715 * x**3)))
+
+
+def rotate_half(x):
+    first, second = x.chunk(2, -1)
+    return torch.cat((-second, first), -1)
+
+
+ONE_KERNEL = {
+    "chain": lambda x: gelu(x),
+    "in place": lambda x: (x * 2).add_(1).relu_().mul_(x),
+    "broadcast": lambda x: (x + x[0, 0]) * x[:, :1, :, :1],
+    "transposed operand": lambda x: x * 2 + x.transpose(2, 3),
+    "view of a pending value": lambda x: (x + 1).permute(0, 2, 3, 1).reshape(2, -1, 4) * 2,
+    "reshape across a permutation": lambda x: (x.transpose(1, 2) + 1).contiguous().view(2, 8, 4, 128)[:, 1:, :, ::2] * 2,
+    "channel shuffle": lambda x: (x + 1).view(2, 2, 2, 32, 32).transpose(1, 2).reshape(2, 4, 32, 32) * 2,
+    "gated": lambda x: F.silu((x * 2).chunk(2, -1)[0]) * (x * 2).chunk(2, -1)[1],
+    "rotary": lambda x: x * x[0, 0].cos() + rotate_half(x * 1) * x[0, 0].sin(),
+    "uneven cat": lambda x: torch.cat([x[:, :1] + 1, x * 2, x[:, 1:].abs()], 1)[:, 1:] - 1,
+    "pad": lambda x: F.pad(x + 1, (1, 2, 0, 3), value=-1.0) * 2,
+    "unaligned": lambda x: x.view(-1)[3:-2] * 2 + x.view(-1)[5:],
+    "windows": lambda x: (x * 2).unfold(3, 3, 2) + 1,
+    "softmax by hand": lambda x: (e := (x - x.amax(-1, keepdim=True)).exp()) / e.sum(-1, keepdim=True),
+    "rms norm by hand": lambda x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * x[0, 0, 0],
+    "layer norm between casts": lambda x: F.layer_norm(x.double() + x, (32,)).float(),
+}
+
+
+@pytest.mark.parametrize("name", ONE_KERNEL)
+def test_one_kernel(name, device):
+    x = torch.randn(2, 4, 32, 32, device=device)
+    check(lambda: ONE_KERNEL[name](x), expect={"launches": 1, "replays": 0, "python_calls": 0}, tolerance=CLOSE)
+
+
+@pytest.mark.parametrize("name", ONE_KERNEL)
+def test_replay_gives_the_same(name, forced):
+    x = torch.randn(2, 4, 32, 32)
+    check(lambda: ONE_KERNEL[name](x), expect={"launches": 0, "replays": 1}, tolerance=CLOSE)
+
+
+def test_saved_values_are_recomputed_in_the_backward_kernel(device):
+    x, upstream = torch.randn(2, 64, 64, device=device)
+
+    def program():
+        leaf = x.detach().requires_grad_()
+        return torch.autograd.grad(gelu(leaf), leaf, upstream)
+
+    check(program, expect={"launches": 1}, tolerance=CLOSE)
+
+
+def test_rotary_backward_is_one_kernel(device):
+    x, upstream, angle = torch.randn(3, 4, 8, 32, device=device)
+
+    def program():
+        leaf = x.detach().requires_grad_()
+        first, second = leaf[..., :16], leaf[..., 16:]
+        return torch.autograd.grad(leaf * angle + torch.cat((-second, first), -1) * angle, leaf, upstream)
+
+    check(program, expect={"launches": 1}, tolerance=EXACT)
+
+
+def test_a_live_value_is_stored_only_if_its_inputs_outweigh_it(device):
+    a, b = torch.randn(2, 64, 64, device=device)
+    with eagerlayout.enable():
+        cheap = a * 2
+        dear = cheap + b
+        torch.mm(dear.sin(), a)
+        assert (state_of(cheap), state_of(dear)) == ("pending", "stored")
+        assert eagerlayout.stats().launches == 1
+
+
+def test_a_repeated_cast_is_stored_once(device):
+    x, weight = torch.randn(64, 64, device=device), torch.randn(64, 64, device=device).bfloat16()
+
+    def program():
+        normal = F.layer_norm(x, (64,))
+        products = [normal.bfloat16() @ weight for _ in range(3)]
+        return products
+
+    check(program, expect={"launches": 1}, tolerance={"rtol": 3e-2, "atol": 0.2})
+
+
+def test_a_write_to_a_plain_tensor_takes_its_producers_along(device):
+    x = torch.randn(64, 64, device=device)
+
+    def program():
+        target = torch.ones(3, 64, 64, device=device)
+        target[1].add_(gelu(x))
+        target[2].t().copy_(x * 2)
+        return target
+
+    check(program, expect={"launches": 2}, tolerance=CLOSE)
+
+
+def test_long_and_wide_graphs_are_cut(device):
+    terms = list(torch.randint(-9, 9, (3 * LIMITS.kernel_operands, 64), device=device))
+
+    def tree(parts):
+        return parts[0] * 3 if len(parts) == 1 else tree(parts[::2]) - tree(parts[1::2])
+
+    def program():
+        chain = terms[0]
+        for step in range(4 * LIMITS.chain_depth):
+            chain = chain * 3 + step
+        return chain, tree(terms), sum(terms)
+
+    check(program, expect={"launches": lambda count: 4 <= count <= 40, "replays": 0}, tolerance=EXACT)
+
+
+def test_a_pending_slice_does_not_pin_its_base_for_long(device):
+    with eagerlayout.enable():
+        corner = torch.randn(LIMITS.pinned_bytes // 2, device=device)[:8] * 2
+        counter = torch.zeros(8, device=device)
+        for _ in range(LIMITS.sweep_ops + LIMITS.young_ops):
+            counter + 1
+        assert state_of(corner) == "stored"
+
+
+def test_new_sizes_and_scalars_need_no_new_kernel(device):
+    conv, norm = torch.nn.Conv2d(8, 16, 3).to(device), torch.nn.BatchNorm2d(16).to(device)
+
+    def step(batch, height, width, rate):
+        x = torch.randn(batch, height, width, 8, device=device).permute(0, 3, 1, 2)
+        loss = (norm(conv(x)).relu() * rate).mean((0, 2, 3)).sum()
+        torch.autograd.grad(loss, [conv.weight, norm.weight])
+
+    with eagerlayout.enable():
+        step(3, 17, 19, 0.1)
+        eagerlayout.reset_stats()
+        for batch, height, width in [(2, 21, 16), (4, 16, 18), (3, 18, 18), (2, 25, 17)]:
+            step(batch, height, width, 1 / height)
+    stats = eagerlayout.stats()
+    assert stats.launches > 0 and (stats.plans_built, stats.python_calls) == (0, 0)
+
+
+def test_data_dependent_sizes_share_a_kernel(device):
+    x, y = torch.randn(2, 1001, device=device)
+
+    def program():
+        results = []
+        for count in (101, 333, 997):
+            mask = masks[count]
+            results.append((x[mask] * 2 + y[mask.nonzero()[:, 0]]).flip(0))
+        return results
+
+    masks = {count: torch.randperm(1001, device=device) < count for count in (101, 333, 997)}
+    with eagerlayout.enable():
+        program()
+    assert eagerlayout.stats().plans_built <= 1
+    check(program, expect={"launches": 3, "plans_built": 0}, tolerance=EXACT)
+
+
+def test_a_value_is_the_same_stored_or_recomputed(device):
+    x = torch.randn(64, 64, device=device).bfloat16()
+
+    def program():
+        stored = gelu(x).flip(0).flip(0)
+        return (gelu(x) - stored).abs().max()
+
+    check(program, expect="launches", tolerance=HALF | {"atol": 0})
+
+
+@pytest.mark.gpu
+def test_more_than_two_to_the_31_elements(forced):
+    x = torch.ones(2**15 + 1, 2**16, dtype=torch.int8, device="cuda")
+    x[-1, -3:] = 5
+    column = torch.arange(x.size(0), device="cuda").to(torch.int8)[:, None]
+    want = (x * 2 + column).flip(0)[:2].clone(), int(x[-1].sum()) + 2**31
+    with eagerlayout.enable():
+        got = (x * 2 + column).flip(0)[:2].clone(), int(x.sum())
+    assert torch.equal(got[0], want[0]) and got[1] == want[1]
+    assert eagerlayout.stats().launches >= 2
