@@ -19,6 +19,8 @@ struct Rule {
   Constraint constraint;
   // Masks over the arguments: those the op writes, those whose values shape its recipes, and its weights.
   uint64_t written, structural, weights;
+  // A mask of the ranks that the op takes channels-last.
+  uint64_t image_ranks;
   bool has_recipes;
   // By the structure of the arguments, under the Lock.
   mutable KeyMap<std::shared_ptr<const Decision>> decisions = {};

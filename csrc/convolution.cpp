@@ -145,8 +145,12 @@ bool prepare(
       return false;
     }
   }
-  // Eager makes a 1d input contiguous, but lets the weight's strides choose the format.
-  if (conv.groups < 1 || (dims == 1 && !weight.strides().equals(row_major_strides(weight.sizes())))) {
+  // In 1d, eager copies an input that is not contiguous. Any other odd strides could choose the format.
+  const auto is_canonical = [](const at::Tensor& tensor) {
+    return tensor.strides().equals(row_major_strides(tensor.sizes()));
+  };
+  if (conv.groups < 1 ||
+      (dims == 1 && (!is_canonical(weight) || (input.is_contiguous() && !is_canonical(input))))) {
     return false;
   }
   const auto as_eager_sees = [&](const at::Tensor& tensor) {

@@ -154,6 +154,7 @@ class Front final : public c10::OperatorKernel {
         field("written"),
         field("structural"),
         field("weights"),
+        field("image_ranks"),
         field("has_recipes") != 0};
     rule->next = rules_;
     rules_ = rule;

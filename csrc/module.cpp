@@ -187,8 +187,15 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
   module.def("start", &start);
   module.def("make_primitive", &make_primitive, py::return_value_policy::reference);
   module.def(
-      "add_policy", [](py::object mode, py::object rules, bool force, bool compiles_cpu, bool compiles_cuda, bool interprets) {
-        register_policy(new Policy{std::move(mode), std::move(rules), force, compiles_cpu, compiles_cuda, interprets});
+      "add_policy",
+      [](py::object mode,
+         py::object rules,
+         bool force,
+         bool compiles_cpu,
+         bool compiles_cuda,
+         bool interprets) {
+        register_policy(
+            new Policy{std::move(mode), std::move(rules), force, compiles_cpu, compiles_cuda, interprets});
       });
   module.def("front_all_ops", checked(&front_all_ops));
   module.def("backend_name", [](int backend) {

@@ -137,6 +137,8 @@ class Machine {
         return Number::of(tensor(0).sizes()[operands_[1]]);
       case Op::Numel:
         return Number::of(tensor(0).numel());
+      case Op::NeedsGrad:
+        return Number::of(call_.needs_grad);
       case Op::Not:
         return Number::of(number(0).integer == 0);
       default:

@@ -9,7 +9,7 @@ namespace eagerlayout {
 
 // clang-format off
 #define EAGERLAYOUT_STEPS(_)                                                                               \
-  _(Literal) _(Argument) _(Item) _(HostValue) _(Size) _(Numel)                                             \
+  _(Literal) _(Argument) _(Item) _(HostValue) _(Size) _(Numel) _(NeedsGrad)                                  \
   _(Add) _(Subtract) _(Multiply) _(Divide) _(FloorDivide) _(Equal) _(Less) _(LessEqual) _(And) _(Or) _(Not) \
   _(IsHidden) _(IsPending) _(IsFoldable) _(IsLazy) _(IsRebindable) _(IsWritable) _(IsContiguous)           \
   _(IsChannelsLast) _(Broadcast) _(BroadcastTo) _(Separate) _(Disjoint) _(Require)                         \

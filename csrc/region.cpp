@@ -150,7 +150,26 @@ int Region::add_load(Node& buffer, const AxisStrides& strides, int64_t offset, i
   return add({.op = Op::Load, .node = &buffer, .guard = guard, .strides = strides, .offset = offset});
 }
 
+// Such as a per-channel operand under spatial padding: it needs no guard, so all the pieces can share it.
+bool Region::stays_inside(const Node& node, const Access& access) const {
+  std::array<int64_t, kMaxRank> last = access.offsets;
+  for (size_t axis = 0; axis < axes.size(); ++axis) {
+    if (access.dims[axis] >= 0) {
+      last[access.dims[axis]] += access.steps[axis] * (axes[axis].size - 1);
+    }
+  }
+  for (size_t dim = 0; dim < node.sizes.size(); ++dim) {
+    if (access.offsets[dim] < 0 || last[dim] >= node.sizes[dim]) {
+      return false;
+    }
+  }
+  return true;
+}
+
 int Region::visit(Node& node, const Access& access, int guard) {
+  if (guard >= 0 && stays_inside(node, access)) {
+    guard = -1;
+  }
   for (const Visit& earlier : visits_) {
     if (earlier.node == &node && earlier.guard == guard && earlier.access == access) {
       return earlier.value;

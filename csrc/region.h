@@ -96,6 +96,7 @@ class Region {
 
   bool walk(const Demand& demand);
   int visit(Node& node, const Access& access, int guard);
+  bool stays_inside(const Node& node, const Access& access) const;
   int visit_view(Node& node, const Access& access, int guard);
   int visit_pointwise(Node& node, const Access& access, int guard);
   int visit_reduction(Node& node, const Access& access, int guard);

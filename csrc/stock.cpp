@@ -58,8 +58,8 @@ bool may_run_channels_last(const Call& call, const Rule& rule) {
     bool allowed = true;
     for_each_tensor(call.argument(index), [&](const at::Tensor& tensor) {
       if (is_image(tensor)) {
-        allowed &= !has_bit(rule.written, index) && is_representable(tensor) &&
-            is_row_major(tensor.sizes(), tensor.strides()) &&
+        allowed &= has_bit(rule.image_ranks, tensor.dim()) && !has_bit(rule.written, index) &&
+            is_representable(tensor) && is_row_major(tensor.sizes(), tensor.strides()) &&
             tensor.suggest_memory_format() == at::MemoryFormat::Contiguous;
         wanted |= allowed && (rule.constraint == Constraint::ChannelsLast || is_hidden(tensor));
       }

@@ -185,7 +185,9 @@ void stop_borrowing(Node& node) {
 }
 
 bool is_abandoned(const Node& borrowed) {
-  return borrowed.storage.use_count() <= borrowed.watch->readers.size();
+  // A storage that Python has seen is also owned by its Python object, which may live on only for its sake.
+  const bool kept_by_python = borrowed.storage.unsafeGetStorageImpl()->pyobj_slot()->has_unique_reference();
+  return borrowed.storage.use_count() <= borrowed.watch->readers.size() + kept_by_python;
 }
 
 void release(const c10::Storage& storage) {

@@ -8,7 +8,7 @@ class Limits:
     # A pending value this many ops deep is computed before anything is built on it.
     chain_depth: int = 48
     # A kernel with more instructions, or more loads or stores, is cut in two.
-    kernel_values: int = 128
+    kernel_values: int = 256
     kernel_operands: int = 24
 
     # Pending values are checked for keeping larger inputs alive whenever such memory may have grown by

@@ -21,9 +21,10 @@ def is_tested_torch() -> bool:
 
 def _program(state_of: Callable[[torch.Tensor], str]) -> tuple[list[torch.Tensor], list[str]]:
     generator = torch.Generator().manual_seed(0)
-    x, weight = (torch.randn(size, generator=generator) for size in ((2, 8, 6, 6), (8, 8, 3, 3)))
+    x, weight, mean, variance = (
+        torch.rand(size, generator=generator, dtype=torch.float32) for size in ((2, 8, 6, 6), (8, 8, 3, 3), (8,), (8,))
+    )
     weight.requires_grad_()
-    mean, variance = torch.zeros(8), torch.ones(8)
     hidden = F.conv2d(x, weight, padding=1)
     states = [state_of(hidden)]
     y = F.batch_norm(hidden, mean, variance, training=True).relu_()
@@ -31,7 +32,7 @@ def _program(state_of: Callable[[torch.Tensor], str]) -> tuple[list[torch.Tensor
     doubled = x * 2
     states.append(state_of(doubled))
     x.untyped_storage().fill_(0)
-    adopted = torch.empty(0)
+    adopted = x.new_empty(0)
     adopted.data = y.detach() + 1
     assert weight.grad is not None
     return [hidden.detach(), y.detach(), weight.grad, mean, variance, doubled, adopted], states

@@ -46,6 +46,11 @@ def built_in(name: str) -> Constraint:
     return _BUILT_IN.get(name, Constraint.EAGER)
 
 
+def image_ranks(name: str) -> tuple[int, ...]:
+    """The ranks at which a built-in op's input is a batch of images with channels second."""
+    return (5,) if "3d" in name else (4,) if "2d" in name or "pixel" in name else (4, 5)
+
+
 def registered(name: str, overload: str) -> Constraint | None:
     return _registered.get((name, overload))
 

@@ -42,6 +42,8 @@ class Rule:
     structural: int = 0
     # Those worth keeping, cast, between calls.
     weights: int = 0
+    # A bit mask of the ranks that the op takes channels-last.
+    image_ranks: int = 1 << 4 | 1 << 5
     has_recipes: bool = False
 
 
@@ -122,5 +124,6 @@ def classify(name: str, overload: str, settings: Settings) -> Rule:
         written=written | _mask(op, lambda argument: argument.name in _SECRETLY_WRITTEN),
         structural=_mask(op, _is_structural),
         weights=_mask(op, lambda argument: keeps_weights and argument.name in _WEIGHTS.get(short, ())),
+        image_ranks=sum(1 << rank for rank in constraints.image_ranks(name)),
         has_recipes=(name, overload) in table.ROWS,
     )

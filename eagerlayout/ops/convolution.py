@@ -61,7 +61,7 @@ def lower(conv: routing.Convolution, target: Target) -> Lowering:
         channels_last=channels_last,
         deferred=settings.folding,
         fuses_relu=has_epilogue,
-        fuses_residual=has_epilogue and conv.taps > 1,
+        fuses_residual=has_epilogue,
         prepacks=conv.backend == "Mkldnn" and channels_last and conv.dims == 2,
         add_bias=add_bias,
         sum_bias=sum_bias,

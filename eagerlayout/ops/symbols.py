@@ -155,6 +155,10 @@ class Tensor:
     def suggests_channels_last(self) -> Number:
         return self._fact("IsChannelsLast")
 
+    def has_plain_format(self) -> Number:
+        """Whether it is either contiguous or channels-last. Eager's kernels disagree about other inputs."""
+        return self.is_dense() & (self.is_contiguous() != self.suggests_channels_last())
+
     def broadcasts_with(self, others: Sequence[Tensor]) -> Number:
         return self._fact("Broadcast", others)
 

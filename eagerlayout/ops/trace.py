@@ -114,6 +114,9 @@ class Trace:
     def number(self, scalar: Scalar) -> Number:
         return scalar if isinstance(scalar, Number) else self.compute("Literal", (), type(scalar), scalar)
 
+    def needs_grad(self) -> Number:
+        return self.compute("NeedsGrad", (), bool)
+
     def host_value(self, tensor: Tensor) -> Number:
         kind = bool if tensor.dtype == torch.bool else float if tensor.dtype.is_floating_point else int
         register = self.compute("HostValue", (tensor.index,), kind).register

@@ -20,8 +20,7 @@ def _check(trace: Trace, input: Tensor, *parameters: Tensor | None) -> list[int]
     """Returns the dimensions to reduce."""
     trace.insist(input.rank >= 2, Reason.INVALID)
     check_operands(trace, input, parameters, [input.size(1)])
-    # Eager's kernels disagree on the result's strides unless the input is plainly in one format.
-    trace.require(input.is_dense(), input.is_contiguous() != input.suggests_channels_last())
+    trace.require(input.has_plain_format())
     return [0, *range(2, input.rank)]
 
 

@@ -1,0 +1,198 @@
+"""2-d pooling with small windows, as pointwise ops on shifted views, so that it fuses with what feeds it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+
+from ..layout.visible import Strides
+from ..reasons import Reason
+from .algebra import Algebra
+from .elementwise import FLOATS
+from .symbols import Number, Scalar, Tensor, Value
+from .table import recipe
+from .trace import Trace
+
+aten = torch.ops.aten
+
+MAX_TAPS = 9
+# Below this, building the graph takes the host longer than ATen's kernel takes the GPU.
+MIN_ELEMENTS = 1 << 22
+
+
+class _Windows:
+    def __init__(
+        self, trace: Trace, input: Tensor, kernel: list[int], stride: list[int], padding: list[int], ceil_mode: bool
+    ) -> None:
+        trace.require_kernels()
+        trace.insist(input.dtype in FLOATS, Reason.DTYPE)
+        options = (kernel, stride or kernel, padding)
+        trace.insist(input.rank == 4 and not ceil_mode and all(len(each) in (1, 2) for each in options), Reason.OPTION)
+        self.kernel, self.stride, self.padding = ((each[0], each[-1]) for each in options)
+        valid = all(k > 0 and s > 0 and 0 <= 2 * p <= k for k, s, p in self._by_dim())
+        trace.insist(valid and math.prod(self.kernel) <= MAX_TAPS, Reason.OPTION)
+        if not trace.target.settings.force:
+            trace.require(input.numel >= MIN_ELEMENTS)
+        trace.require(input.has_plain_format())
+        self.trace, self.algebra = trace, Algebra(trace)
+        self.input_sizes = input.sizes
+        self.output_sizes = input.sizes[:2]
+        for size, (k, s, p) in zip(input.sizes[2:], self._by_dim(), strict=True):
+            trace.require(size + 2 * p >= k)
+            self.output_sizes.append((size + 2 * p - k) // s + 1)
+
+    def _by_dim(self) -> list[tuple[int, int, int]]:
+        return list(zip(self.kernel, self.stride, self.padding, strict=True))
+
+    def _shifts(
+        self,
+        value: Value,
+        sizes: Sequence[Number],
+        margins: Sequence[int],
+        fill: float,
+        starts: Sequence[tuple[int, int]],
+        step: tuple[int, int],
+        counts: Sequence[Number],
+    ) -> list[Value]:
+        """For each start, every `step`-th pixel from there on. Up to `margins` beyond the edges they are `fill`."""
+        sizes = list(sizes)
+        for dim, margin in enumerate(margins, 2):
+            if margin:
+                value = self.algebra.pad(value, sizes, dim, margin, margin, fill)
+                sizes[dim] += 2 * margin
+        _, channels, height, width = sizes
+        strides: list[Scalar] = [channels * height * width, height * width, width * step[0], step[1]]
+        return [
+            self.trace.view(value, [*sizes[:2], *counts], strides, width * (row + margins[0]) + column + margins[1])
+            for row, column in starts
+        ]
+
+    def tap_offsets(self) -> list[tuple[int, int]]:
+        rows, columns = (range(-p, k - p) for k, _, p in self._by_dim())
+        return list(itertools.product(rows, columns))
+
+    def taps(self, value: Value, fill: float) -> list[Value]:
+        """What each position of the window sees, in the output's shape."""
+        return self._shifts(value, self.input_sizes, self.padding, fill, self.tap_offsets(), self.stride, self.output_sizes[2:])
+
+    def cell_counts(self) -> list[Number]:
+        """The input is cut into cells of one stride each way, whose pixels all lie in the same few windows."""
+        counts = [size // s for size, s in zip(self.input_sizes[2:], self.stride, strict=True)]
+        self.trace.require(*(n * s == size for n, s, size in zip(counts, self.stride, self.input_sizes[2:], strict=True)))
+        return counts
+
+    def by_cell(self, value: Value, fill: float) -> list[Value]:
+        """The outputs whose windows touch each cell, shaped to broadcast over (row, in row, column, in column)."""
+        rows, columns = self.cell_counts()
+        reaches = [range(-((k - 1 - p) // s), (s - 1 + p) // s + 1) for k, s, p in self._by_dim()]
+        self.trace.insist(len(reaches[0]) * len(reaches[1]) <= MAX_TAPS, Reason.OPTION)
+        margins = [0 if k == s and not p else k + 1 for k, s, p in self._by_dim()]
+        starts = list(itertools.product(reaches[0], reaches[1]))
+        shifted = self._shifts(value, self.output_sizes, margins, fill, starts, (1, 1), [rows, columns])
+        return [self.trace.reshape(each, [*self.input_sizes[:2], rows, 1, columns, 1]) for each in shifted]
+
+    def cell_shape(self) -> list[Scalar]:
+        rows, columns = self.cell_counts()
+        return [rows, self.stride[0], columns, self.stride[1]]
+
+
+def _max_windows(
+    trace: Trace, self: Tensor, kernel_size: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool
+) -> _Windows:
+    trace.insist(dilation in ([1], [1, 1]), Reason.OPTION)
+    windows = _Windows(trace, self, kernel_size, stride, padding, ceil_mode)
+    trace.require(self.size(2) * self.size(3) < 2**30)
+    return windows
+
+
+@recipe("pooling", aten.max_pool2d_with_indices.default)
+def max_pool(trace: Trace, **arguments: Tensor) -> None:
+    input = arguments["self"]
+    windows = _max_windows(trace, **arguments)  # type: ignore[arg-type]
+    algebra, width = windows.algebra, input.size(3)
+    taps = windows.taps(trace.value(input), -math.inf)
+    largest = functools.reduce(lambda a, b: algebra.apply(aten.maximum.default, a, b), taps)
+
+    height, length = windows.output_sizes[2:]
+    rows = algebra.mul(trace.reshape(algebra.cast(trace.arange(height), torch.int32), [height, 1]), windows.stride[0])
+    columns = algebra.mul(algebra.cast(trace.arange(length), torch.int32), windows.stride[1])
+    corner = algebra.add(algebra.mul(rows, width), columns)
+    # As in ATen, the first largest wins, or the last NaN, or else the first pixel inside the image.
+    top, left = (
+        algebra.apply(aten.clamp_min.default, algebra.sub(each, margin), 0)
+        for each, margin in zip((rows, columns), windows.padding, strict=True)
+    )
+    index, best = algebra.add(algebra.mul(top, width), left), trace.constant(-math.inf, [], input.dtype)
+    for tap, (row, column) in zip(taps, windows.tap_offsets(), strict=True):
+        larger, undefined = algebra.apply(aten.gt.Tensor, tap, best), algebra.apply(aten.isnan.default, tap)
+        wins = algebra.apply(aten.bitwise_or.Tensor, larger, undefined)
+        index, best = algebra.where(wins, algebra.add(corner, width * row + column), index), algebra.where(wins, tap, best)
+    if trace.needs_grad():
+        largest = best
+        trace.force(largest, index)
+    trace.give(largest, Strides.SUGGESTED, input)
+    trace.give(algebra.cast(index, torch.int64), Strides.SUGGESTED, input)
+
+
+@recipe("pooling", aten.max_pool2d_with_indices_backward.default)
+def max_pool_backward(trace: Trace, grad_output: Tensor, indices: Tensor, **arguments: Tensor) -> None:
+    input = arguments["self"]
+    windows = _max_windows(trace, **arguments)  # type: ignore[arg-type]
+    trace.insist(grad_output.dtype == input.dtype and indices.dtype == torch.int64, Reason.DTYPE)
+    trace.require_sizes(grad_output, windows.output_sizes)
+    trace.require_sizes(indices, windows.output_sizes)
+    # Only the forward recipe's indices are known to lie inside their windows.
+    trace.require(indices.is_pending())
+    algebra = windows.algebra
+    own = algebra.cast(trace.reshape(trace.arange(input.size(2) * input.size(3)), windows.cell_shape()), torch.int32)
+    grads = windows.by_cell(algebra.widen(grad_output), 0)
+    winners = windows.by_cell(algebra.cast(trace.value(indices), torch.int32), -1)
+    shares = [
+        algebra.where(algebra.apply(aten.eq.Tensor, winner, own), grad, 0)
+        for winner, grad in zip(winners, grads, strict=True)
+    ]
+    total = algebra.cast(functools.reduce(algebra.add, shares), input.dtype)
+    trace.give(trace.reshape(total, input.sizes), Strides.SUGGESTED, input)
+
+
+def _tiling_windows(
+    trace: Trace,
+    self: Tensor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
+) -> _Windows:
+    windows = _Windows(trace, self, kernel_size, stride, padding, ceil_mode)
+    tiles = windows.kernel == windows.stride and windows.padding == (0, 0)
+    trace.insist(tiles and divisor_override is None, Reason.OPTION)
+    return windows
+
+
+@recipe("pooling", aten.avg_pool2d.default)
+def average_pool(trace: Trace, **arguments: Tensor) -> None:
+    input = arguments["self"]
+    windows = _tiling_windows(trace, **arguments)  # type: ignore[arg-type]
+    algebra = windows.algebra
+    taps = windows.taps(algebra.widen(input), 0)
+    mean = algebra.mul(functools.reduce(algebra.add, taps), 1 / len(taps))
+    trace.give(algebra.cast(mean, input.dtype), Strides.SUGGESTED, input)
+
+
+@recipe("pooling", aten.avg_pool2d_backward.default)
+def average_pool_backward(trace: Trace, grad_output: Tensor, **arguments: Tensor) -> None:
+    input = arguments["self"]
+    windows = _tiling_windows(trace, **arguments)  # type: ignore[arg-type]
+    trace.insist(grad_output.dtype == input.dtype, Reason.DTYPE)
+    trace.require_sizes(grad_output, windows.output_sizes)
+    algebra, cells = windows.algebra, windows.cell_shape()
+    (share,) = windows.by_cell(algebra.mul(trace.value(grad_output), 1 / math.prod(windows.kernel)), 0)
+    lead = input.sizes[:2]
+    spread = algebra.expand(share, [*lead, cells[0], 1, cells[2], 1], [*lead, *cells])
+    trace.give(trace.reshape(spread, input.sizes), Strides.SUGGESTED, input)

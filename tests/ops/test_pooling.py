@@ -1,0 +1,35 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support import CLOSE, EXACT, check
+
+WINDOWS = [(3, 2, 1), (2, 2, 0), (3, 1, 1), (3, 2, 0), (2, 3, 1), ((1, 3), (2, 1), (0, 1))]
+
+
+@pytest.mark.parametrize("window", WINDOWS, ids=str)
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_max_pool_picks_eagers_winner(window, memory_format, device):
+    x = torch.randint(-3, 4, (2, 8, 12, 18), device=device).float().contiguous(memory_format=memory_format)
+    x[0, 0, 4:6, 5], x[1, 2, 3, 3] = float("nan"), float("inf")
+
+    def program():
+        leaf = x.detach().requires_grad_()
+        y, indices = F.max_pool2d(leaf * 2, *window, return_indices=True)
+        (grad,) = torch.autograd.grad(y, leaf, (y.detach() > 0) + 1.0)
+        return y, indices, grad, F.max_pool2d(x.abs(), *window)
+
+    stats = check(program, expect={"replays": 0, "restores": 0}, tolerance=EXACT, repeats=1)
+    assert stats.fused_ops > 20
+
+
+@pytest.mark.parametrize("window", [2, (3, 2)], ids=str)
+def test_average_pool(window, device):
+    x = torch.randn(2, 8, 12, 18, device=device)
+
+    def program():
+        leaf = x.detach().requires_grad_()
+        y = F.avg_pool2d(leaf * 2, window)
+        return y, torch.autograd.grad(y, leaf, y.detach())
+
+    check(program, expect={"launches": lambda count: 1 <= count <= 2}, tolerance=CLOSE)
