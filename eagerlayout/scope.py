@@ -20,6 +20,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _lock = threading.RLock()
 _modes: dict[tuple[Settings, bool], Mode] = {}
+# Called as each `enable()` block is entered, with its mode, or with None if eagerlayout cannot run.
+on_enable: list[Callable[[Mode | None], None]] = []
 
 
 def _mode_for(settings: Settings) -> Mode | None:
@@ -42,7 +44,7 @@ def _on_first_use() -> None:
         runtime.give_up(f"it failed its self-check on torch {torch.__version__}: {problem}")
 
 
-def _find_mode() -> tuple[Mode | None, int]:
+def find_mode() -> tuple[Mode | None, int]:
     """Our mode on this thread's stack, and how many modes lie above it."""
     for above, mode in enumerate(reversed(_get_current_dispatch_mode_stack())):
         if isinstance(mode, Mode):
@@ -52,7 +54,7 @@ def _find_mode() -> tuple[Mode | None, int]:
 
 def _swap_mode(mode: Mode | None, beneath: int) -> None:
     """Takes our mode off the stack, wherever it is, and puts `mode` under the top `beneath` others."""
-    current, above = _find_mode()
+    current, above = find_mode()
     lifted = [torch._C._pop_torch_dispatch_stack(None) for _ in range(above + (current is not None))]
     others = [other for other in lifted if other is not current]
     while len(others) < beneath and torch._C._len_torch_dispatch_stack():
@@ -71,11 +73,13 @@ class Scope:
         self._entries = threading.local()
 
     def __enter__(self) -> None:
-        outer, above = _find_mode()
+        outer, above = find_mode()
         mode = None
         if self._options is not None and flag("EAGERLAYOUT", True):
             settings = outer.settings if outer else Settings.from_environment()
             mode = _mode_for(settings.updated(**self._options) if self._options else settings)
+            for callback in tuple(on_enable):
+                callback(mode)
         if mode is not outer:
             if outer is not None:
                 outer.runtime.extension.flush("the block was left")

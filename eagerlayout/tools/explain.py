@@ -1,0 +1,135 @@
+"""`explain()`: records the runtime's decisions, and works out why there were none."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from .. import runtime, scope
+from ..kernels import compiler
+from ..mode import Mode
+from ..settings import Settings, flag
+from . import source_line
+from .report import Entry, Report, worst_first
+
+# Beyond this many, new entries are added up by kind alone.
+MAX_ENTRIES = 4096
+
+
+@contextlib.contextmanager
+def explain() -> Iterator[Report]:
+    """Records what eagerlayout does during the block, on every thread, and what gets in its way.
+
+    It may stand inside or outside `enable()`, and enables nothing itself. Recording takes host time, so do
+    not time the same step. The report is filled in when the block ends::
+
+        with eagerlayout.explain() as report, eagerlayout.enable():
+            step()
+        print(report)
+    """
+    report = Report(notes=["The report is filled in when the explain() block ends."])
+    recorder = Recorder()
+    recorder.start()
+    try:
+        yield report
+    finally:
+        recorder.stop()
+        vars(report).update(vars(recorder.report()))
+
+
+class Recorder:
+    """Holds no lock of its own: `_record` runs under the runtime's, which other threads may await."""
+
+    def __init__(self) -> None:
+        # From kind, op, detail and source to count and bytes.
+        self._totals: dict[tuple[str, str, str, str], list[int]] = {}
+        self._settings: set[Settings] = set()
+        self._failed_to_start = False
+        self._runtime: runtime.Runtime | None = None
+        self._replays_before = 0
+
+    def __len__(self) -> int:
+        return len(self._totals)
+
+    def start(self) -> None:
+        """Leaves starting the runtime, which may mean building it, to `enable()`."""
+        scope.on_enable.append(self._enabled)
+        self._listen()
+        if (mode := scope.find_mode()[0]) is not None:
+            self._enabled(mode)
+
+    def stop(self) -> None:
+        scope.on_enable.remove(self._enabled)
+        if self._runtime is not None:
+            self._runtime.stop_listening(self._record)
+
+    def report(self) -> Report:
+        entries = worst_first(Entry(*key, count, size) for key, (count, size) in self._totals.copy().items())
+        sources = self._runtime.kernels.sources if self._runtime else {}
+        names = [entry.detail for entry in entries if entry.kind == "fusion" and entry.detail in sources]
+        kernels = {name: "\n\n".join(sources[name].values()) for name in dict.fromkeys(names)}
+        return Report(entries, self._notes(entries), kernels)
+
+    def _enabled(self, mode: Mode | None) -> None:
+        if mode is None:
+            self._failed_to_start = True
+        else:
+            self._settings.add(mode.settings)
+            self._listen()
+
+    def _listen(self) -> None:
+        if (started := runtime.current()) is not None and self._runtime is None:
+            self._runtime = started
+            self._replays_before = runtime.stats().replays
+            started.listen(self._record)
+
+    def _record(self, event: runtime.Event) -> None:
+        key = (event.kind, event.op, event.detail, source_line.current())
+        if key not in self._totals and len(self._totals) >= MAX_ENTRIES:
+            key = (event.kind, "", "others", "")
+        totals = self._totals.setdefault(key, [0, 0])
+        totals[0] += 1
+        totals[1] += event.bytes
+
+    def _notes(self, entries: list[Entry]) -> list[str]:
+        if not entries and not self._settings:
+            return [f"Nothing was sped up: {self._why_off()}."]
+        notes = []
+        if not any(entry.kind == "fusion" for entry in entries) and (obstacle := self._why_no_kernels()):
+            notes.append(f"No ops were fused: {obstacle}.")
+        elif torch.cuda.is_initialized() and runtime.stats().replays > self._replays_before:
+            notes.append(
+                "Some ops ran one by one, as they do while their kernels are still compiling. "
+                "Run a step, call eagerlayout.wait_for_kernels(), and explain the next."
+            )
+        if not any(map(_is_gain, entries)):
+            reason = "" if notes else ": there was nothing to gain from these ops"
+            notes.insert(0, f"Nothing was sped up{reason}.")
+        return notes
+
+    def _why_off(self) -> str:
+        if not flag("EAGERLAYOUT", True):
+            return "EAGERLAYOUT=0 switches eagerlayout off"
+        if self._failed_to_start:
+            return (
+                "eagerlayout could not start, most often for want of a C++ compiler; "
+                "`python -m eagerlayout doctor` says why"
+            )
+        return "eagerlayout was not enabled; use `with eagerlayout.enable():` or set EAGERLAYOUT=1"
+
+    def _why_no_kernels(self) -> str | None:
+        if self._settings and not any(settings.fusion for settings in self._settings.copy()):
+            return "fusion is switched off"
+        if not compiler.available():
+            return "Triton is not installed"
+        if not torch.cuda.is_initialized() and not flag("TRITON_INTERPRET"):
+            return "fused kernels need a CUDA GPU, and none was used"
+        return None
+
+
+def _is_gain(entry: Entry) -> bool:
+    return entry.kind in ("fusion", "fold") or (
+        entry.kind == "convolution" and "channels_last:" in entry.detail
+    )
