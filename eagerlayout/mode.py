@@ -55,14 +55,15 @@ class Mode(TorchDispatchMode):
     ) -> Any:
         extension, kwargs = self.runtime.extension, kwargs or {}
         extension.count_python_call()
-        if torch._C._len_torch_dispatch_stack() == 0 and any(map(_handles_dispatch, types)):
+        alone = torch._C._len_torch_dispatch_stack() == 0
+        if alone and any(map(_handles_dispatch, types)):
             # The subclass then runs with this mode on, so its inner tensors pass the front.
             return NotImplemented
         is_op = isinstance(func, torch._ops.OpOverload)
         if is_op and not func.has_kernel_for_dispatch_key(torch._C.DispatchKey.Python):
             extension.front_all_ops()
-        elif is_op and Mode.checker is not None and func is not torch.ops.aten.detach.default:
-            return Mode.checker(self, func, args, kwargs)
+        elif is_op and alone and (checker := Mode.checker) and func is not torch.ops.aten.detach.default:
+            return checker(self, func, args, kwargs)
         if func is not torch.ops.aten.detach.default:
             for leaf in _pytree.tree_leaves((args, kwargs)):
                 if isinstance(leaf, torch.Tensor):
