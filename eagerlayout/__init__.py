@@ -4,13 +4,21 @@ from .layout.constraints import register_layout_constraint
 from .layout.routing import conv_route
 from .runtime import reset_stats, stats, wait_for_kernels
 from .scope import disable, enable
+from .tools import log as _log
+from .tools.explain import explain
+from .tools.verify import VerificationError, verify
 
 __all__ = [
+    "VerificationError",
     "conv_route",
     "disable",
     "enable",
+    "explain",
     "register_layout_constraint",
     "reset_stats",
     "stats",
+    "verify",
     "wait_for_kernels",
 ]
+
+_log.start_if_asked()
