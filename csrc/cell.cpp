@@ -89,6 +89,7 @@ class LazyImpl final : public c10::TensorImpl {
       return;
     }
     Lock lock;
+    const int64_t restores = counters.restores;
     cell->restore("raw access");
     // The front takes the mode off the stack while an op runs, so with the mode on this is not an op's
     // access.
@@ -96,6 +97,9 @@ class LazyImpl final : public c10::TensorImpl {
       mark_exposed(storage_, false);
     } else {
       mark_seen(storage_);
+      if (!current_op && counters.restores != restores) {
+        finish_deferred_work(storage_.device());
+      }
     }
   }
 };

@@ -31,34 +31,56 @@ std::vector<Pending> find_pending(Predicate wanted) {
   return found;
 }
 
-// Newest first, so that one kernel stores a value and the live values that it came from.
-void force_each(const std::vector<Pending>& values, const char* reason) {
+// Newest first, so that one kernel stores a value and the live values that it came from. A value that fails,
+// for want of memory say, stays pending for whatever reads it and is not tried here again. Returns the first
+// error.
+std::exception_ptr force_each(const std::vector<Pending>& values, const char* reason) {
+  std::exception_ptr first_error;
   for (const Pending& value : values) {
-    if (!is_settled(*value.node)) {
-      if (reporting) {
-        report("flush", reason, value.node->bytes());
-      }
+    if (value.node->failed || is_settled(*value.node)) {
+      continue;
+    }
+    if (reporting) {
+      report("flush", reason, value.node->bytes());
+    }
+    try {
       force({.roots = Root{value.node}, .store_live = true}, *value.policy);
+    } catch (const c10::Error&) {
+      value.node->failed = true;
+      first_error = first_error ? first_error : std::current_exception();
     }
   }
+  return first_error;
 }
 
-int64_t pinned_bytes(const Node& node, c10::SmallVector<const Node*, 32>& visited) {
-  if (std::find(visited.begin(), visited.end(), &node) != visited.end()) {
-    return 0;
+// The buffers that only pending values keep alive.
+struct Pinned {
+  void add(const Node& node) {
+    if (std::find(visited.begin(), visited.end(), &node) != visited.end()) {
+      return;
+    }
+    visited.push_back(&node);
+    if (node.watch ? is_abandoned(node) : node.is_buffer() && node.cells == 0) {
+      total += node.storage.nbytes();
+      largest = std::max<int64_t>(largest, node.storage.nbytes());
+    }
+    for (const NodePtr& input : node.inputs) {
+      add(*input);
+    }
   }
-  visited.push_back(&node);
-  if (node.watch) {
-    return is_abandoned(node) ? node.storage.nbytes() : 0;
-  }
-  if (node.is_buffer()) {
-    return node.cells == 0 ? node.bytes() : 0;
-  }
-  int64_t bytes = 0;
-  for (const NodePtr& input : node.inputs) {
-    bytes += pinned_bytes(*input, visited);
-  }
-  return bytes;
+
+  c10::SmallVector<const Node*, 32> visited;
+  int64_t total = 0, largest = 0;
+};
+
+// A young value is about to be fused, unless it is an accumulator that each step makes anew.
+bool pins_too_much(const Cell& cell) {
+  constexpr int64_t kBuffersWhileYoung = 4;
+  Pinned pinned;
+  pinned.add(*cell.node);
+  return cells.clock - cell.bound_at > limits.young_ops
+      ? 2 * pinned.total > 3 * cell.node->bytes()
+      : pinned.total > kBuffersWhileYoung * std::max(pinned.largest, cell.node->bytes());
 }
 
 } // namespace
@@ -66,8 +88,11 @@ int64_t pinned_bytes(const Node& node, c10::SmallVector<const Node*, 32>& visite
 void flush(const char* reason) {
   Lock lock;
   if (cells.any_pending) {
-    force_each(find_pending([](const Cell&) { return true; }), reason);
+    const std::exception_ptr error = force_each(find_pending([](const Cell&) { return true; }), reason);
     cells.any_pending = false;
+    if (error) {
+      std::rethrow_exception(error);
+    }
   }
 }
 
@@ -87,18 +112,14 @@ void limit_pinned_memory() {
     return;
   }
   sweep_constants();
-  const auto wasteful = [](const Cell& cell) {
-    c10::SmallVector<const Node*, 32> visited;
-    return cells.clock - cell.bound_at > limits.young_ops &&
-        2 * pinned_bytes(*cell.node, visited) > 3 * cell.node->bytes();
-  };
-  force_each(find_pending(wasteful), "it kept larger inputs alive");
+  // The op that got here has taken effect, so an error about some other value must not fail it.
+  force_each(find_pending(pins_too_much), "it kept larger inputs alive");
   accepted_bytes = unowned_bytes;
 }
 
 void sweep() {
-  if (!Lock::held()) {
-    Lock lock;
+  // The garbage collector calls this on any thread, even one that the Lock's holder is waiting for.
+  if (const Lock lock(std::try_to_lock); lock.is_outermost()) {
     sweep_watches();
     sweep_constants();
   }

@@ -56,6 +56,16 @@ bool join_side_streams(const Call& call) {
       }
     }
   }
+  // A factory on another stream may be given memory that a deferred read has only just let go of.
+  for (size_t index = 0; call.device.is_cpu() && index < call.count; ++index) {
+    const c10::IValue& argument = call.argument(index);
+    if (argument.isDevice() && argument.toDevice().is_cuda() && gpu_work_was_deferred() &&
+        !on_default_stream(argument.toDevice())) {
+      Lock lock;
+      flush("an op ran on another stream");
+      wait_for_deferred_work(argument.toDevice());
+    }
+  }
   return found;
 }
 
@@ -74,11 +84,12 @@ void run(const Call& call, const Rule& rule) {
       at::Tensor alias(call.tensors[0]->unsafeGetTensorImpl()->shallow_copy_and_detach(0, false));
       return call.finish(alias);
     }
-    if (kind == Kind::Metadata) {
-      return run_on_metadata(call);
-    }
   }
-  if (join_side_streams(call)) {
+  const bool on_side_stream = join_side_streams(call);
+  if (call.all_ordinary && kind == Kind::Metadata) {
+    return run_on_metadata(call);
+  }
+  if (on_side_stream) {
     return run_as_stock(call, "used on another stream");
   }
   if (kind == Kind::Opaque || !call.all_ordinary) {

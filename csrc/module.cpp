@@ -140,6 +140,12 @@ void before_raw_address(const at::Tensor& tensor, bool only_if_seen) {
   }
 }
 
+void release_storage(uintptr_t address, bool exposes) {
+  const c10::Storage storage(
+      c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(reinterpret_cast<c10::StorageImpl*>(address)));
+  exposes ? mark_exposed(storage, true) : release(storage);
+}
+
 void before_graph(bool capture) {
   Lock lock;
   if (capture) {
@@ -217,12 +223,8 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
                expose(tensor, reason.c_str());
              }));
   module.def("before_raw_address", checked(&before_raw_address));
-  module.def("release_storage", checked([](uintptr_t address) {
-               release(
-                   c10::Storage(
-                       c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(
-                           reinterpret_cast<c10::StorageImpl*>(address))));
-             }));
+  module.def("release_storage", checked(&release_storage));
+  module.def("note_event", [] { program_uses_events = true; });
   module.def("before_graph", checked(&before_graph));
   module.def("after_capture", [] { --captures_under_way; });
 

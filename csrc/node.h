@@ -84,6 +84,8 @@ struct Node : c10::intrusive_ptr_target {
   bool foldable = false;
   // Whether a pending convolution may be found below.
   bool awaits_convolution = false;
+  // Whether a flush tried to compute it and could not.
+  bool failed = false;
   Backoff backoff;
 };
 

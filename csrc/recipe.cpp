@@ -81,10 +81,17 @@ class Machine {
     return true;
   }
 
-  // A result may not stay pending on memory whose writes cannot be seen.
+  // A result may not stay pending on memory whose writes cannot be seen. Small inputs are copied instead.
   void settle() {
+    constexpr int64_t kSmallShare = 8;
+    const int64_t unwatchable = unwatchable_bytes();
     for (const at::Tensor& result : results_) {
-      if (const Cell* cell = result.defined() && borrowed_unwatchable() ? cell_of(result) : nullptr) {
+      if (unwatchable == 0 ||
+          (results_[0].defined() &&
+           kSmallShare * unwatchable <= results_[0].numel() * results_[0].element_size())) {
+        break;
+      }
+      if (const Cell* cell = result.defined() ? cell_of(result) : nullptr) {
         force(cell->node, std::nullopt, policy_);
       }
     }

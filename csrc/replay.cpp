@@ -104,6 +104,7 @@ void replay(Node& node, const std::optional<Dims>& strides) {
   if (node.kind == Kind::View || node.kind == Kind::Constant) {
     value = copy_as(value, strides ? *strides : preserved_strides({value.sizes(), value.strides()}));
   }
+  TORCH_INTERNAL_ASSERT(value.scalar_type() == node.dtype && value.sizes().equals(node.sizes));
   // At once: if an input was overwritten, the expression no longer gives the value.
   node.become_buffer(value.storage(), value.strides(), value.storage_offset());
   if (strides && !same_layout(node.sizes, node.strides, *strides)) {

@@ -11,6 +11,9 @@ using c10::DispatchKeySet;
 std::mutex mutex;
 thread_local int lock_depth = 0;
 bool forked = false;
+// Under the GIL.
+int python_calls_under_way = 0;
+bool was_collecting = false;
 
 void acquire() {
   if (lock_depth++ > 0 || mutex.try_lock()) {
@@ -43,8 +46,18 @@ Lock::Lock() {
   acquire();
 }
 
+Lock::Lock(std::try_to_lock_t) : taken_(lock_depth == 0 && mutex.try_lock()) {
+  lock_depth += taken_;
+}
+
 Lock::~Lock() {
-  release();
+  if (taken_) {
+    release();
+  }
+}
+
+bool Lock::is_outermost() const {
+  return taken_ && lock_depth == 1;
 }
 
 bool Lock::held() {
@@ -61,12 +74,15 @@ CleanDispatch::CleanDispatch()
           c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
               c10::python_ks) {}
 
-PythonCall::PythonCall()
-    : frame_hook_(immortal<Host>().set_eval_frame(py::none())), collecting_(PyGC_Disable()) {}
+PythonCall::PythonCall() : frame_hook_(immortal<Host>().set_eval_frame(py::none())) {
+  if (python_calls_under_way++ == 0) {
+    was_collecting = PyGC_Disable();
+  }
+}
 
 PythonCall::~PythonCall() {
   immortal<Host>().set_eval_frame(frame_hook_);
-  if (collecting_) {
+  if (--python_calls_under_way == 0 && was_collecting) {
     PyGC_Enable();
   }
 }

@@ -17,12 +17,18 @@ using Dims = c10::SmallVector<int64_t, 6>;
 class Lock {
  public:
   Lock();
+  // Takes the lock only if no thread has it.
+  explicit Lock(std::try_to_lock_t);
   ~Lock();
   Lock(const Lock&) = delete;
   Lock& operator=(const Lock&) = delete;
 
   // Whether this thread is inside the runtime already, say in a finalizer that the runtime set off.
   static bool held();
+  bool is_outermost() const;
+
+ private:
+  bool taken_ = true;
 };
 
 // True in the child of a fork, where the front is off.
@@ -33,6 +39,12 @@ template <class T>
 T& immortal() {
   static T* const instance = new T();
   return *instance;
+}
+
+// The owners of a tensor or a storage, not counting a Python object that lives on only for its sake.
+template <class Impl>
+int64_t owners_of(Impl& impl) {
+  return c10::raw::intrusive_ptr::use_count(&impl) - impl.pyobj_slot()->has_unique_reference();
 }
 
 struct Counters {
@@ -90,7 +102,6 @@ class PythonCall {
   CleanDispatch dispatch_;
   py::gil_scoped_acquire gil_;
   py::object frame_hook_;
-  bool collecting_;
 };
 
 // The package's side of the runtime: an eagerlayout.native.interface.Host.

@@ -103,6 +103,7 @@ void wrap_results(const Call& call, const Policy& policy, bool channels_last) {
     const bool hides = channels_last && is_image(result) && result.layout() == at::kStrided;
     const bool adoptable = is_adoptable(result) && result.device() == call.device;
     if (hides) {
+      counters.restores += !adoptable && !result.is_contiguous();
       const Dims visible = row_major_strides(result.sizes());
       return adoptable ? adopt(result, visible, policy) : result.clone(at::MemoryFormat::Contiguous);
     }

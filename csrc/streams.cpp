@@ -8,7 +8,7 @@ namespace {
 
 struct Progress {
   // Counts scopes of deferred work on any GPU.
-  int64_t epoch = 0;
+  std::atomic<int64_t> epoch = 0;
   std::unordered_map<c10::Stream, int64_t> waited_for;
 };
 
@@ -63,6 +63,16 @@ OnDefaultStream::~OnDefaultStream() {
   if (previous_device_) {
     cuda().uncheckedSetDevice(*previous_device_);
   }
+}
+
+void finish_deferred_work(c10::Device device) {
+  if (device.is_cuda() && program_uses_events) {
+    default_stream(device).synchronize();
+  }
+}
+
+bool gpu_work_was_deferred() {
+  return immortal<Progress>().epoch > 0;
 }
 
 void wait_for_deferred_work(c10::Device device) {

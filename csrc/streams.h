@@ -25,4 +25,14 @@ class OnDefaultStream {
 // streams when the op was called, which may be before the work ran. Needs the Lock.
 void wait_for_deferred_work(c10::Device device);
 
+// Whether the program has recorded an event, and so may have ordered other streams after the default one.
+inline std::atomic<bool> program_uses_events = false;
+
+// For deferred work outside the mode, where later ops on other streams pass no front that could make them
+// wait.
+void finish_deferred_work(c10::Device device);
+
+// Whether any work was ever deferred on a GPU.
+bool gpu_work_was_deferred();
+
 } // namespace eagerlayout

@@ -10,6 +10,10 @@ bool may_be_armed(const c10::StorageImpl& storage) {
   return storage.has_materializer();
 }
 
+const c10::Allocator* real_allocator(const c10::StorageImpl& storage) {
+  return storage.allocator();
+}
+
 void arm(c10::StorageImpl& storage) {
   storage.set_materializer([](c10::StorageImpl* tripped) {
     Lock lock;
@@ -26,20 +30,24 @@ void disarm(c10::StorageImpl& storage) {
 #else
 
 // Before torch 2.13 the only hook on a write is copy-on-write. An armed storage shares its memory with a
-// second, pretended owner, so that a write asks the storage's allocator for a copy. That allocator is a
+// crowd of pretended owners, so that a write asks the storage's allocator for a copy. That allocator is a
 // Tripwire, which runs the callback and hands back the very same memory.
 namespace {
 
 using c10::impl::cow::COWDeleterContext;
 using Memory = std::unique_ptr<void, c10::DeleterFnPtr>;
 
+// Each writer gives up one share before it asks, so there must be more than there can be threads.
+constexpr int64_t kPretendedOwners = 1 << 20;
+constexpr size_t kRestingTripwires = 64;
+
 // The context's fields are private, but an explicit instantiation may name them.
-int64_t owners_of(COWDeleterContext& context);
+std::atomic<int64_t>& shares_of(COWDeleterContext& context);
 Memory& memory_of(COWDeleterContext& context);
-template <auto Owners, auto Data>
+template <auto Shares, auto Data>
 struct Fields {
-  friend int64_t owners_of(COWDeleterContext& context) {
-    return (context.*Owners).load();
+  friend std::atomic<int64_t>& shares_of(COWDeleterContext& context) {
+    return context.*Shares;
   }
   friend Memory& memory_of(COWDeleterContext& context) {
     return context.*Data;
@@ -58,64 +66,80 @@ struct Tripwire final : c10::Allocator {
       real->copy_data(destination, source, bytes);
     }
   }
-  COWDeleterContext& context() const {
-    return *static_cast<COWDeleterContext*>(second_owner.get_context());
+  // Writers that have given up a share and not been answered. Lazy clones make it negative.
+  int64_t writers_waiting() const {
+    return kPretendedOwners + 1 - shares_of(*context) - writers_served;
   }
-  bool still_shares() const {
-    return storage->data_ptr().get_context() == second_owner.get_context();
+  // Torch lets go of the pointer that it replaces without freeing it, so every writer may get an owning one.
+  c10::DataPtr hand_over() {
+    static_cast<void>(memory_of(*context).release());
+    return {address, address, real->raw_deleter(), device};
   }
-  c10::DataPtr take_memory() {
-    Memory memory = std::move(memory_of(context()));
-    void* address = memory.release();
-    return {address, address, memory.get_deleter(), second_owner.device()};
-  }
-  void retire();
+  void rest();
+  void detach();
 
   c10::Allocator* const real;
-  // Null while idle. The write barrier keeps an armed storage alive.
-  c10::StorageImpl* storage = nullptr;
-  c10::DataPtr second_owner;
+  // A Tripwire that has tripped stays attached until it is reused, for writers that are still on their way.
+  std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> storage;
+  COWDeleterContext* context = nullptr;
+  void* address = nullptr;
+  c10::Device device = c10::kCPU;
+  bool armed = false;
+  int64_t writers_served = 0;
 };
 
 struct Tripwires {
-  ska::flat_hash_map<c10::StorageImpl*, Tripwire*> armed;
-  // First in, first out: a Tripwire that has just tripped is reused last, when torch is done with it.
-  ska::flat_hash_map<c10::Allocator*, std::deque<Tripwire*>> idle;
+  // First in, first out.
+  ska::flat_hash_map<c10::Allocator*, std::deque<Tripwire*>> resting;
 };
-constexpr size_t kRestingTripwires = 64;
 
-void Tripwire::retire() {
-  if (storage->allocator() == this) {
-    storage->set_allocator(real);
+Tripwire* tripwire_of(const c10::StorageImpl& storage) {
+  const c10::Allocator* allocator = storage.allocator();
+  return allocator && &typeid(*allocator) == &typeid(Tripwire)
+      ? const_cast<Tripwire*>(static_cast<const Tripwire*>(allocator))
+      : nullptr;
+}
+
+void Tripwire::rest() {
+  armed = false;
+  immortal<Tripwires>().resting[real].push_back(this);
+}
+
+void Tripwire::detach() {
+  if (!context) {
+    return;
   }
-  immortal<Tripwires>().armed.erase(std::exchange(storage, nullptr));
-  immortal<Tripwires>().idle[real].push_back(this);
+  if (const auto alive = storage->lock(); alive && alive->allocator() == this) {
+    alive->set_allocator(real);
+  }
+  storage.reset();
+  if (memory_of(*context)) {
+    shares_of(*context) -= kPretendedOwners - 1;
+  } else {
+    shares_of(*context) = 1;
+  }
+  c10::impl::cow::cow_deleter(std::exchange(context, nullptr));
 }
 
 c10::DataPtr Tripwire::allocate(size_t bytes) {
   Lock lock;
-  if (!storage) {
-    return real->allocate(bytes);
-  }
-  const c10::Storage alive(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
-  // Torch gives up the storage's share before it asks for the copy, and nobody else does that.
-  const bool copying = still_shares() && owners_of(context()) == 1;
-  try {
-    on_tripped(*storage);
-  } catch (...) {
-    if (copying) {
-      context().increment_refcount();
+  const auto alive = context ? storage->lock() : nullptr;
+  // A resize gives up the storage's share too, but only after it has asked for memory.
+  const bool copying = alive && writers_waiting() > 0 && alive->data() == address;
+  if (armed) {
+    try {
+      on_tripped(*alive);
+    } catch (...) {
+      shares_of(*context) += copying;
+      throw;
     }
-    throw;
+    rest();
+    if (!copying) {
+      detach();
+    }
   }
-  if (copying) {
-    // Torch holds the context's mutex, so the emptied context must stay until this Tripwire is reused.
-    retire();
-    return take_memory();
-  }
-  retire();
-  second_owner.clear();
-  return real->allocate(bytes);
+  writers_served += copying;
+  return copying ? hand_over() : real->allocate(bytes);
 }
 
 } // namespace
@@ -124,44 +148,47 @@ bool may_be_armed(const c10::StorageImpl& storage) {
   return storage.data_ptr().get_deleter() == &c10::impl::cow::cow_deleter;
 }
 
+const c10::Allocator* real_allocator(const c10::StorageImpl& storage) {
+  const Tripwire* wire = tripwire_of(storage);
+  return wire ? wire->real : storage.allocator();
+}
+
 void arm(c10::StorageImpl& storage) {
-  auto& idle = immortal<Tripwires>().idle[storage.allocator()];
+  c10::Allocator* real = c10::GetAllocator(storage.device_type());
+  auto& resting = immortal<Tripwires>().resting[real];
   Tripwire* wire = nullptr;
-  if (idle.size() > kRestingTripwires) {
-    wire = idle.front();
-    idle.pop_front();
+  if (resting.size() > kRestingTripwires) {
+    wire = resting.front();
+    resting.pop_front();
+    wire->detach();
   } else {
-    wire = new Tripwire(storage.allocator());
+    wire = new Tripwire(real);
   }
   c10::DataPtr& pointer = storage._mutable_data_ptr_no_checks();
-  void* address = pointer.get();
-  auto* context = new COWDeleterContext(pointer.move_context());
-  context->increment_refcount();
-  wire->storage = &storage;
-  wire->second_owner = {address, context, &c10::impl::cow::cow_deleter, storage.device()};
+  wire->storage.emplace(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage));
+  wire->address = pointer.get();
+  wire->device = storage.device();
+  wire->context = new COWDeleterContext(pointer.move_context());
+  wire->armed = true;
+  wire->writers_served = 0;
+  shares_of(*wire->context) += kPretendedOwners;
   storage.set_allocator(wire);
-  storage.set_data_ptr_noswap({address, context, &c10::impl::cow::cow_deleter, storage.device()});
-  immortal<Tripwires>().armed[&storage] = wire;
+  storage.set_data_ptr_noswap({wire->address, wire->context, &c10::impl::cow::cow_deleter, wire->device});
 }
 
 void disarm(c10::StorageImpl& storage) {
-  auto& armed = immortal<Tripwires>().armed;
-  const auto found = armed.find(&storage);
-  if (found == armed.end()) {
+  Tripwire* wire = tripwire_of(storage);
+  if (!wire || !wire->armed || wire->storage->_unsafe_get_target() != &storage) {
     return;
   }
-  Tripwire& wire = *found->second;
-  if (wire.still_shares()) {
-    const int64_t owners = owners_of(wire.context());
-    if (owners == 1) {
-      return; // A writer is on its way into allocate(), which finishes the job.
-    }
-    if (owners == 2) {
-      storage.set_data_ptr_noswap(wire.take_memory());
-    }
+  wire->rest();
+  if (storage.data_ptr().get_context() != wire->context || wire->writers_waiting() < 0) {
+    wire->detach();
+  } else if (wire->writers_waiting() == 0) {
+    storage._mutable_data_ptr_no_checks().release_context();
+    storage.set_data_ptr_noswap(wire->hand_over());
+    storage.set_allocator(wire->real);
   }
-  wire.retire();
-  wire.second_owner.clear();
 }
 
 #endif

@@ -21,6 +21,9 @@ void on_tripped(c10::StorageImpl& storage);
 // A quick test that needs no lock. True also for a storage that torch itself made copy-on-write.
 bool may_be_armed(const c10::StorageImpl& storage);
 
+// The allocator that the storage had before it was ever armed.
+const c10::Allocator* real_allocator(const c10::StorageImpl& storage);
+
 // The rest need the Lock. `arm` needs an unarmed storage from the device's own allocator.
 void arm(c10::StorageImpl& storage);
 // Does nothing to a storage that has tripped.

@@ -16,6 +16,10 @@ bool has_geometry(const at::Tensor& tensor, const Cell& cell) {
       same_layout(tensor.sizes(), tensor.strides(), cell.strides);
 }
 
+bool is_in_other_layout(const Node& buffer, const Cell& cell) {
+  return !same_layout(buffer.sizes, buffer.strides, cell.strides);
+}
+
 std::optional<Location> locate_as(Node& node, IntArrayRef strides) {
   std::optional<Location> location = locate(node);
   if (!location || !same_layout(node.sizes, location->strides, strides)) {
@@ -33,9 +37,23 @@ NodePtr stored_as(const NodePtr& node, IntArrayRef strides, const Policy& policy
   return locate_as(*node, strides) ? node : stored_as(make_copy(node), strides, policy);
 }
 
+// An op reads a cell's memory without the Lock and may look at its offset and extent, so it must be just what
+// eager would have allocated: not borrowed, and not part of something larger.
+std::optional<Location> locate_own(Node& node, IntArrayRef strides) {
+  std::optional<Location> location = locate_as(node, strides);
+  const bool own = location && location->buffer->is_private() && location->offset == 0 &&
+      static_cast<int64_t>(location->buffer->storage.nbytes()) == node.bytes();
+  return own ? location : std::nullopt;
+}
+
 Location store_as(Cell& cell, IntArrayRef strides) {
-  if (NodePtr stored = stored_as(cell.node, strides, *cell.policy); stored != cell.node) {
-    cell.bind(std::move(stored), cell.strides);
+  if (!cell.node->is_buffer() && !locate_own(*cell.node, strides)) {
+    force(cell.node, strides, *cell.policy);
+  }
+  if (!locate_own(*cell.node, strides)) {
+    NodePtr copy = make_copy(cell.node);
+    force(copy, strides, *cell.policy);
+    cell.bind(std::move(copy), cell.strides);
   }
   return *locate_as(*cell.node, strides);
 }
@@ -92,7 +110,7 @@ NodePtr value_of(const at::Tensor& tensor) {
     force(cell->node, std::nullopt, *cell->policy);
   }
   if (node.is_buffer()) {
-    node.rearranged = !same_layout(node.sizes, node.strides, cell->strides);
+    node.rearranged = is_in_other_layout(node, *cell);
   }
   if (has_geometry(tensor, *cell)) {
     return cell->node;
@@ -121,12 +139,12 @@ bool is_pending(const at::Tensor& tensor) {
 }
 
 Location store_visibly(Cell& cell, const char* reason) {
-  if (auto location = locate_as(*cell.node, cell.strides)) {
+  if (auto location = locate_own(*cell.node, cell.strides)) {
     return *location;
   }
   // A kernel that computes the value writes it in any layout at no extra cost.
   Node& node = *cell.node;
-  const bool copies = node.is_buffer() ||
+  const bool copies = (node.is_buffer() && is_in_other_layout(node, cell)) ||
       (node.rearranged &&
        (locate(node) || node.kind == Node::Kind::Convolution || !cell.policy->compiles(node.device)));
   if (copies) {
@@ -151,6 +169,11 @@ at::Tensor read_visible(const at::Tensor& tensor, const char* reason) {
 
 NodePtr value_as(const at::Tensor& tensor, IntArrayRef strides, const Policy& policy) {
   Cell* cell = cell_of(tensor);
+  if (cell) {
+    if (const auto location = locate(*cell->node); location && location->buffer->watch) {
+      force(cell->node, has_geometry(tensor, *cell) ? std::optional(strides) : std::nullopt, policy);
+    }
+  }
   if (!cell || !covers_cell(tensor, *cell)) {
     return stored_as(value_of(tensor), strides, policy);
   }
@@ -186,16 +209,16 @@ at::Tensor read_node_as(const NodePtr& node, IntArrayRef strides, const Policy& 
 }
 
 bool is_adoptable(const at::Tensor& result) {
-  if (!result.defined() || result.use_count() != 1 || !is_representable(result) ||
+  if (!result.defined() || owners_of(*result.unsafeGetTensorImpl()) != 1 || !is_representable(result) ||
       typeid(*result.unsafeGetTensorImpl()) != typeid(c10::TensorImpl)) {
     return false;
   }
   const c10::Storage& storage = result.storage();
   const c10::Allocator* allocator = c10::GetAllocator(storage.device_type());
-  return storage.use_count() == 1 && storage.resizable() && storage.allocator() == allocator &&
-      storage.data_ptr().get_deleter() == allocator->raw_deleter() && storage.nbytes() == result.nbytes() &&
-      result.is_non_overlapping_and_dense() && !result.unsafeGetTensorImpl()->is_wrapped_number() &&
-      !result.requires_grad();
+  return owners_of(*storage.unsafeGetStorageImpl()) == 1 && storage.resizable() &&
+      storage.allocator() == allocator && storage.data_ptr().get_deleter() == allocator->raw_deleter() &&
+      storage.nbytes() == result.nbytes() && result.is_non_overlapping_and_dense() &&
+      !result.unsafeGetTensorImpl()->is_wrapped_number() && !result.requires_grad();
 }
 
 at::Tensor adopt(const at::Tensor& result, IntArrayRef strides, const Policy& policy) {

@@ -43,7 +43,8 @@ bool can_watch(const Watch& watch, const c10::Storage& storage) {
   }
   const c10::Allocator* allocator = c10::GetAllocator(storage.device_type());
   const c10::DataPtr& pointer = storage.data_ptr();
-  return !watch.exposed && storage.resizable() && storage.allocator() == allocator &&
+  return !watch.exposed && storage.resizable() &&
+      real_allocator(*storage.unsafeGetStorageImpl()) == allocator &&
       pointer.get_deleter() == allocator->raw_deleter() && pointer.get_context() == pointer.get() &&
       !may_be_armed(*storage.unsafeGetStorageImpl());
 }
@@ -151,11 +152,14 @@ NodePtr borrow_weight(const at::Tensor& tensor) {
   return watch.mirror;
 }
 
-bool borrowed_unwatchable() {
-  const auto& unprotected = immortal<Watches>().unprotected;
-  return std::any_of(unprotected.begin(), unprotected.end(), [](const Watch* watch) {
-    return !watch->readers.empty() && !can_watch(*watch, watch->readers[0]->storage);
-  });
+int64_t unwatchable_bytes() {
+  int64_t bytes = 0;
+  for (const Watch* watch : immortal<Watches>().unprotected) {
+    for (const Node* reader : watch->readers) {
+      bytes += can_watch(*watch, reader->storage) ? 0 : reader->bytes();
+    }
+  }
+  return bytes;
 }
 
 void protect_borrowed() {
@@ -185,9 +189,7 @@ void stop_borrowing(Node& node) {
 }
 
 bool is_abandoned(const Node& borrowed) {
-  // A storage that Python has seen is also owned by its Python object, which may live on only for its sake.
-  const bool kept_by_python = borrowed.storage.unsafeGetStorageImpl()->pyobj_slot()->has_unique_reference();
-  return borrowed.storage.use_count() <= borrowed.watch->readers.size() + kept_by_python;
+  return owners_of(*borrowed.storage.unsafeGetStorageImpl()) <= std::ssize(borrowed.watch->readers);
 }
 
 void release(const c10::Storage& storage) {

@@ -32,8 +32,8 @@ NodePtr borrow(const at::Tensor& tensor);
 // cheap, so that the same contents give the same node.
 NodePtr borrow_weight(const at::Tensor& tensor);
 
-// Whether protect_borrowed() would have to copy something.
-bool borrowed_unwatchable();
+// How many bytes protect_borrowed() would have to copy.
+int64_t unwatchable_bytes();
 
 // Arms every storage that was borrowed and still has readers, or else gives the readers copies.
 void protect_borrowed();

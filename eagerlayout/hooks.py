@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -45,7 +46,12 @@ def _hook_synchronisation(extension: Extension) -> None:
 
     _run_before(torch._C, "_cuda_synchronize", flush)
     _run_before(torch._C, "_accelerator_synchronizeDevice", flush)
-    _run_before(torch.cuda.Event, "record", flush)
+
+    def before_event(*_args: object, **_kwargs: object) -> None:
+        extension.note_event()
+        flush()
+
+    _run_before(torch.cuda.Event, "record", before_event)
     _run_before(torch.cuda.Stream, "synchronize", flush)
     _run_before(torch.cuda.Stream, "query", flush)
 
@@ -61,9 +67,14 @@ def _hook_raw_memory(extension: Extension) -> None:
     _run_before(torch._C, "_to_dlpack_versioned", address_taken)
     _run_before(torch.utils.dlpack, "to_dlpack", address_taken)
     _run_before(torch, "to_dlpack", address_taken)
-    _run_before(
-        torch.UntypedStorage, "resize_", lambda storage, *_: extension.release_storage(storage._cdata)
-    )
+
+    def storage_address_taken(storage: torch.UntypedStorage) -> None:
+        # Torch itself, when it saves or shares a tensor, only compares addresses.
+        caller = sys._getframe(2).f_globals.get("__name__", "")
+        extension.release_storage(storage._cdata, caller.partition(".")[0] != "torch")
+
+    _run_before(torch.UntypedStorage, "data_ptr", storage_address_taken)
+    _run_before(torch.UntypedStorage, "resize_", lambda storage, *_: extension.release_storage(storage._cdata, False))
 
 
 def _hook_graphs(extension: Extension) -> None:

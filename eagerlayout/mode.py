@@ -36,7 +36,9 @@ class Mode(TorchDispatchMode):
             "cuda": planned or (has_triton and torch.version.cuda is not None),
         }
         rules = Rules(runtime.primitives, settings, compiles)
-        runtime.extension.add_policy(self, rules, settings.force, compiles["cpu"], compiles["cuda"], interpret)
+        runtime.extension.add_policy(
+            self, rules, settings.force, compiles["cpu"], compiles["cuda"], interpret
+        )
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

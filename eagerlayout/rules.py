@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from .layout import routing
 from .ops import classify, convolution, table
 from .ops.primitives import Primitives
 from .ops.trace import Step, Target, trace_recipes
+from .reasons import Reason
 from .settings import Settings
 
 
@@ -35,8 +37,13 @@ class Rules:
 
     def decide(self, name: str, overload: str, device: torch.device, arguments: list[object]) -> Decision:
         row = table.ROWS[name, overload]
-        with torch._C.DisableTorchFunction():
-            recipes, reason = trace_recipes(row.op, row.recipe, self._target(device), arguments)
+        try:
+            with torch._C.DisableTorchFunction():
+                recipes, reason = trace_recipes(row.op, row.recipe, self._target(device), arguments)
+        except Exception as error:
+            message = f"eagerlayout: {row.op} runs as stock eager, because its rule failed: {error!r}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            recipes, reason = [], Reason.FAULT
         return Decision(recipes, reason.value)
 
     def route(self, backend: str, dtype: torch.dtype, fields: list[int]) -> convolution.Lowering:

@@ -22,7 +22,8 @@ def is_tested_torch() -> bool:
 def _program(state_of: Callable[[torch.Tensor], str]) -> tuple[list[torch.Tensor], list[str]]:
     generator = torch.Generator().manual_seed(0)
     x, weight, mean, variance = (
-        torch.rand(size, generator=generator, dtype=torch.float32) for size in ((2, 8, 6, 6), (8, 8, 3, 3), (8,), (8,))
+        torch.rand(size, generator=generator, dtype=torch.float32)
+        for size in ((2, 8, 6, 6), (8, 8, 3, 3), (8,), (8,))
     )
     weight.requires_grad_()
     hidden = F.conv2d(x, weight, padding=1)

@@ -19,6 +19,8 @@ from .source import Binary, KernelSource
 
 # How long the background thread sleeps at a time, and so how long exit may wait for it.
 POLL_MILLISECONDS = 100
+# A caller that must wait holds the runtime's lock, so it gives up after this long and replays.
+PATIENCE_SECONDS = 120
 
 _SLOT_FORMATS = {"fp32": "<f4x", "fp64": "<d"}
 
@@ -50,7 +52,7 @@ class KernelService:
         self._compiled_before = self._compiler.compiled
 
     def compile_now(self, plan: Plan) -> None:
-        self._submit(plan).wait()
+        self._submit(plan).wait(PATIENCE_SECONDS)
 
     def wait(self) -> None:
         self._submit_queued()

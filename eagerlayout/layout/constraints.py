@@ -35,7 +35,7 @@ _FOLLOWS_FORWARD_ONLY = "cat constant_pad_nd pixel_shuffle pixel_unshuffle chann
 _BUILT_IN = {
     **{f"aten::{name}": Constraint.FOLLOWS for name in _FOLLOWS + _FOLLOWS_FORWARD_ONLY},
     **{f"aten::{name}_backward": Constraint.FOLLOWS for name in _FOLLOWS},
-    **{f"aten::{name}": Constraint.DENSE for name in ("any", "all", "_local_scalar_dense", "equal")},
+    **{f"aten::{name}": Constraint.DENSE for name in ("any", "all", "_local_scalar_dense")},
 }
 _registered: dict[tuple[str, str], Constraint] = {}
 # Called after a registration.

@@ -60,7 +60,7 @@ _STORAGE_PREFIXES = (
     "set",
     "resize",
     "_resize",
-    "is_set_to",
+    "is_set_to", "equal",
     "_lazy_clone",
     "lift",
     "_nested",

@@ -112,11 +112,18 @@ def slice_backward(
     trace.require_kernels(exact=True)
     dim = wrap_dim(trace, dim, len(input_sizes))
     start, end = (_clamped_index(index, input_sizes[dim]) for index in (start, end))
-    trace.require(step == 1)
-    trace.require_sizes(grad_output, [*input_sizes[:dim], end - start, *input_sizes[dim + 1 :]])
-    trace.give(
-        Algebra(trace).pad(trace.value(grad_output), input_sizes, dim, start, input_sizes[dim] - end, 0)
-    )
+    size, before, after, algebra = input_sizes[dim], input_sizes[:dim], input_sizes[dim + 1 :], Algebra(trace)
+    if step == 1:
+        trace.require_sizes(grad_output, [*before, end - start, *after])
+        trace.give(algebra.pad(trace.value(grad_output), input_sizes, dim, start, size - end, 0))
+        return
+    # Every step-th element from end to end: each becomes a run of `step`, the rest of which is zero.
+    count = size // step
+    trace.require(start < step, end == size, count * step == size)
+    trace.require_sizes(grad_output, [*before, count, *after])
+    sizes = [*before, count, 1, *after]
+    runs = algebra.pad(trace.reshape(trace.value(grad_output), sizes), sizes, dim + 1, start, step - start - 1, 0)
+    trace.give(trace.reshape(runs, input_sizes))
 
 
 @recipe("copy", aten.select_backward.default)

@@ -178,6 +178,9 @@ def _build(trace: Trace, row: Pointwise, arguments: Mapping[str, Any], *, checke
     inputs = {name: each for name, each in arguments.items() if isinstance(each, Value)}
     scalars = {name: each for name, each in arguments.items() if isinstance(each, Number)}
     trace.insist(bool(inputs), Reason.HOST_SCALAR)
+    if dtype in FLOATS and not any(each.dtype in FLOATS for each in inputs.values()):
+        # Replay may come later, under another default dtype.
+        inputs = {name: each if name in _CONDITIONS else cast(trace, each, dtype) for name, each in inputs.items()}
     if checked:
         for number in scalars.values():
             require_representable(trace, number, dtype)

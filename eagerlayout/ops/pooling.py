@@ -26,12 +26,20 @@ MIN_ELEMENTS = 1 << 22
 
 class _Windows:
     def __init__(
-        self, trace: Trace, input: Tensor, kernel: list[int], stride: list[int], padding: list[int], ceil_mode: bool
+        self,
+        trace: Trace,
+        input: Tensor,
+        kernel: list[int],
+        stride: list[int],
+        padding: list[int],
+        ceil_mode: bool,
     ) -> None:
         trace.require_kernels()
         trace.insist(input.dtype in FLOATS, Reason.DTYPE)
         options = (kernel, stride or kernel, padding)
-        trace.insist(input.rank == 4 and not ceil_mode and all(len(each) in (1, 2) for each in options), Reason.OPTION)
+        trace.insist(
+            input.rank == 4 and not ceil_mode and all(len(each) in (1, 2) for each in options), Reason.OPTION
+        )
         self.kernel, self.stride, self.padding = ((each[0], each[-1]) for each in options)
         valid = all(k > 0 and s > 0 and 0 <= 2 * p <= k for k, s, p in self._by_dim())
         trace.insist(valid and math.prod(self.kernel) <= MAX_TAPS, Reason.OPTION)
@@ -67,7 +75,9 @@ class _Windows:
         _, channels, height, width = sizes
         strides: list[Scalar] = [channels * height * width, height * width, width * step[0], step[1]]
         return [
-            self.trace.view(value, [*sizes[:2], *counts], strides, width * (row + margins[0]) + column + margins[1])
+            self.trace.view(
+                value, [*sizes[:2], *counts], strides, width * (row + margins[0]) + column + margins[1]
+            )
             for row, column in starts
         ]
 
@@ -77,12 +87,22 @@ class _Windows:
 
     def taps(self, value: Value, fill: float) -> list[Value]:
         """What each position of the window sees, in the output's shape."""
-        return self._shifts(value, self.input_sizes, self.padding, fill, self.tap_offsets(), self.stride, self.output_sizes[2:])
+        return self._shifts(
+            value,
+            self.input_sizes,
+            self.padding,
+            fill,
+            self.tap_offsets(),
+            self.stride,
+            self.output_sizes[2:],
+        )
 
     def cell_counts(self) -> list[Number]:
         """The input is cut into cells of one stride each way, whose pixels all lie in the same few windows."""
         counts = [size // s for size, s in zip(self.input_sizes[2:], self.stride, strict=True)]
-        self.trace.require(*(n * s == size for n, s, size in zip(counts, self.stride, self.input_sizes[2:], strict=True)))
+        self.trace.require(
+            *(n * s == size for n, s, size in zip(counts, self.stride, self.input_sizes[2:], strict=True))
+        )
         return counts
 
     def by_cell(self, value: Value, fill: float) -> list[Value]:
@@ -101,7 +121,13 @@ class _Windows:
 
 
 def _max_windows(
-    trace: Trace, self: Tensor, kernel_size: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool
+    trace: Trace,
+    self: Tensor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    ceil_mode: bool,
 ) -> _Windows:
     trace.insist(dilation in ([1], [1, 1]), Reason.OPTION)
     windows = _Windows(trace, self, kernel_size, stride, padding, ceil_mode)
@@ -118,7 +144,9 @@ def max_pool(trace: Trace, **arguments: Tensor) -> None:
     largest = functools.reduce(lambda a, b: algebra.apply(aten.maximum.default, a, b), taps)
 
     height, length = windows.output_sizes[2:]
-    rows = algebra.mul(trace.reshape(algebra.cast(trace.arange(height), torch.int32), [height, 1]), windows.stride[0])
+    rows = algebra.mul(
+        trace.reshape(algebra.cast(trace.arange(height), torch.int32), [height, 1]), windows.stride[0]
+    )
     columns = algebra.mul(algebra.cast(trace.arange(length), torch.int32), windows.stride[1])
     corner = algebra.add(algebra.mul(rows, width), columns)
     # As in ATen, the first largest wins, or the last NaN, or else the first pixel inside the image.
@@ -130,7 +158,10 @@ def max_pool(trace: Trace, **arguments: Tensor) -> None:
     for tap, (row, column) in zip(taps, windows.tap_offsets(), strict=True):
         larger, undefined = algebra.apply(aten.gt.Tensor, tap, best), algebra.apply(aten.isnan.default, tap)
         wins = algebra.apply(aten.bitwise_or.Tensor, larger, undefined)
-        index, best = algebra.where(wins, algebra.add(corner, width * row + column), index), algebra.where(wins, tap, best)
+        index, best = (
+            algebra.where(wins, algebra.add(corner, width * row + column), index),
+            algebra.where(wins, tap, best),
+        )
     if trace.needs_grad():
         largest = best
         trace.force(largest, index)
@@ -148,7 +179,9 @@ def max_pool_backward(trace: Trace, grad_output: Tensor, indices: Tensor, **argu
     # Only the forward recipe's indices are known to lie inside their windows.
     trace.require(indices.is_pending())
     algebra = windows.algebra
-    own = algebra.cast(trace.reshape(trace.arange(input.size(2) * input.size(3)), windows.cell_shape()), torch.int32)
+    own = algebra.cast(
+        trace.reshape(trace.arange(input.size(2) * input.size(3)), windows.cell_shape()), torch.int32
+    )
     grads = windows.by_cell(algebra.widen(grad_output), 0)
     winners = windows.by_cell(algebra.cast(trace.value(indices), torch.int32), -1)
     shares = [

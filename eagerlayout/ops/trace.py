@@ -20,6 +20,9 @@ from . import table
 from .primitives import Primitives, Replay
 from .symbols import Number, Scalar, Tensor, Value
 
+# kMaxRank in csrc/node.h.
+MAX_RANK = 8
+
 _NUMBER_TYPES = {"bool": bool, "int": int, "float": float}
 _MEMORY_FORMATS = (
     torch.contiguous_format,
@@ -172,6 +175,7 @@ class Trace:
         self, step: str, operands: Sequence[Value | Scalar], like: tuple[torch.dtype, int], **extra: Any
     ) -> Value:
         """`extra` may hold a `payload`, and plain integers to put `before` the operands' registers."""
+        self.insist(like[1] <= MAX_RANK, Reason.SHAPES)
         value = Value(len(self._body), *like)
         registers = [
             each.register if isinstance(each, Value) else self.number(each).register for each in operands

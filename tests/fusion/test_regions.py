@@ -24,7 +24,9 @@ ONE_KERNEL = {
     "broadcast": lambda x: (x + x[0, 0]) * x[:, :1, :, :1],
     "transposed operand": lambda x: x * 2 + x.transpose(2, 3),
     "view of a pending value": lambda x: (x + 1).permute(0, 2, 3, 1).reshape(2, -1, 4) * 2,
-    "reshape across a permutation": lambda x: (x.transpose(1, 2) + 1).contiguous().view(2, 8, 4, 128)[:, 1:, :, ::2] * 2,
+    "reshape across a permutation": lambda x: (
+        (x.transpose(1, 2) + 1).contiguous().view(2, 8, 4, 128)[:, 1:, :, ::2] * 2
+    ),
     "channel shuffle": lambda x: (x + 1).view(2, 2, 2, 32, 32).transpose(1, 2).reshape(2, 4, 32, 32) * 2,
     "gated": lambda x: F.silu((x * 2).chunk(2, -1)[0]) * (x * 2).chunk(2, -1)[1],
     "rotary": lambda x: x * x[0, 0].cos() + rotate_half(x * 1) * x[0, 0].sin(),
@@ -41,7 +43,9 @@ ONE_KERNEL = {
 @pytest.mark.parametrize("name", ONE_KERNEL)
 def test_one_kernel(name, device):
     x = torch.randn(2, 4, 32, 32, device=device)
-    check(lambda: ONE_KERNEL[name](x), expect={"launches": 1, "replays": 0, "python_calls": 0}, tolerance=CLOSE)
+    check(
+        lambda: ONE_KERNEL[name](x), expect={"launches": 1, "replays": 0, "python_calls": 0}, tolerance=CLOSE
+    )
 
 
 @pytest.mark.parametrize("name", ONE_KERNEL)

@@ -46,8 +46,13 @@ def test_forward_and_backward(name, dtype, device):
     module = make().to(device, torch.float32 if "batch" in name and dtype == torch.bfloat16 else dtype)
     for parameter in module.parameters():
         nn.init.uniform_(parameter, 0.5, 1.5)
-    x, upstream = (torch.randn(shape, device=device) + 0.5).to(dtype), torch.randn(shape, device=device).to(dtype)
-    tolerance = {torch.float64: {"rtol": 1e-9, "atol": 1e-9}, torch.float32: CLOSE}.get(dtype, {"rtol": 0.05, "atol": 0.3})
+    x, upstream = (
+        (torch.randn(shape, device=device) + 0.5).to(dtype),
+        torch.randn(shape, device=device).to(dtype),
+    )
+    tolerance = {torch.float64: {"rtol": 1e-9, "atol": 1e-9}, torch.float32: CLOSE}.get(
+        dtype, {"rtol": 0.05, "atol": 0.3}
+    )
     check(lambda: step(module, x, upstream), expect=FUSED, tolerance=tolerance, repeats=1)
 
 

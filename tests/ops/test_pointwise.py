@@ -9,10 +9,45 @@ import eagerlayout
 from eagerlayout.ops import elementwise
 from tests.support import EXACT, assert_same, check, raised
 
-DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int8, torch.uint8, torch.bool]
-FLOAT_EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, 1.5, 2.5, -2.5, 3.0, -3.0, 6.0, 0.1, 0.3, 1e-40, 6e-8, 300.0, 65504.0]
+DTYPES = [
+    torch.float32,
+    torch.bfloat16,
+    torch.float16,
+    torch.float64,
+    torch.int64,
+    torch.int8,
+    torch.uint8,
+    torch.bool,
+]
+FLOAT_EDGES = [
+    0.0,
+    -0.0,
+    1.0,
+    -1.0,
+    0.5,
+    1.5,
+    2.5,
+    -2.5,
+    3.0,
+    -3.0,
+    6.0,
+    0.1,
+    0.3,
+    1e-40,
+    6e-8,
+    300.0,
+    65504.0,
+]
 FLOAT_EDGES += [float("inf"), float("-inf"), float("nan")]
-SCALARS = {"min": -1, "min_val": -1, "max": 2, "max_val": 2, "threshold": 1, "negative_slope": 0.1, "scale": 1.3}
+SCALARS = {
+    "min": -1,
+    "min_val": -1,
+    "max": 2,
+    "max_val": 2,
+    "threshold": 1,
+    "negative_slope": 0.1,
+    "scale": 1.3,
+}
 OPTIONS = {
     "approximate": ["none", "tanh"],
     "rounding_mode": ["floor", "trunc"],
@@ -28,7 +63,10 @@ ULPS = {torch.float64: 1e-13, torch.float32: 4e-6, torch.float16: 2e-3, torch.bf
 def operand(dtype, position, device):
     """The first two operands meet in every pair of edge values; random values follow."""
     if dtype.is_floating_point:
-        edges, noise = torch.tensor(FLOAT_EDGES, dtype=torch.float64), torch.randn(624, dtype=torch.float64) * 3
+        edges, noise = (
+            torch.tensor(FLOAT_EDGES, dtype=torch.float64),
+            torch.randn(624, dtype=torch.float64) * 3,
+        )
     else:
         info = torch.iinfo(torch.uint8 if dtype == torch.bool else dtype)
         edges = torch.tensor([0, 1, 2, 7, -1, -7, info.min, info.max, 0, 100] * 2)
@@ -43,12 +81,21 @@ def calls(op, dtype, device):
     for position, argument in enumerate(op._schema.arguments):
         name = argument.name
         if "Tensor" in str(argument.type):
-            choices[name] = [operand(torch.bool if name in ("condition", "mask") else dtype, position, device)]
+            choices[name] = [
+                operand(torch.bool if name in ("condition", "mask") else dtype, position, device)
+            ]
             if name == "other" and op._opname in ("add", "sub", "mul", "div", "floor_divide"):
                 choices[name].append(0.3 if dtype.is_floating_point else 7)
         else:
             default = 0.3 if dtype.is_floating_point else True if dtype == torch.bool else 7
-            choices[name] = OPTIONS.get(name, [abs(SCALARS[name]) if dtype == torch.uint8 and name in SCALARS else SCALARS.get(name, default)])
+            choices[name] = OPTIONS.get(
+                name,
+                [
+                    abs(SCALARS[name])
+                    if dtype == torch.uint8 and name in SCALARS
+                    else SCALARS.get(name, default)
+                ],
+            )
     return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
 
 
@@ -63,7 +110,9 @@ UNLIKE_ON_CPU = ("sqrt", "pow", "fmod", "remainder", "hardtanh_backward")
 
 def is_bit_exact(row, arguments, device):
     # The interpreter's float64 multiply-add rounds twice, and the CPU rounds `alpha`.
-    return row.exact and (device == "cuda" or (arguments.get("alpha", 1) == 1 and row.op._opname not in UNLIKE_ON_CPU))
+    return row.exact and (
+        device == "cuda" or (arguments.get("alpha", 1) == 1 and row.op._opname not in UNLIKE_ON_CPU)
+    )
 
 
 @pytest.mark.parametrize("op", elementwise.POINTWISE, ids=str)
@@ -85,12 +134,20 @@ def test_row_matches_eager(op, device):
             if not exact and device == "cpu":
                 # ATen's vectorised CPU kernels have edge cases of their own, which its GPU kernels do not share.
                 tensors = [each for each in arguments.values() if isinstance(each, torch.Tensor)]
-                tame = torch.stack([(each.double().abs() < 100) & (each.double().abs() > 1e-3) for each in tensors]).all(0)
+                tame = torch.stack(
+                    [(each.double().abs() < 100) & (each.double().abs() > 1e-3) for each in tensors]
+                ).all(0)
                 got, want = got.where(tame, 0), want.where(tame, 0)
             try:
-                assert_same(got, want, **(EXACT if exact else {"rtol": ulps, "atol": ulps * (1 if device == "cuda" else 8)}))
+                assert_same(
+                    got,
+                    want,
+                    **(EXACT if exact else {"rtol": ulps, "atol": ulps * (1 if device == "cuda" else 8)}),
+                )
                 if exact and device == "cuda" and want.is_floating_point():
-                    assert torch.equal(got.signbit() | got.isnan(), want.signbit() | want.isnan()), "a zero's sign"
+                    assert torch.equal(got.signbit() | got.isnan(), want.signbit() | want.isnan()), (
+                        "a zero's sign"
+                    )
             except AssertionError as failure:
                 options = {k: v for k, v in arguments.items() if not isinstance(v, torch.Tensor)}
                 wrong.append(f"{dtype} {options}: {' '.join(str(failure).split())}")
@@ -132,7 +189,9 @@ def test_casts(source, device):
     in_range = x.nan_to_num(0, 0, 0) if source.is_floating_point else x
 
     def program():
-        return [(x if dtype.is_floating_point or dtype == torch.bool else in_range).to(dtype) for dtype in DTYPES]
+        return [
+            (x if dtype.is_floating_point or dtype == torch.bool else in_range).to(dtype) for dtype in DTYPES
+        ]
 
     check(program, expect="launches", tolerance=EXACT, repeats=1)
 
@@ -150,7 +209,10 @@ def test_type_promotion(left, device):
 
 def test_errors_that_depend_on_a_scalar(device):
     def program():
-        half, small = torch.ones(8, 8, device=device).half() * 2, torch.ones(8, 8, device=device).to(torch.int8) + 1
+        half, small = (
+            torch.ones(8, 8, device=device).half() * 2,
+            torch.ones(8, 8, device=device).to(torch.int8) + 1,
+        )
         errors = [
             raised(lambda: half.masked_fill(half > 0, -1e9)),
             raised(lambda: half.clone().fill_(1e9)),

@@ -34,14 +34,22 @@ def test_reduction_fuses_with_its_producer_and_consumer(name, shape, dims, devic
         result = REDUCTIONS[name]((x * 2).abs(), dims, keepdim=len(shape) == 2)
         return result if name == "std_mean" else result + 1
 
-    check(program, expect={"launches": lambda count: 1 <= count <= 2, "replays": 0}, tolerance=CLOSE, repeats=1)
+    check(
+        program, expect={"launches": lambda count: 1 <= count <= 2, "replays": 0}, tolerance=CLOSE, repeats=1
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
 def test_other_float_dtypes(dtype, device):
     x = torch.randn(600, 40, device=device).to(dtype)
     check(
-        lambda: (x.sum(0), x.mean(1), x.var(0), x.max(), x.sum(1, dtype=torch.promote_types(dtype, torch.float32))),
+        lambda: (
+            x.sum(0),
+            x.mean(1),
+            x.var(0),
+            x.max(),
+            x.sum(1, dtype=torch.promote_types(dtype, torch.float32)),
+        ),
         expect={"launches": 5},
         tolerance={"rtol": 1e-12, "atol": 1e-12} if dtype == torch.float64 else HALF,
     )
@@ -49,14 +57,22 @@ def test_other_float_dtypes(dtype, device):
 
 def test_integers_and_booleans_are_exact(device):
     x = torch.randint(-(2**40), 2**40, (600, 40), device=device)
-    check(lambda: (x.sum(0), (x > 0).sum(), x.amax(1), x.int().amin(0), x.int().sum(1)), expect={"launches": 5}, tolerance=EXACT)
+    check(
+        lambda: (x.sum(0), (x > 0).sum(), x.amax(1), x.int().amin(0), x.int().sum(1)),
+        expect={"launches": 5},
+        tolerance=EXACT,
+    )
 
 
 def test_nan_and_infinity(device):
     x = torch.randn(600, 40, device=device)
     x[3, 0], x[599, 1], x[5, 2], x[6, 2] = float("nan"), float("inf"), float("inf"), float("-inf")
     x[:, 3] = float("-inf")
-    check(lambda: [f(x, dim) for f in (torch.sum, torch.amax, torch.amin, torch.var) for dim in (0, 1)], expect="launches", tolerance=CLOSE)
+    check(
+        lambda: [f(x, dim) for f in (torch.sum, torch.amax, torch.amin, torch.var) for dim in (0, 1)],
+        expect="launches",
+        tolerance=CLOSE,
+    )
 
 
 @pytest.mark.parametrize(("shape", "dim"), [((8, 500), 1), ((2, 9000), 1), ((5000, 8), 0)])
