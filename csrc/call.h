@@ -10,7 +10,7 @@ struct Decision;
 // Mirrors eagerlayout.ops.table.Rule. Immortal.
 struct Rule {
   enum class Kind { Opaque, Composite, Metadata, View, Detach, Reads, Convolution, ConvolutionBackward };
-  enum class Constraint { Eager, Follows, ChannelsLast, Dense, Contiguous };
+  enum class Constraint { Eager, Follows, ChannelsLast, Dense, Contiguous, Aligned };
 
   const Policy* policy;
   int64_t generation;

@@ -1,5 +1,7 @@
 #include "torch_headers.h"
 
+#include <ATen/EmptyTensor.h>
+
 #include "folding.h"
 #include "force.h"
 #include "plan.h"
@@ -13,6 +15,9 @@ namespace eagerlayout {
 namespace {
 
 using Roots = c10::SmallVector<Root, 4>;
+
+// From a norm's parameter gradient down to the activation's backward.
+constexpr int kLevelsSearched = 4;
 
 void write(const Root& root, Node& value) {
   root.destination->copy_(tensor_at(*locate(value), value.sizes));
@@ -58,6 +63,36 @@ void replay_region(const Region& region) {
   }
 }
 
+// The one large input of a ReLU, if the program holds on to it. Autograd saves a ReLU's output, and the
+// backward of the batch norm before it reads that input anyway.
+Node* held_source_of_relu(const Region& region) {
+  const Store& root = region.stores[0];
+  const Node& node = *root.node;
+  if (region.reduces || region.stores.size() > 1 || root.destination || node.kind != Node::Kind::Pointwise ||
+      node.primitive->role != Primitive::Role::Relu) {
+    return nullptr;
+  }
+  Node* source = nullptr;
+  for (const Value& value : region.values) {
+    if (value.op == Value::Op::Load && 8 * value.node->numel > node.numel &&
+        std::exchange(source, value.node)) {
+      return nullptr;
+    }
+  }
+  return source && source->cells > 0 ? source : nullptr;
+}
+
+// Swaps stored values below `node` for their expressions in `sources`.
+void recompute_from(Node& node, c10::ArrayRef<Node*> sources, int levels) {
+  for (NodePtr& input : node.inputs) {
+    if (input->source && std::find(sources.begin(), sources.end(), input->source) != sources.end()) {
+      input = NodePtr(input->expression);
+    } else if (levels > 0) {
+      recompute_from(*input, sources, levels - 1);
+    }
+  }
+}
+
 void run(Region& region, const Policy& policy) {
   Schedule schedule(region);
   const Kernel* kernel = find_kernel(schedule.key, region.device, policy);
@@ -68,7 +103,10 @@ void run(Region& region, const Policy& policy) {
   for (const Store& store : region.stores) {
     outputs.push_back(
         store.destination ? store.destination->storage()
-                          : allocate_storage(store.node->bytes(), region.device));
+                          : allocate_storage(
+                                at::detail::computeStorageNbytes(
+                                    store.node->sizes, store.strides, c10::elementSize(store.node->dtype)),
+                                region.device));
   }
   launch(*kernel, schedule, outputs, region.device);
   for (size_t i = 0; i < outputs.size(); ++i) {
@@ -87,6 +125,11 @@ void force(const Demand& demand, const Policy& policy) {
   for (const Root& root : demand.roots) {
     run_convolutions(*root.node, policy);
   }
+  if (!demand.read_again.empty() && !demand.read_again[0]->derived.empty()) {
+    for (const Root& root : demand.roots) {
+      recompute_from(*root.node, demand.read_again, kLevelsSearched);
+    }
+  }
   while (true) {
     Roots roots;
     std::copy_if(demand.roots.begin(), demand.roots.end(), std::back_inserter(roots), [](const Root& root) {
@@ -102,7 +145,13 @@ void force(const Demand& demand, const Policy& policy) {
     rest.roots = roots;
     Region region(rest);
     if (region.prerequisites.empty()) {
-      return run(region, policy);
+      Node* source = held_source_of_relu(region);
+      NodePtr expression = source ? make_twin(*region.stores[0].node) : NodePtr();
+      run(region, policy);
+      if (source && source->cells > 0) {
+        region.stores[0].node->remember(std::move(expression), *source);
+      }
+      return;
     }
     if (region.unplannable) {
       return replay_roots(roots);

@@ -9,7 +9,7 @@ struct Policy;
 
 struct Root {
   NodePtr node;
-  // The dense strides to store it with; by default it follows its inputs. A request, which a node that turns
+  // The strides to store it with; by default it follows its inputs. A request, which a node that turns
   // out to be a buffer already does not meet.
   std::optional<Dims> strides = std::nullopt;
   // A plain tensor to write it into instead, which no pending node reads except at the same index. The node

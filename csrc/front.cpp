@@ -4,6 +4,7 @@
 #include "decision.h"
 #include "flush.h"
 #include "front.h"
+#include "matmul.h"
 #include "stock.h"
 #include "streams.h"
 #include "values.h"
@@ -17,6 +18,7 @@ using Kind = Rule::Kind;
 
 struct Registry {
   std::optional<c10::SafeKernelFunction> python_fallback;
+  std::optional<torch::Library> composites;
   std::unordered_set<c10::OperatorName> fronted;
   std::unordered_map<std::string, std::unique_ptr<torch::Library>> libraries;
 };
@@ -104,7 +106,9 @@ void run(const Call& call, const Rule& rule) {
       rule.has_recipes && (call.any_cell || rule.policy->defers(call.device)) && run_recipes(call, rule)) {
     return;
   }
-  run_on_stand_ins(call, rule, reason);
+  if (rule.constraint != Rule::Constraint::Aligned || !run_aligned_matmul(call, rule)) {
+    run_on_stand_ins(call, rule, reason);
+  }
 }
 
 class Front final : public c10::OperatorKernel {
@@ -125,7 +129,9 @@ class Front final : public c10::OperatorKernel {
     if (call.any_subclass) {
       return to_python(op, keys, stack);
     }
-    if (in_forked_child() || captures_under_way > 0 || Lock::held()) {
+    // torch.jit.trace records some ops by what their own kernels call.
+    const bool traced = c10::impl::tls_is_dispatch_key_included(DispatchKey::Tracer);
+    if (traced || in_forked_child() || captures_under_way > 0 || Lock::held()) {
       ModeOff off(op);
       return run_as_stock(call, "the runtime is off");
     }
@@ -176,6 +182,19 @@ class Front final : public c10::OperatorKernel {
   std::atomic<const Rule*> rules_ = nullptr;
 };
 
+// Under any mode, max_pool1d avoids its own CPU kernel, for one that is far slower and gives other strides.
+void max_pool1d_as_without_mode(
+    const c10::OperatorHandle& op,
+    c10::DispatchKeySet,
+    torch::jit::Stack* stack) {
+  const at::Tensor& input = torch::jit::peek(*stack, 0, op.schema().arguments().size()).toTensor();
+  std::optional<ModeOff> off;
+  if (only_our_mode() && is_ordinary(input) && !(input.requires_grad() && c10::GradMode::is_enabled())) {
+    off.emplace(op);
+  }
+  op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
+}
+
 } // namespace
 
 void front_all_ops() {
@@ -184,6 +203,9 @@ void front_all_ops() {
   if (!registry.python_fallback) {
     registry.python_fallback = dispatcher.findSchemaOrThrow("aten::add", "Tensor")
                                    .getComputedKernelForDispatchKey(DispatchKey::Python);
+    registry.composites.emplace(torch::Library::IMPL, "aten", DispatchKey::AutogradCPU, __FILE__, __LINE__);
+    registry.composites->impl(
+        "max_pool1d", torch::CppFunction::makeFromBoxedFunction<&max_pool1d_as_without_mode>());
   }
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     if (registry.fronted.count(name)) {

@@ -88,6 +88,7 @@ void start(py::object package, py::object set_eval_frame, const py::object& valu
   EAGERLAYOUT_LIMIT(split_column_length);
   EAGERLAYOUT_LIMIT(tile_extent);
   EAGERLAYOUT_LIMIT(held_row_length);
+  EAGERLAYOUT_LIMIT(padded_matmul_extent);
 #undef EAGERLAYOUT_LIMIT
 }
 

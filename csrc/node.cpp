@@ -21,6 +21,20 @@ Node::~Node() {
   if (watch) {
     stop_borrowing(*this);
   }
+  forget_expression();
+}
+
+void Node::remember(NodePtr equal, Node& from) {
+  expression = std::move(equal);
+  source = &from;
+  from.derived.push_back(this);
+}
+
+void Node::forget_expression() {
+  if (Node* from = std::exchange(source, nullptr)) {
+    from->derived.erase(std::find(from->derived.begin(), from->derived.end(), this));
+    expression.reset();
+  }
 }
 
 void Node::add_input(NodePtr input) {
@@ -72,6 +86,9 @@ void Node::count_cell(int change) {
   cells += change;
   if (is_buffer() && was_owned != (cells > 0)) {
     unowned_bytes += was_owned ? bytes() : -bytes();
+  }
+  while (cells == 0 && !derived.empty()) {
+    derived.back()->forget_expression();
   }
 }
 
@@ -166,6 +183,12 @@ NodePtr make_constant(Number value, IntArrayRef sizes, ScalarType dtype, c10::De
   return node;
 }
 
+NodePtr make_twin(const Node& node) {
+  auto twin = c10::make_intrusive<Node>(node.kind, node.sizes, node.dtype, node.device);
+  twin->become(node);
+  return twin;
+}
+
 NodePtr GraphCopier::copy(Node& node) {
   if (node.is_buffer()) {
     return NodePtr::unsafe_reclaim_from_nonowning(&node);
@@ -173,8 +196,7 @@ NodePtr GraphCopier::copy(Node& node) {
   if (auto found = copies_.find(&node); found != copies_.end()) {
     return found->second;
   }
-  auto twin = c10::make_intrusive<Node>(node.kind, node.sizes, node.dtype, node.device);
-  twin->become(node);
+  NodePtr twin = make_twin(node);
   for (NodePtr& input : twin->inputs) {
     input = copy(*input);
   }

@@ -51,6 +51,9 @@ struct Node : c10::intrusive_ptr_target {
   // Keeps the value and takes another expression for it.
   void become(const Node& equal);
   void count_cell(int change);
+  // Lets this buffer remember `equal`, a pending form of it whose only large input is `from`.
+  void remember(NodePtr equal, Node& from);
+  void forget_expression();
 
   Kind kind;
   const ScalarType dtype;
@@ -72,6 +75,11 @@ struct Node : c10::intrusive_ptr_target {
 
   // A cast of this pending value that was stored already, for the next op that asks for the same.
   NodePtr stored_cast;
+  // A stored value's pending form, kept while a cell holds `source` anyway: a kernel that reads the source
+  // can recompute the value and save reading it too. The source lists the node among its `derived`.
+  NodePtr expression;
+  Node* source = nullptr;
+  c10::SmallVector<Node*, 1> derived;
   // The longest chain of pending nodes below; an upper bound once some of them are stored.
   int depth = 0;
   // How many cells hold this node, and how many cached constants were made from it.
@@ -110,6 +118,9 @@ NodePtr make_reduction(
     c10::ArrayRef<Number> scalars);
 NodePtr make_concat(c10::ArrayRef<NodePtr> pieces, int64_t dim);
 NodePtr make_constant(Number value, IntArrayRef sizes, ScalarType dtype, c10::Device device);
+
+// Another node with the same expression.
+NodePtr make_twin(const Node& node);
 
 // Copies pending nodes and shares buffers, so that a graph can be evaluated and still be left as it was.
 class GraphCopier {

@@ -57,7 +57,7 @@ struct Limits {
   int64_t chain_depth, kernel_values, kernel_operands, pinned_bytes, young_ops, sweep_ops;
   int64_t decisions_per_op, plans, constant_bytes;
   int64_t split_rows_below, split_row_length, split_columns_below, split_column_length, tile_extent;
-  int64_t held_row_length;
+  int64_t held_row_length, padded_matmul_extent;
 };
 inline Limits limits;
 

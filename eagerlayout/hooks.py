@@ -74,7 +74,9 @@ def _hook_raw_memory(extension: Extension) -> None:
         extension.release_storage(storage._cdata, caller.partition(".")[0] != "torch")
 
     _run_before(torch.UntypedStorage, "data_ptr", storage_address_taken)
-    _run_before(torch.UntypedStorage, "resize_", lambda storage, *_: extension.release_storage(storage._cdata, False))
+    _run_before(
+        torch.UntypedStorage, "resize_", lambda storage, *_: extension.release_storage(storage._cdata, False)
+    )
 
 
 def _hook_graphs(extension: Extension) -> None:

@@ -32,6 +32,8 @@ class Limits:
     held_row_length: int = 8192
     # Operands in different layouts are read in tiles if both their innermost axes are this long.
     tile_extent: int = 16
+    # A half-precision matmul gets padded rows if they are unaligned and its three sizes are all this large.
+    padded_matmul_extent: int = 512
 
 
 LIMITS = Limits()

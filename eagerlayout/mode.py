@@ -61,7 +61,8 @@ class Mode(TorchDispatchMode):
         if alone and any(map(_handles_dispatch, types)):
             # The subclass then runs with this mode on, so its inner tensors pass the front.
             return NotImplemented
-        is_op = isinstance(func, torch._ops.OpOverload)
+        # Some ops, such as prim.device, exist only in TorchScript's registry.
+        is_op = isinstance(func, torch._ops.OpOverload) and torch._C._dispatch_has_kernel(func.name())
         if is_op and not func.has_kernel_for_dispatch_key(torch._C.DispatchKey.Python):
             extension.front_all_ops()
         elif is_op and alone and (checker := Mode.checker) and func is not torch.ops.aten.detach.default:

@@ -75,7 +75,7 @@ def start() -> Runtime | None:
     with _lock:
         if not _started:
             extension = native.load()
-            _runtime = extension and Runtime(cast(Extension, extension))
+            _runtime = Runtime(cast(Extension, extension)) if extension else None
             _started = True
         return _runtime
 

@@ -32,7 +32,7 @@ def _program(state_of: Callable[[torch.Tensor], str]) -> tuple[list[torch.Tensor
     (y.view(2, -1) ** 2).sum().backward()
     doubled = x * 2
     states.append(state_of(doubled))
-    x.untyped_storage().fill_(0)
+    x.untyped_storage().copy_(torch.zeros_like(x).untyped_storage())
     adopted = x.new_empty(0)
     adopted.data = y.detach() + 1
     assert weight.grad is not None

@@ -1,4 +1,4 @@
-"""Runs a program in stock eager and inside `eagerlayout.enable()`, and compares everything that it can see."""
+"""Runs a program in stock eager and inside `eagerlayout.enable()`, and compares all that it can see."""
 
 import warnings
 
@@ -25,7 +25,7 @@ def _aliasing(tensors):
 
 
 def assert_same(got, want, **tolerance):
-    """Equal structure, plain values, types, dtypes, strides, offsets, aliasing and, within a tolerance, elements."""
+    """Equal structure, types, dtypes, strides, offsets and aliasing, and values within a tolerance."""
     (got, got_structure), (want, want_structure) = _pytree.tree_flatten(got), _pytree.tree_flatten(want)
     assert got_structure == want_structure
     strided = []

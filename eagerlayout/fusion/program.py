@@ -2,8 +2,8 @@
 
 A kernel covers two groups of loops, x and r, each with one flat index; r is what a reduction runs over. The
 key holds no size. It lists instructions, each after its inputs, and then stores. The kernel's parameters are
-the two extents, the size of each loop but the outermost in x and then in r, and then whatever each instruction
-and store needs, in order.
+the two extents, the size of each loop but the outermost in x and then in r, and then whatever each
+instruction and store needs, in order.
 """
 
 from __future__ import annotations
@@ -73,7 +73,7 @@ class Stride(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Address:
-    # For each group, a stride for each loop from the innermost, or just one if that applies to the flat index.
+    # For each group, a stride for each loop from the innermost, or just one for the flat index.
     x: tuple[Stride, ...]
     r: tuple[Stride, ...]
     # Whether the base and every stride that varies allow the widest loads.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..fusion.program import Apply, Kind, Program, Reduce, inputs_of
+from ..fusion.program import Apply, Group, Kind, Program, Reduce, inputs_of
 from .reductions import Reducer, Variance, reducer_for
 from .source import KernelSource, Parameter
 from .tuning import Launch
@@ -126,15 +126,24 @@ def _write_loop(writer: Writer, launch: Launch, reducers: Sequence[Reducer], sto
         reducer.before_loop()
     if counts:
         writer.line("turn = tl.zeros([], tl.int32)")
-    with writer.block(f"for r_start in range(start, stop, {launch.r_block}):"):
-        writer.line("r = r_start + lanes")
-        writer.split_index("r")
-        if counts:
-            writer.line("turn += 1")
-        for reducer in reducers:
-            reducer.in_loop()
-        for number in stores:
-            writer.store(number)
+    # A mask that may end anywhere rules out wide loads, so odd rows get one only in their last turn.
+    spans = [("start", "stop", True)]
+    if writer.program.kind == Kind.ROWS and writer.program.r == Group(1, vector=False):
+        writer.line(f"whole = stop // {launch.r_block} * {launch.r_block}")
+        spans = [("start", "whole", False), ("whole", "stop", True)]
+    for start, stop, masked in spans:
+        with writer.block(f"for r_start in range({start}, {stop}, {launch.r_block}):"):
+            writer.line("r = r_start + lanes")
+            if masked:
+                writer.split_index("r")
+            else:
+                writer.line(f"r_mask = tl.full([1, {launch.r_block}], True, tl.int1)")
+            if counts:
+                writer.line("turn += 1")
+            for reducer in reducers:
+                reducer.in_loop()
+            for number in stores:
+                writer.store(number)
     if counts:
         writer.line(f"lane_counts = (stop - start - lanes + {launch.r_block - 1}) // {launch.r_block}")
     for reducer in reducers:

@@ -19,11 +19,13 @@ class Constraint(enum.IntEnum):
     DENSE = 3
     # Contiguous. The results' strides do not depend on it.
     CONTIGUOUS = 4
+    # Matrices whose rows may be padded to the alignment of tensor cores. Not for custom ops.
+    ALIGNED = 5
 
 
 _FOLLOWS = """
     max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d
-    _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d
+    _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d
     upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d _upsample_nearest_exact3d
     upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d
     reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d
@@ -36,6 +38,7 @@ _BUILT_IN = {
     **{f"aten::{name}": Constraint.FOLLOWS for name in _FOLLOWS + _FOLLOWS_FORWARD_ONLY},
     **{f"aten::{name}_backward": Constraint.FOLLOWS for name in _FOLLOWS},
     **{f"aten::{name}": Constraint.DENSE for name in ("any", "all", "_local_scalar_dense")},
+    **{f"aten::{name}": Constraint.ALIGNED for name in ("mm", "addmm")},
 }
 _registered: dict[tuple[str, str], Constraint] = {}
 # Called after a registration.
@@ -61,7 +64,7 @@ def register_layout_constraint(op: object, constraint: str) -> None:
     This also promises that the op writes only what its schema declares, and keeps no reference to an input.
 
     Args:
-        op: An op such as `torch.ops.torchvision.roi_align`, one overload of it, or a `torch.library.custom_op`.
+        op: An op such as `torch.ops.torchvision.roi_align`, one of its overloads, or a `custom_op`.
         constraint: One of
             "follows": the op takes 4-d and 5-d inputs channels-last too, and returns contiguous results for
             contiguous inputs;
@@ -70,7 +73,7 @@ def register_layout_constraint(op: object, constraint: str) -> None:
             "contiguous": it makes its inputs contiguous;
             "eager": it needs the strides that the program sees.
     """
-    names = [member.name.lower() for member in Constraint]
+    names = [member.name.lower() for member in Constraint if member != Constraint.ALIGNED]
     if not isinstance(constraint, str):
         raise TypeError(f"eagerlayout: the constraint must be one of {names}, but got {constraint!r}")
     if constraint not in names:

@@ -140,7 +140,7 @@ def conv_route(
     memory_format = torch._C._conv_determine_backend_memory_format(input, weight, backend)
     precision = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
     conv = Convolution(
-        extension.backend_name(int(backend)) if extension else backend.name,
+        extension.backend_name(backend.value) if extension else backend.name,
         input.dtype,
         on_gpu=input.is_cuda,
         dims=dims,
@@ -158,5 +158,6 @@ def conv_route(
         tf32=precision == "tf32",
     )
     modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
-    active = [mode.settings for mode in modes if isinstance(getattr(mode, "settings", None), Settings)]
+    found = (getattr(mode, "settings", None) for mode in modes)
+    active = [settings for settings in found if isinstance(settings, Settings)]
     return route(conv, active[0] if active else Settings.from_environment())

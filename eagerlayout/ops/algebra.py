@@ -20,7 +20,7 @@ Operand = Value | Scalar
 def reduction(
     kind: str, source: torch.dtype, dtype: torch.dtype, dims: Sequence[int], keep: bool
 ) -> tuple[Primitive, Replay]:
-    """A "sum", "mean", "max", "min" or "var" of `source` values. A variance takes its correction as a scalar."""
+    """A "sum", "mean", "max", "min" or "var" of `source` values. A variance takes a correction."""
     first: list[tuple[Source, int, object]] = [(Source.INPUT, 0, None), (Source.FIXED, 0, tuple(dims))]
     keepdim = (Source.FIXED, 0, keep)
     if kind == "var":
@@ -45,6 +45,9 @@ class Algebra:
 
     def widen(self, tensor: Tensor, *, weight: bool = False) -> Value:
         return self.cast(self.trace.value(tensor, weight=weight), widened(tensor.dtype))
+
+    def parameter(self, tensor: Tensor | None, *, weight: bool = False) -> Value | None:
+        return self.widen(tensor, weight=weight) if tensor else None
 
     def add(self, a: Value, b: Operand) -> Value:
         return self.apply(aten.add.Tensor, a, b)

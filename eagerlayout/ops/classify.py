@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -60,7 +61,8 @@ _STORAGE_PREFIXES = (
     "set",
     "resize",
     "_resize",
-    "is_set_to", "equal",
+    "is_set_to",
+    "equal",
     "_lazy_clone",
     "lift",
     "_nested",
@@ -81,7 +83,7 @@ def _is_written(argument: torch.Argument) -> bool:
 
 
 def _is_structural(argument: torch.Argument) -> bool:
-    kind = argument.real_type  # type: ignore[attr-defined]
+    kind: Any = argument.real_type
     while kind.containedTypes():
         kind = kind.containedTypes()[0]
     return kind.kind() not in ("SymIntType", "NumberType")
@@ -96,6 +98,9 @@ def classify(name: str, overload: str, settings: Settings) -> Rule:
     op = table.find_op(name, overload)
     if op is None or settings.skips(name, overload) or len(op._schema.arguments) > 64:
         return Rule(Kind.OPAQUE)
+    if name == "aten::max_pool1d":
+        # With a mode on, it would take another path than eager's.
+        return Rule(Kind.READS, Constraint.EAGER)
     if op.has_kernel_for_dispatch_key(Key.CompositeImplicitAutograd) and not _has_own_kernel(op):
         return Rule(Kind.COMPOSITE)
     rearranges = settings.layout and not settings.exact

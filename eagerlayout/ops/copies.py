@@ -121,8 +121,10 @@ def slice_backward(
     count = size // step
     trace.require(start < step, end == size, count * step == size)
     trace.require_sizes(grad_output, [*before, count, *after])
-    sizes = [*before, count, 1, *after]
-    runs = algebra.pad(trace.reshape(trace.value(grad_output), sizes), sizes, dim + 1, start, step - start - 1, 0)
+    sizes: list[Scalar] = [*before, count, 1, *after]
+    runs = algebra.pad(
+        trace.reshape(trace.value(grad_output), sizes), sizes, dim + 1, start, step - start - 1, 0
+    )
     trace.give(trace.reshape(runs, input_sizes))
 
 

@@ -142,7 +142,7 @@ def out_variant(op: table.Op) -> table.Op | None:
 def apply(trace: Trace, op: table.Op, *args: Any, **kwargs: Any) -> Value:
     """A node for a pointwise op on values and numbers. A plain Python number becomes part of the kernel."""
     schema = op._schema.arguments
-    arguments = {each.name: each.default_value for each in schema if each.has_default_value()}
+    arguments: dict[str, Any] = {each.name: each.default_value for each in schema if each.has_default_value()}
     arguments.update(zip((each.name for each in schema), args, strict=False), **kwargs)
     for each in schema:
         if _is_tensor(each) and isinstance(arguments[each.name], int | float):
@@ -180,7 +180,9 @@ def _build(trace: Trace, row: Pointwise, arguments: Mapping[str, Any], *, checke
     trace.insist(bool(inputs), Reason.HOST_SCALAR)
     if dtype in FLOATS and not any(each.dtype in FLOATS for each in inputs.values()):
         # Replay may come later, under another default dtype.
-        inputs = {name: each if name in _CONDITIONS else cast(trace, each, dtype) for name, each in inputs.items()}
+        inputs = {
+            name: each if name in _CONDITIONS else cast(trace, each, dtype) for name, each in inputs.items()
+        }
     if checked:
         for number in scalars.values():
             require_representable(trace, number, dtype)
@@ -277,10 +279,10 @@ def write(trace: Trace, destination: Tensor, sources: Sequence[Tensor], make: Ca
 
 
 def _functional(row: Pointwise, trace: Trace, /, **arguments: Any) -> None:
-    first, *rest = _device_tensors(arguments) or [None]
-    trace.insist(first is not None, Reason.HOST_SCALAR)
-    assert first is not None
-    require_gain(trace, [first, *rest])
+    tensors = _device_tensors(arguments)
+    trace.insist(bool(tensors), Reason.HOST_SCALAR)
+    first, *rest = tensors
+    require_gain(trace, tensors)
     if rest:
         trace.require(first.broadcasts_with(rest))
     names = row.order or [name for name, each in arguments.items() if isinstance(each, Tensor)]

@@ -82,7 +82,7 @@ def _by_reciprocal(trace: Trace, arguments: dict[str, Any]) -> table.Op | None:
     if not trace.target.on_gpu or not isinstance(divisor, Number):
         return None
     trace.insist(
-        arguments["self"].dtype in FLOATS and arguments["self"].rank > 0 or divisor.tensor_dtype is None,
+        (arguments["self"].dtype in FLOATS and arguments["self"].rank > 0) or divisor.tensor_dtype is None,
         Reason.DTYPE,
     )
     arguments["other"] = 1.0 / divisor
@@ -276,7 +276,8 @@ def _elu_backward(site: Site) -> str:
         site.trace.require(site.arguments["alpha"] >= 0)
         negative = "{grad_output} * {input_scale} * ({self_or_result} + {alpha} * {scale})"
     else:
-        negative = "{grad_output} * {input_scale} * ({alpha} * {scale}) * libdevice.exp({self_or_result} * {input_scale})"
+        growth = "libdevice.exp({self_or_result} * {input_scale})"
+        negative = "{grad_output} * {input_scale} * ({alpha} * {scale}) * " + growth
     return f"tl.where({{self_or_result}} <= 0, {negative}, {{grad_output}} * {{scale}})"
 
 
@@ -338,7 +339,8 @@ pointwise(
 pointwise(aten.elu_backward.default, _elu_backward)
 pointwise(
     aten.softplus.default,
-    "tl.where({self} * {beta} > {threshold}, {self}, rt.divide(libdevice.log1p(libdevice.exp({self} * {beta})), {beta}))",
+    "tl.where({self} * {beta} > {threshold}, {self}, "
+    "rt.divide(libdevice.log1p(libdevice.exp({self} * {beta})), {beta}))",
 )
 pointwise(
     aten.softplus_backward.default,
@@ -351,7 +353,8 @@ pointwise(aten.mish.default, f"{{self}} * {_SOFTPLUS}")
 pointwise(
     aten.mish_backward.default,
     lambda site: (
-        f"{{grad_output}} * ({_SOFTPLUS} + {{self}} * {_sigmoid(site, '{self}')} * (1 - {_SOFTPLUS} * {_SOFTPLUS}))"
+        f"{{grad_output}} * ({_SOFTPLUS} + {{self}} * {_sigmoid(site, '{self}')}"
+        f" * (1 - {_SOFTPLUS} * {_SOFTPLUS}))"
     ),
 )
 exact(

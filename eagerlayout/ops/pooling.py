@@ -66,7 +66,7 @@ class _Windows:
         step: tuple[int, int],
         counts: Sequence[Number],
     ) -> list[Value]:
-        """For each start, every `step`-th pixel from there on. Up to `margins` beyond the edges they are `fill`."""
+        """For each start, every `step`-th pixel from there on, with `margins` of `fill` around."""
         sizes = list(sizes)
         for dim, margin in enumerate(margins, 2):
             if margin:
@@ -98,7 +98,7 @@ class _Windows:
         )
 
     def cell_counts(self) -> list[Number]:
-        """The input is cut into cells of one stride each way, whose pixels all lie in the same few windows."""
+        """The input is cut into cells of one stride each way, whose pixels lie in the same few windows."""
         counts = [size // s for size, s in zip(self.input_sizes[2:], self.stride, strict=True)]
         self.trace.require(
             *(n * s == size for n, s, size in zip(counts, self.stride, self.input_sizes[2:], strict=True))
@@ -106,7 +106,7 @@ class _Windows:
         return counts
 
     def by_cell(self, value: Value, fill: float) -> list[Value]:
-        """The outputs whose windows touch each cell, shaped to broadcast over (row, in row, column, in column)."""
+        """The outputs whose windows touch each cell, shaped to broadcast over `cell_shape`."""
         rows, columns = self.cell_counts()
         reaches = [range(-((k - 1 - p) // s), (s - 1 + p) // s + 1) for k, s, p in self._by_dim()]
         self.trace.insist(len(reaches[0]) * len(reaches[1]) <= MAX_TAPS, Reason.OPTION)

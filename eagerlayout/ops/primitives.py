@@ -60,7 +60,7 @@ class Primitives:
                 self._handles[key] = self._extension.make_primitive(
                     len(self.by_id),
                     table.name_of(replay.op),
-                    replay.in_place and table.name_of(replay.in_place),
+                    table.name_of(replay.in_place) if replay.in_place else None,
                     replay.arguments,
                     primitive.dtype,
                     scalar_types,

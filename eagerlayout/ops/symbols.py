@@ -11,6 +11,8 @@ import torch
 if TYPE_CHECKING:
     from .trace import Trace
 
+NumberType = type[bool] | type[int] | type[float]
+
 
 @dataclass(frozen=True, eq=False)
 class Number:
@@ -18,11 +20,11 @@ class Number:
 
     trace: Trace
     register: int
-    type: type
+    type: NumberType
     # Set if it was passed as a 0-dim tensor on the host, which takes part in type promotion.
     tensor_dtype: torch.dtype | None = None
 
-    def _binary(self, step: str, left: Scalar, right: Scalar, result: type | None = None) -> Number:
+    def _binary(self, step: str, left: Scalar, right: Scalar, result: NumberType | None = None) -> Number:
         a, b = self.trace.number(left), self.trace.number(right)
         result = result or (float if float in (a.type, b.type) else int)
         return self.trace.compute(step, (a.register, b.register), result)

@@ -1,7 +1,7 @@
 """Runs a recipe on symbols, and records the steps that csrc/recipe.cpp repeats at each call.
 
-Number steps and guards come first, so a recipe whose guard fails has had no effect. A recipe that branches on a
-`Number` is run once for each way through it.
+Number steps and guards come first, so a recipe whose guard fails has had no effect. A recipe that branches
+on a `Number` is run once for each way through it.
 """
 
 from __future__ import annotations
@@ -18,12 +18,12 @@ from ..reasons import Declined, Reason
 from ..settings import Settings
 from . import table
 from .primitives import Primitives, Replay
-from .symbols import Number, Scalar, Tensor, Value
+from .symbols import Number, NumberType, Scalar, Tensor, Value
 
 # kMaxRank in csrc/node.h.
 MAX_RANK = 8
 
-_NUMBER_TYPES = {"bool": bool, "int": int, "float": float}
+_NUMBER_TYPES: dict[str, NumberType] = {"bool": bool, "int": int, "float": float}
 _MEMORY_FORMATS = (
     torch.contiguous_format,
     torch.preserve_format,
@@ -89,7 +89,7 @@ class Trace:
         for index, (argument, description) in enumerate(
             zip(self.op._schema.arguments, descriptions, strict=True)
         ):
-            value, kind = symbol(description, "Argument", (index,)), str(argument.real_type)  # type: ignore[attr-defined]
+            value, kind = symbol(description, "Argument", (index,)), str(argument.real_type)
             if value is not None and "ScalarType" in kind:
                 self.insist(value in DTYPES, Reason.DTYPE)
                 value = DTYPES[value]
@@ -107,7 +107,7 @@ class Trace:
 
     # Numbers and guards.
 
-    def compute(self, step: str, operands: Sequence[int], type: type, payload: object = None) -> Number:
+    def compute(self, step: str, operands: Sequence[int], type: NumberType, payload: object = None) -> Number:
         key = (step, tuple(operands), repr(payload))
         if key not in self._numbers:
             self._numbers[key] = Number(self, len(self._numbers), type)
@@ -257,7 +257,7 @@ class Trace:
     def force(
         self, *values: Value, writes: Sequence[tuple[Value, Tensor]] = (), read_again: Sequence[Value] = ()
     ) -> None:
-        """Computes values of one shape now, in one kernel. `read_again` is what the next kernel reads anyway."""
+        """Computes values of one shape now, in one kernel. The next kernel reads `read_again` anyway."""
         pairs: list[Value | int] = [each for value, tensor in writes for each in (value, tensor.index)]
         self._act("Force", [len(values), len(writes), *values, *pairs, *read_again])
 

@@ -186,3 +186,33 @@ def test_more_than_two_to_the_31_elements(forced):
         got = (x * 2 + column).flip(0)[:2].clone(), int(x.sum())
     assert torch.equal(got[0], want[0]) and got[1] == want[1]
     assert eagerlayout.stats().launches >= 2
+
+
+def test_batch_norm_backward_recomputes_the_relu_mask(device):
+    conv, norm = torch.nn.Conv2d(8, 8, 1, bias=False).to(device), torch.nn.BatchNorm2d(8).to(device)
+    x = torch.randn(4, 8, 6, 6, device=device)
+
+    def program():
+        return torch.autograd.grad(conv(norm(conv(x)).relu_()).square().sum(), [conv.weight, norm.weight])
+
+    with eagerlayout.explain() as report:
+        check(program, expect="launches", tolerance=CLOSE)
+    assert any("relu_threshold_backward" in name for name in report.kernels)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_an_unaligned_matmul_gets_padded_rows(bias, device):
+    layer = torch.nn.Linear(16, 21, bias=bias, device=device)
+    x, target = torch.randn(2, 6, 16, device=device), torch.randint(21, (12,), device=device)
+    states = []
+
+    def program():
+        leaf = x.detach().requires_grad_()
+        with torch.autocast(device, torch.bfloat16):
+            logits = layer(leaf)
+        states.append(state_of(logits))
+        loss = F.cross_entropy(logits.float().view(12, 21), target)
+        return logits, torch.autograd.grad(loss, [leaf, *layer.parameters()])
+
+    check(program, expect={"launches": bool, "restores": 0}, tolerance=HALF)
+    assert states == ["plain", "hidden", "hidden"]

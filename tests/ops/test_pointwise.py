@@ -76,7 +76,7 @@ def operand(dtype, position, device):
 
 
 def calls(op, dtype, device):
-    """Arguments by name, once for each combination of options, and once more with a Python number as `other`."""
+    """Arguments by name, once for each combination of options, and with a Python number as `other`."""
     choices = {}
     for position, argument in enumerate(op._schema.arguments):
         name = argument.name
@@ -104,7 +104,7 @@ def invoke(op, arguments):
     return op(*(v for k, v in arguments.items() if k not in keywords), **{k: arguments[k] for k in keywords})
 
 
-# The interpreter follows ATen's GPU kernels. These CPU kernels round less well, or have edge cases of their own.
+# The interpreter follows ATen's GPU kernels. These CPU kernels round or treat edge cases otherwise.
 UNLIKE_ON_CPU = ("sqrt", "pow", "fmod", "remainder", "hardtanh_backward")
 
 
@@ -132,7 +132,7 @@ def test_row_matches_eager(op, device):
             exact = is_bit_exact(row, arguments, device) or not want.is_floating_point()
             ulps = ULPS.get(want.dtype, 0)
             if not exact and device == "cpu":
-                # ATen's vectorised CPU kernels have edge cases of their own, which its GPU kernels do not share.
+                # ATen's vectorised CPU kernels have edge cases that its GPU kernels do not share.
                 tensors = [each for each in arguments.values() if isinstance(each, torch.Tensor)]
                 tame = torch.stack(
                     [(each.double().abs() < 100) & (each.double().abs() > 1e-3) for each in tensors]

@@ -79,7 +79,7 @@ def batch_norm(
             trace.expose(each)
 
     math = Algebra(trace)
-    gain, offset = (each and math.widen(each, weight=not training) for each in (weight, bias))
+    gain, offset = (math.parameter(each, weight=not training) for each in (weight, bias))
     if training:
         count = input.numel // input.size(1)
         trace.require(count > 1)
@@ -161,7 +161,7 @@ def batch_norm_backward(
     bias_grad = math.reduce("sum", grad, dims)
     weight_grad = math.mul(math.reduce("sum", math.mul(grad, centred), dims), invstd)
     # The input's gradient is scale * grad + slope * centred + shift.
-    scale = math.mul(invstd, weight and math.widen(weight))
+    scale = math.mul(invstd, math.parameter(weight))
     share = math.mul(scale, -1.0 / (input.numel // input.size(1)))
     slope, shift = math.mul(share, invstd, weight_grad), math.mul(share, bias_grad)
     if input.dtype in HALVES:

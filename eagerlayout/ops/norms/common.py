@@ -28,4 +28,4 @@ def check_operands(
 
 def sample(trace: Trace, tensor: Tensor | None, *sizes: int) -> torch.Tensor | None:
     """A tiny stand-in for a probe. The dtypes of a norm's statistics vary with the device and the version."""
-    return tensor and torch.ones(sizes, dtype=tensor.dtype, device=trace.target.device)
+    return torch.ones(sizes, dtype=tensor.dtype, device=trace.target.device) if tensor else None

@@ -6,7 +6,7 @@ import torch
 
 from ...reasons import Reason
 from ..algebra import Algebra
-from ..symbols import Number, Tensor, Value
+from ..symbols import Number, Scalar, Tensor, Value
 from ..table import recipe
 from ..trace import Trace
 from .common import check_operands, sample
@@ -44,7 +44,7 @@ class _Shapes:
     def spread(self, math: Algebra, value: Value) -> Value:
         """From (N, groups, C / groups or 1) to what broadcasts with the input."""
         batch, channels = self._input.sizes[:2]
-        sizes = [batch, self._groups, channels // self._groups]
+        sizes: list[Scalar] = [batch, self._groups, channels // self._groups]
         whole = math.add(value, self._trace.constant(-0.0, sizes, value.dtype))
         return self._trace.reshape(whole, [batch, channels, *[1] * len(self.spatial)])
 
@@ -78,10 +78,10 @@ def group_norm(
     )
     centre = shapes.spread(math, shapes.per_group(mean))
     scale = shapes.spread(
-        math, math.mul(shapes.per_group(rstd), weight and shapes.grouped(math.widen(weight)))
+        math, math.mul(shapes.per_group(rstd), shapes.grouped(math.widen(weight)) if weight else None)
     )
     trace.force(centre, scale)
-    offset = bias and trace.reshape(math.widen(bias), [C, *[1] * len(shapes.spatial)])
+    offset = trace.reshape(math.widen(bias), [C, *[1] * len(shapes.spatial)]) if bias else None
     trace.give(math.cast(math.mul_add(math.sub(x, centre), scale, offset), input.dtype))
     trace.give(math.cast(mean, saved.dtype))
     trace.give(math.cast(rstd, saved.dtype))
@@ -128,7 +128,7 @@ def group_norm_backward(
     input_grad = None
     if output_mask[0]:
         # The input's gradient is gain * grad + slope * centred + shift.
-        weights = weight and shapes.grouped(math.widen(weight))
+        weights = shapes.grouped(math.widen(weight)) if weight else None
         share = math.mul(scale, -1.0 / HxW)
         slope = math.mul(share, scale, math.reduce("mean", math.mul(products, weights), [2], keep=True))
         shift = math.mul(share, math.reduce("mean", math.mul(sums, weights), [2], keep=True))

@@ -44,9 +44,7 @@ def layer_norm(
     x = math.widen(input)
     mean = math.reduce("mean", x, dims, keep=True)
     rstd = math.rsqrt(math.add(math.reduce("var", x, dims, keep=True), eps))
-    y = math.mul_add(
-        math.mul(math.sub(x, mean), rstd), weight and math.widen(weight), bias and math.widen(bias)
-    )
+    y = math.mul_add(math.mul(math.sub(x, mean), rstd), math.parameter(weight), math.parameter(bias))
     trace.give(math.cast(y, input.dtype))
     trace.give(math.cast(mean, saved.dtype))
     trace.give(math.cast(rstd, saved.dtype))
@@ -63,7 +61,7 @@ def rms_norm(
     x = math.widen(input)
     epsilon: Scalar = torch.finfo(x.dtype).eps if eps is None else eps
     rstd = math.rsqrt(math.add(math.reduce("mean", math.mul(x, x), dims, keep=True), epsilon))
-    trace.give(math.cast(math.mul(x, rstd, weight and math.widen(weight)), input.dtype))
+    trace.give(math.cast(math.mul(x, rstd, math.parameter(weight)), input.dtype))
     trace.give(rstd)
 
 
@@ -104,7 +102,7 @@ def backward(
         trace.force(*filter(None, gradients), read_again=[x])
     input_grad = None
     if output_mask[0]:
-        weighted = math.mul(grad, weight and math.widen(weight))
+        weighted = math.mul(grad, math.parameter(weight))
         along = math.reduce("mean", math.mul(weighted, normal), dims, keep=True)
         if mean:
             weighted = math.sub(weighted, math.reduce("mean", weighted, dims, keep=True))

@@ -1,0 +1,106 @@
+#include "torch_headers.h"
+
+#include "constants.h"
+#include "flush.h"
+#include "force.h"
+#include "matmul.h"
+#include "values.h"
+
+namespace eagerlayout {
+namespace {
+
+constexpr int64_t kAlignment = 8;
+// Whole cache lines, which costs little more.
+constexpr int64_t kPaddedAlignment = 64;
+
+// Which dimension of a matrix runs along memory.
+int64_t inner_dim(IntArrayRef strides) {
+  return strides[0] == 1 && strides[1] != 1 ? 0 : 1;
+}
+
+bool is_aligned(IntArrayRef strides) {
+  const int64_t inner = inner_dim(strides);
+  return strides[inner] == 1 && strides[1 - inner] % kAlignment == 0 && strides[1 - inner] > 0;
+}
+
+Dims padded_strides(IntArrayRef sizes, int64_t inner) {
+  const int64_t length = sizes[inner];
+  Dims strides(2, length % kAlignment == 0 ? length : (length / kPaddedAlignment + 1) * kPaddedAlignment);
+  strides[inner] = 1;
+  return strides;
+}
+
+at::Tensor read_aligned(const at::Tensor& matrix, const Policy& policy) {
+  const NodePtr value = value_of(matrix);
+  const std::optional<Location> location = locate(*value);
+  if (location && is_aligned(location->strides) && location->buffer->is_private()) {
+    return tensor_at(*location, matrix.sizes());
+  }
+  if (is_aligned(matrix.strides())) {
+    return read_visible(matrix, "the op needs eager's strides");
+  }
+  // The padded copy becomes the cell's value, for the other product of a backward pass.
+  if (Cell* cell = cell_of(matrix); cell && covers_cell(matrix, *cell) && !location) {
+    cell->bind(value, matrix.strides());
+  }
+  return read_node_as(value, padded_strides(matrix.sizes(), inner_dim(matrix.strides())), policy);
+}
+
+} // namespace
+
+bool run_aligned_matmul(const Call& call, const Rule& rule) {
+  const Policy& policy = *rule.policy;
+  if (call.tensors.size() < 2 || !call.op.schema().overload_name().empty()) {
+    return false;
+  }
+  const at::Tensor &left = *call.tensors.end()[-2], &right = *call.tensors.back();
+  const at::Tensor* bias = call.tensors.size() > 2 ? call.tensors[0] : nullptr;
+  if (left.dim() != 2 || right.dim() != 2 || !at::isReducedFloatingType(left.scalar_type()) ||
+      (is_aligned(left.strides()) && is_aligned(right.strides()) && right.size(1) % kAlignment == 0)) {
+    return false;
+  }
+  const auto usable = [&](const at::Tensor* tensor) {
+    return is_representable(*tensor) && tensor->device() == call.device && tensor->dtype() == left.dtype();
+  };
+  const Dims sizes{left.size(0), right.size(1)};
+  const int64_t shortest = std::min({sizes[0], sizes[1], left.size(1)});
+  if (!policy.compiles(call.device) || shortest < (policy.force ? 2 : limits.padded_matmul_extent) ||
+      left.size(1) != right.size(0) || !std::all_of(call.tensors.begin(), call.tensors.end(), usable) ||
+      (bias && !bias->sizes().equals(sizes[1]))) {
+    return false;
+  }
+  at::Tensor operands[3];
+  {
+    Lock lock;
+    if (Cell* cell = rule.weights != 0 && !call.needs_grad ? cell_of(right) : nullptr;
+        cell && is_aligned(right.strides())) {
+      reuse_constant(cell->node, cell->strides, Admit::SeenBefore, policy);
+    }
+    operands[0] = read_aligned(left, policy);
+    operands[1] = read_aligned(right, policy);
+    operands[2] = bias ? read_visible(*bias, "the op needs eager's strides") : at::Tensor();
+  }
+  at::Tensor result;
+  {
+    CleanDispatch dispatch;
+    at::Tensor product = at::empty_strided(sizes, padded_strides(sizes, 1), operands[0].options());
+    if (bias) {
+      at::addmm_out(
+          product,
+          operands[2],
+          operands[0],
+          operands[1],
+          call.argument(3).toScalar(),
+          call.argument(4).toScalar());
+    } else {
+      at::mm_out(product, operands[0], operands[1]);
+    }
+    Lock lock;
+    result = make_lazy(make_buffer(product), row_major_strides(sizes), policy);
+    limit_pinned_memory();
+  }
+  call.finish(result);
+  return true;
+}
+
+} // namespace eagerlayout
