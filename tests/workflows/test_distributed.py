@@ -1,0 +1,33 @@
+"""Data-parallel and sharded training under torchrun, switched on by the variable alone."""
+
+import shutil
+import sys
+
+import pytest
+
+from tests.processes import REPOSITORY, run
+
+
+@pytest.mark.parametrize(
+    ("ranks", "job"),
+    [
+        (2, "cpu gloo ddp ddp_bucket_views fsdp"),
+        # SyncBatchNorm needs a GPU, and syncs only with a second rank, which NCCL refuses on the same GPU.
+        pytest.param(2, "cuda gloo ddp sync_batch_norm", marks=pytest.mark.gpu),
+        pytest.param(1, "cuda nccl ddp ddp_bucket_views sync_batch_norm fsdp", marks=pytest.mark.gpu),
+    ],
+)
+def test_ranks_train_as_in_eager_and_stay_optimised(ranks, job, tmp_path):
+    shutil.copy(REPOSITORY / "eagerlayout.pth", tmp_path)
+    (tmp_path / "sitecustomize.py").write_text(f"import site; site.addsitedir({str(tmp_path)!r})")
+    run(
+        *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
+        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+        *("--module", "tests.workflows.distributed_job", *job.split()),
+        PYTHONPATH=f"{tmp_path}:{REPOSITORY}",
+        EAGERLAYOUT=1,
+        EAGERLAYOUT_FORCE=1,
+        GLOO_SOCKET_IFNAME="lo",
+        NCCL_SOCKET_IFNAME="lo",
+        OMP_NUM_THREADS=1,
+    )
