@@ -224,10 +224,12 @@ def test_skip_leaves_only_that_op_alone(op):
 def test_stats_are_a_snapshot_of_counts_since_the_reset(device):
     x = torch.randn(64, device=device)
     with eagerlayout.enable():
-        kept = convolve(), (x * 2 + 1).abs()
+        hidden = convolve()
+        eagerlayout.reset_stats()
+        (x * 2 + 1).abs().tolist()
     before = eagerlayout.stats()
-    assert (before.hidden_convs, before.restores, before.launches, before.fused_ops) == (1, 0, 1, 3)
-    kept[0].data_ptr()
+    assert (before.hidden_convs, before.restores, before.launches, before.fused_ops) == (0, 0, 1, 3)
+    hidden.data_ptr()
     assert (before.restores, eagerlayout.stats().restores) == (0, 1)
     eagerlayout.reset_stats()
     assert not any(dataclasses.astuple(eagerlayout.stats()))

@@ -1,22 +1,30 @@
 """Folded weights and backend epilogues keep special values, and lose no more precision than eager does."""
 
 import copy
+import functools
 
 import pytest
 import torch
+from torch import nn
 
 import eagerlayout
-from tests.networks import conv, conv_and_norm, images, photographs, pretrained_resnet18
+from tests.networks import conv, eval_norm, images, photographs, pretrained_resnet18
 from tests.support import CLOSE, HALF, check
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SPECIAL = [float("nan"), float("inf"), float("-inf")]
 
 
-def positive_block(device, dtype, kind):
+def positive_block(device, dtype, kind, channels):
     """Its weights are positive, so that an infinite pixel gives an infinity and no NaN."""
-    block = conv_and_norm(device) if kind == "norm" else conv(device)
-    next(block.parameters()).abs_()
+    # Dilation rules out cuDNN's float32 Winograd and FFT kernels, which smear infinities even in eager.
+    dilation = 2 if dtype == torch.float32 else 1
+    block = nn.Sequential(
+        nn.Conv2d(channels, channels, 3, padding=dilation, dilation=dilation, device=device)
+    )
+    block[0].weight.abs_()
+    if kind == "norm":
+        block.append(eval_norm(device, channels=channels))
     return block.to(dtype)
 
 
@@ -29,10 +37,11 @@ def with_special_values(tensor):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("kind", ["bias", "norm"])
 @pytest.mark.parametrize("source", ["input", "input with a residual", "residual"])
+@pytest.mark.parametrize("channels", [16, 64])
 @torch.no_grad()
-def test_nan_and_infinity_survive_the_relu(device, source, kind, dtype):
-    block = positive_block(device, dtype, kind)
-    x, residual = images(device, dtype=dtype), images(device, dtype=dtype)
+def test_nan_and_infinity_survive_the_relu(device, channels, source, kind, dtype):
+    block = positive_block(device, dtype, kind, channels)
+    x, residual = (torch.randn(2, channels, 8, 8, device=device, dtype=dtype) for _ in range(2))
     with_special_values(residual if source == "residual" else x)
 
     def program():
@@ -51,11 +60,27 @@ def test_nan_and_infinity_in_the_bias_survive_the_relu(device, dtype):
     check(lambda: layer(x).relu(), expect="hidden_convs", tolerance=CLOSE if dtype == torch.float32 else HALF)
 
 
+def calibrated_resnet18():
+    """Random weights with real statistics, for a GPU that is out of the model hub's reach."""
+    model = pytest.importorskip("torchvision").models.resnet18(
+        norm_layer=functools.partial(nn.BatchNorm2d, momentum=1)
+    )
+    model(photographs(128))
+    return model.eval()
+
+
 @pytest.mark.parametrize("precision", ["float32", "autocast", "bfloat16"])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("device", "build"),
+    [
+        ("cpu", pretrained_resnet18),
+        pytest.param("cuda", pretrained_resnet18, marks=pytest.mark.gpu),
+        pytest.param("cuda", calibrated_resnet18, marks=pytest.mark.gpu),
+    ],
+)
 @torch.no_grad()
-def test_pretrained_error_is_at_most_twice_eagers(device, precision):
-    model, x = pretrained_resnet18().to(device), photographs(128).to(device)
+def test_error_against_float64_is_at_most_twice_eagers(device, build, precision):
+    model, x = build().to(device), photographs(128).to(device)
     exact = copy.deepcopy(model).double()(x.double())
     if precision == "bfloat16":
         model, x = model.bfloat16(), x.bfloat16()

@@ -1,6 +1,8 @@
 """Training frameworks that own the loop."""
 
+import os
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -12,9 +14,10 @@ OPTIMISED = {"hidden_convs": bool, "launches": bool}
 
 
 @pytest.fixture(autouse=True)
-def fresh_accelerate():
-    """Accelerate remembers its first device for the whole process."""
-    yield
+def nothing_remembered():
+    """Both frameworks set variables, and Accelerate keeps its first device for the whole process."""
+    with mock.patch.dict(os.environ):
+        yield
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(reset_partial_state=True)
 
