@@ -132,6 +132,19 @@ def test_running_statistics_are_written_though_the_schema_hides_it(device, norm,
     check(program, expect="hidden_convs", tolerance=CLOSE)
 
 
+@pytest.mark.parametrize("owner", [lambda x: x, torch.Tensor.untyped_storage], ids=["tensor", "storage"])
+def test_address_taken_between_readers_exposes_the_storage(device, owner):
+    def program():
+        x = plain(device)
+        reader_of(x).tolist()
+        address = owner(x).data_ptr()
+        reader = x * 2 + 1
+        write_floats(address, [9.0] * 8, device)
+        return reader, x
+
+    same_as_eager(program)
+
+
 def test_barrier_moves_no_memory_and_leaves_no_mark(device):
     x = plain(device)
     address = x.untyped_storage().data_ptr()
