@@ -1,0 +1,79 @@
+"""Finds the first thing that a program sees differently with eagerlayout."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+
+from . import machine
+from .rounding import OtherRounding
+
+# The second run finds every decision, plan and folded weight cached.
+RUNS = ("cold", "warm")
+# An error is rounding if it is this many roundings of the largest element...
+ROUNDINGS = 4
+# ...or this many times what other rounding does to stock eager, in one of so many trials.
+MARGIN = 4
+TRIALS = 40
+
+
+class Difference(NamedTuple):
+    # An observation's kind, or "crash".
+    kind: str
+    text: str
+
+
+def _distance(got, want):
+    if got.shape != want.shape:
+        return math.inf
+    got, want = got.double(), want.double()
+    same = (got == want) | (got.isnan() & want.isnan())
+    return (got - want).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0).max().item()
+
+
+def _excess(got, want):
+    if torch.equal(got, want):
+        return 0
+    if not want.is_floating_point():
+        return _distance(got, want)
+    limits = torch.finfo(want.dtype)
+    largest = want.nan_to_num(0, 0, 0).abs().max().item() if want.numel() else 0
+    return _distance(got, want) - ROUNDINGS * limits.eps * max(largest, limits.tiny)
+
+
+def _describe(got, want):
+    if isinstance(want, dict):
+        keys = [key for key in want | got if got.get(key) != want.get(key)]
+        got, want = ({key: seen.get(key) for key in keys} for seen in (got, want))
+    return f"{got}, but in eager {want}"
+
+
+def first_difference(program, device):
+    @functools.cache
+    def rounded_otherwise(trial):
+        seen = machine.run(program, device, around=functools.partial(OtherRounding, trial))
+        return [each for each in seen if each.kind == "values"]
+
+    def is_rounding(excess, index, stock):
+        others = (other for trial in range(TRIALS) for other in rounded_otherwise(trial)[index : index + 1])
+        return any(
+            other.where == stock.where and excess <= MARGIN * _distance(other.seen, stock.seen)
+            for other in others
+        )
+
+    want = machine.run(program, device)
+    for run in RUNS:
+        index = -1
+        for mine, stock in zip(machine.run(program, device, optimised=True), want, strict=True):
+            where = f"{run} run, {stock.where}"
+            if mine[:2] != stock[:2]:
+                return Difference("error", f"{run} run: {_describe(mine, stock)}")
+            if stock.kind != "values":
+                if mine.seen != stock.seen:
+                    return Difference(stock.kind, f"{where}: {_describe(mine.seen, stock.seen)}")
+                continue
+            index += 1
+            if (excess := _excess(mine.seen, stock.seen)) > 0 and not is_rounding(excess, index, stock):
+                return Difference("values", f"{where}: off by {excess:.3g}, more than rounding explains")
+    return None

@@ -1,0 +1,237 @@
+"""Expressions that make a new tensor and write none. Each function returns source text."""
+
+import math
+
+import torch
+
+from .draft import FLOATS, Unsuitable, has_dims, is_float, is_image
+
+_UNARY = """
+    {}.relu(); {}.relu(); -{}; {}.abs(); {}.sigmoid(); {}.tanh(); {}.sin(); {}.erf(); {}.square(); {}.floor();
+    {}.sign(); F.silu({}); F.gelu({}); F.gelu({}, approximate='tanh'); F.hardswish({}); F.hardsigmoid({});
+    F.relu6({}); F.leaky_relu({}, 0.25); F.elu({}); F.softplus({}); F.mish({}); {}.clamp(-1, 2);
+    {}.clamp(max=3).exp(); {}.abs().log1p(); ({}.abs() + 1).rsqrt(); ({}.abs() + 1).sqrt(); {} > 0.3; {} ** 2
+"""
+_WITH_SCALAR = "{} + {}; {} - {}; {} * {}; {1} - {0}; {0} / 4; {}.clamp_min({}); {0} % 3; {0} // 2"
+_BINARY = """
+    {} + {}; {} + {}; {} - {}; {} * {}; {} * {}; {} / ({}.abs() + 1); torch.add({}, {}, alpha=2); {} < {};
+    torch.maximum({}, {}); torch.minimum({}, {}); torch.where({0} > 0.3, {0}, {1}); torch.lerp({}, {}, 0.25);
+    {}.masked_fill({} > 0.3, 2); torch.addcmul({0}, {0}, {1}, value=0.5); ({} > 0.3) & ({} < 0.3)
+"""
+
+
+def _template(draft, table):
+    return draft.choice(table.split(";")).strip()
+
+
+def _memory_format(draft, tensor):
+    special = {4: "channels_last", 5: "channels_last_3d"}.get(tensor.dim(), "contiguous_format")
+    return f"memory_format=torch.{draft.one_of(special, 'contiguous_format')}"
+
+
+def unary(draft):
+    name, _ = draft.pick()
+    if draft.chance(0.35):
+        return _template(draft, _WITH_SCALAR).format(name, draft.scalar())
+    return _template(draft, _UNARY).format(name)
+
+
+def binary(draft):
+    name, tensor = draft.pick()
+    # Any other tensor seldom fits, which tests the errors.
+    names = [name, draft.partner(tensor) if draft.chance(0.95) else draft.pick()[0]]
+    draft.shuffle(names)
+    return _template(draft, _BINARY).format(*names)
+
+
+def copy(draft):
+    name, tensor = draft.pick()
+    memory_format = _memory_format(draft, tensor)
+    return name + draft.one_of(
+        f".to({draft.choice(FLOATS)})",
+        f".to({draft.dtype})",
+        f".to({draft.dtype}, {memory_format})",
+        f".to({draft.one_of(torch.int64, torch.int32)})",
+        ".clone()",
+        f".clone({memory_format})",
+        ".contiguous()",
+        f".contiguous({memory_format})",
+        ".cpu().to(device)",
+    )
+
+
+def reduction(draft):
+    name, tensor = draft.pick(has_dims)
+    dims = tuple(sorted(draft.sample(range(tensor.dim()), draft.randint(1, tensor.dim()))))
+    over = f"{dims}, keepdim={draft.chance(0.5)}"
+    options = [f".sum({over})", f".amax({over})", f".amin({over})", ".sum()", ".max()", f".cumsum({dims[0]})"]
+    if is_float(tensor):
+        options += [f".mean({over})", f".mean({over})", ".mean()", f".var({over}, correction=0)"]
+        options += [f".{kind}({draft.dim(tensor)})" for kind in ("softmax", "log_softmax")]
+        options += [".softmax(-1)", ".mean(-1, keepdim=True)"]
+    return name + draft.choice(options)
+
+
+def _affine(draft, shape, dtype):
+    return ", ".join(draft.constant(shape, dtype) if draft.chance(0.8) else "None" for _ in range(2))
+
+
+def batch_norm(draft, name, training):
+    tensor = draft.tensor(name)
+    shape = tensor.shape[1:2]
+    dtype = torch.float32 if tensor.itemsize == 2 and draft.chance(0.6) else tensor.dtype
+    running = "None, None"
+    if not training or draft.chance(0.7):
+        running = ", ".join(draft.constant(shape, dtype, positive=p, learns=False) for p in (False, True))
+    return f"F.batch_norm({name}, {running}, {_affine(draft, shape, dtype)}, training={training})"
+
+
+def norm(draft):
+    name, tensor = draft.pick(is_float, has_dims, lambda t: t.dim() > 1)
+    channels, last = tensor.size(1), tuple(tensor.shape[-draft.one_of(1, 1, 2) :])
+    match draft.one_of("batch", "batch", "group", "instance", "layer", "rms"):
+        case "batch":
+            return batch_norm(draft, name, draft.chance(0.7))
+        case "group":
+            groups = draft.choice([count for count in range(1, 9) if channels % count == 0])
+            # Stock eager's channels-last backward crashes on the CPU if the input needs no gradient.
+            learns = not tensor.is_cpu or tensor.is_contiguous() and min(tensor.shape[1:]) > 1
+            affine = [draft.constant([channels], tensor.dtype, learns=learns) for _ in range(draft.one_of(0, 2, 2))]
+            return f"F.group_norm({', '.join([name, str(groups), *affine])})"
+        case "instance":
+            return f"F.instance_norm({name}, None, None, {_affine(draft, [channels], tensor.dtype)})"
+        case "layer":
+            return f"F.layer_norm({name}, {last}, {_affine(draft, last, tensor.dtype)})"
+    return f"F.rms_norm({name}, {last}, {draft.constant(last, tensor.dtype)}, 1e-5)"
+
+
+def convolution(draft):
+    name, tensor = draft.pick(is_image, lambda t: t.size(1) <= 32)
+    dims, channels = tensor.dim() - 2, tensor.size(1)
+    groups = draft.one_of(1, 1, 1, channels, 2 - channels % 2)
+    width = draft.one_of(8, 8, 16, 5) if draft.large else draft.one_of(1, 2, 3, 4, 8)
+    outputs = channels if draft.chance(0.4) else groups * max(1, width // groups)
+    taps, transposed = draft.one_of(1, 2, 3, 3), draft.chance(0.15)
+    options = {"padding": taps // 2, "stride": draft.one_of(1, 1, 1, 2), "groups": groups}
+    options["dilation"] = 2 if min(tensor.shape[2:]) > 2 and draft.chance(0.1) else 1
+    shape = [channels, outputs // groups] if transposed else [outputs, channels // groups]
+    shape += [taps] * dims
+    suffix = f".div({math.ceil(math.sqrt(math.prod(shape[1:])))})"
+    if dims > 1 and draft.chance(0.1):
+        suffix += f".contiguous(memory_format=torch.channels_last{'_3d' * (dims == 3)})"
+    operands = [name, draft.constant(shape, tensor.dtype, suffix=suffix)]
+    if draft.chance(0.5):
+        operands.append(draft.constant([outputs], tensor.dtype))
+    operands += [f"{key}={value}" for key, value in options.items() if value != (key != "padding")]
+    return f"F.conv{'_transpose' * transposed}{dims}d({', '.join(operands)})"
+
+
+def matmul(draft):
+    name, tensor = draft.pick(is_float, has_dims, lambda t: t.size(-1) <= 64)
+    outputs = draft.randint(1, 8)
+    weight = draft.constant([outputs, tensor.size(-1)], tensor.dtype)
+    bias = draft.constant([outputs], tensor.dtype) if draft.chance(0.5) else None
+    return f"F.linear({name}, {weight}, {bias})"
+
+
+def spatial(draft):
+    name, tensor = draft.pick(is_image)
+    dims = tensor.dim() - 2
+    smooth = ("linear", "bilinear", "trilinear")[dims - 1]
+    options = [
+        f"F.max_pool{dims}d({name}, 3, {draft.one_of(1, 2)}, 1)",
+        f"F.avg_pool{dims}d({name}, 2, ceil_mode=True)",
+        f"F.adaptive_avg_pool{dims}d({name}, {draft.one_of(1, 2)})",
+        f"F.adaptive_max_pool{dims}d({name}, {draft.one_of(1, 2)})",
+        f"F.interpolate({name}, size={draft.randint(1, 7)}, mode='{draft.one_of('nearest', smooth)}')",
+        f"F.pad({name}, {(1, 0) * dims}, mode='{draft.one_of('reflect', 'replicate', 'circular')}')",
+        f"F.channel_shuffle({name}, {2 - tensor.size(1) % 2})",
+    ]
+    if tensor.size(-3) % 4 == 0:
+        options.append(f"F.pixel_shuffle({name}, 2)")
+    if tensor.size(-1) % 2 == tensor.size(-2) % 2 == 0:
+        options.append(f"F.pixel_unshuffle({name}, 2)")
+    return draft.choice(options)
+
+
+def join(draft):
+    name, tensor = draft.pick(has_dims)
+    dim = draft.dim(tensor)
+    if draft.chance(0.35):
+        amounts = tuple(draft.one_of(0, 1, 1, 2, -1) for _ in range(2 * draft.randint(1, tensor.dim())))
+        return f"F.pad({name}, {amounts}, value={draft.one_of(0, 0, 2)})"
+    if draft.chance(0.2):
+        return name + draft.one_of(f".flip({dim})", f".roll(1, {dim})", f".repeat_interleave(2, {dim})")
+    pieces = [name] + [draft.pick(lambda t: t.shape == tensor.shape)[0] for _ in range(draft.one_of(0, 1, 1, 4))]
+    if draft.chance(0.2):
+        return f"torch.stack([{', '.join(pieces)}], {dim})"
+    if draft.chance(0.5):
+        shape = list(tensor.shape)
+        shape[dim] = draft.randint(0, 3)
+        pieces.insert(draft.randint(0, len(pieces)), draft.constant(shape, tensor.dtype))
+    return f"torch.cat([{', '.join(pieces)}], {dim})"
+
+
+def random(draft):
+    name, _ = draft.pick(is_float)
+    return draft.one_of(
+        f"F.dropout({name}, 0.5)",
+        f"F.dropout({name}, 0.25)",
+        f"torch.rand_like({name})",
+        f"torch.randn_like({name}) + {name}",
+        f"torch.zeros_like({name})",
+    )
+
+
+def subscript(draft, tensor):
+    def item(size):
+        start = draft.randrange(size)
+        return draft.one_of(":", ":", ":", f"{start}", f"{start}:", f":{start + 1}", "::2", f"{start}:{start + 1}")
+
+    items = [item(size) for size in tensor.shape[: draft.randint(1, tensor.dim())]]
+    return f"[{', '.join(items if draft.chance(0.97) else [':0'])}]"
+
+
+def _as_strided(draft, tensor):
+    capacity = tensor.untyped_storage().nbytes() // tensor.itemsize
+    shape = tuple(draft.randint(1, 4) for _ in range(draft.randint(1, 4)))
+    strides = tuple(draft.choice((0, 1, 2, 3, *tensor.stride())) for _ in shape)
+    spare = capacity - 1 - sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if spare < 0:
+        raise Unsuitable
+    return f".as_strided({shape}, {strides}, {draft.one_of(0, draft.randint(0, spare))})"
+
+
+def view(draft):
+    name, tensor = draft.pick(has_dims)
+    rank, dim = tensor.dim(), draft.randrange(tensor.dim())
+    size, wider = tensor.size(dim), tuple(3 if size == 1 else size for size in tensor.shape)
+    if draft.chance(0.08):
+        return name + _as_strided(draft, tensor)
+    return name + draft.one_of(
+        *[subscript(draft, tensor)] * 4,
+        f".permute({draft.order(rank)})",
+        f".permute({draft.order(rank)}).reshape({draft.factors(tensor.numel())})",
+        f".movedim({min(1, rank - 1)}, -1)",
+        f".movedim(-1, {min(1, rank - 1)})",
+        f".transpose({dim}, {draft.dim(tensor)})",
+        f".reshape({draft.factors(tensor.numel())})",
+        f".view({draft.factors(tensor.numel())})",
+        f".flatten({dim})",
+        f".flatten({dim}, {min(dim + 1, rank - 1)})",
+        f".unflatten({dim}, {draft.factors(size)})",
+        f".unsqueeze({draft.randint(0, rank)})",
+        ".squeeze()",
+        f".expand({draft.one_of(wider, (2, *wider))})",
+        f".unfold({dim}, {draft.randint(1, min(size, 3))}, {draft.randint(1, 3)})",
+        f".chunk(2, {dim})[{draft.one_of(0, -1)}]",
+        f".unbind({dim})[-1]",
+        f".diagonal(0, {dim}, {dim - 1})",
+        ".detach()",
+        ".data",
+    )
+
+
+# The ones that other threads may run at the same time, with their weights.
+PURE = {unary: 14, binary: 14, copy: 6, reduction: 7, matmul: 2, spatial: 5, join: 5, view: 18}
+ALL = PURE | {norm: 6, random: 2}

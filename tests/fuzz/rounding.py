@@ -1,0 +1,55 @@
+"""Stock eager with other rounding, which shows how far a correct result may be from eager's.
+
+No fixed tolerance suits random programs: a comparison, a cast or a norm of equal values turns the last bit
+into a large error. So the ops whose rounding may differ are run on operands that are a few bits off.
+"""
+
+import math
+import re
+
+import torch
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+ROUNDINGS = 2
+
+_INEXACT = re.compile(
+    "conv(?!ert)|norm$|norm_|sum|mean|var|std|softmax|avg_pool|upsample|mm|matmul|linear|loss|entropy"
+    "|sigmoid|tanh|silu|gelu|^elu|mish|softplus|hardswish|^exp_?$|log1p|^sin|^cos|erf|sqrt|pow|lerp|addc"
+    "|(pool.d_with_indices|pad.d|unfold)_backward"
+)
+
+
+def _is_float(value):
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+class OtherRounding(TorchDispatchMode):
+    def __init__(self, seed):
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def _nudged(self, tensor, terms=1):
+        # The error of a long sum grows with its length, but half precision is summed in float32.
+        growth = math.sqrt(terms) if tensor.itemsize > 2 else 1
+        noise = torch.randn(tensor.shape, generator=self._generator, dtype=torch.float64).to(tensor.device)
+        return (tensor * (1 + noise * growth * ROUNDINGS * torch.finfo(tensor.dtype).eps)).to(tensor.dtype)
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if not _INEXACT.search(func._opname):
+            return func(*args, **kwargs)
+        other_args, other_kwargs = _pytree.tree_map_only(
+            torch.Tensor, lambda t: self._nudged(t) if _is_float(t) else t.clone(), (args, kwargs)
+        )
+        # The real call decides strides, aliasing and errors; the other one gives the values.
+        results, others = func(*args, **kwargs), func(*other_args, **other_kwargs)
+        pairs = list(zip(_pytree.tree_leaves(results), _pytree.tree_leaves(others), strict=True))
+        for argument, real, other in zip(func._schema.arguments, args, other_args, strict=False):
+            if argument.name.startswith("running_"):
+                pairs.append((real, other))
+        largest = max(leaf.numel() for leaf in _pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor))
+        for real, other in pairs:
+            if _is_float(real) and real.numel():
+                real.data.copy_(self._nudged(other, max(1, largest // real.numel())))
+        return results
