@@ -95,7 +95,9 @@ def main():
     print(", ".join(f"{name} {count}" for name, count in campaign.counters.items()))
     if not optimised:
         print("nothing was optimised, so nothing was tested")
-    print(f"{campaign.programs} programs in {time.monotonic() - started:.0f} s, {len(campaign.failed)} failed")
+    print(
+        f"{campaign.programs} programs in {time.monotonic() - started:.0f} s, {len(campaign.failed)} failed"
+    )
     return 0 if optimised and not campaign.failed else 1
 
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from tests.idle_mode import IdleMode
+
 from . import machine
 from .rounding import OtherRounding
 
@@ -42,6 +44,11 @@ def _excess(got, want):
     return _distance(got, want) - ROUNDINGS * limits.eps * max(largest, limits.tiny)
 
 
+def _without_unused_strides(metadata):
+    pairs = zip(metadata["shape"], metadata["strides"], strict=True)
+    return metadata | {"strides": [stride for size, stride in pairs if size != 1]}
+
+
 def _describe(got, want):
     if isinstance(want, dict):
         keys = [key for key in want | got if got.get(key) != want.get(key)]
@@ -62,15 +69,24 @@ def first_difference(program, device):
             for other in others
         )
 
+    def is_any_modes_doing(position, mine, stock):
+        """Under any dispatch mode autograd sums gradients out of place, which can change an unused stride."""
+        if stock.kind != "metadata" or _without_unused_strides(mine.seen) != _without_unused_strides(
+            stock.seen
+        ):
+            return False
+        return machine.run(program, device, around=IdleMode)[position].seen != stock.seen
+
     want = machine.run(program, device)
     for run in RUNS:
         index = -1
-        for mine, stock in zip(machine.run(program, device, optimised=True), want, strict=True):
+        got = machine.run(program, device, optimised=True)
+        for position, (mine, stock) in enumerate(zip(got, want, strict=True)):
             where = f"{run} run, {stock.where}"
             if mine[:2] != stock[:2]:
                 return Difference("error", f"{run} run: {_describe(mine, stock)}")
             if stock.kind != "values":
-                if mine.seen != stock.seen:
+                if mine.seen != stock.seen and not is_any_modes_doing(position, mine, stock):
                     return Difference(stock.kind, f"{where}: {_describe(mine.seen, stock.seen)}")
                 continue
             index += 1

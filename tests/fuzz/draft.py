@@ -29,7 +29,9 @@ def has_dims(tensor):
 
 
 def _long_dims(tensor):
-    return sorted((stride, size) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1)
+    return sorted(
+        (stride, size) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1
+    )
 
 
 def may_overlap_itself(tensor):

@@ -95,8 +95,10 @@ def norm(draft):
         case "group":
             groups = draft.choice([count for count in range(1, 9) if channels % count == 0])
             # Stock eager's channels-last backward crashes on the CPU if the input needs no gradient.
-            learns = not tensor.is_cpu or tensor.is_contiguous() and min(tensor.shape[1:]) > 1
-            affine = [draft.constant([channels], tensor.dtype, learns=learns) for _ in range(draft.one_of(0, 2, 2))]
+            learns = not tensor.is_cpu or (tensor.is_contiguous() and min(tensor.shape[1:]) > 1)
+            affine = [
+                draft.constant([channels], tensor.dtype, learns=learns) for _ in range(draft.one_of(0, 2, 2))
+            ]
             return f"F.group_norm({', '.join([name, str(groups), *affine])})"
         case "instance":
             return f"F.instance_norm({name}, None, None, {_affine(draft, [channels], tensor.dtype)})"
@@ -162,7 +164,9 @@ def join(draft):
         return f"F.pad({name}, {amounts}, value={draft.one_of(0, 0, 2)})"
     if draft.chance(0.2):
         return name + draft.one_of(f".flip({dim})", f".roll(1, {dim})", f".repeat_interleave(2, {dim})")
-    pieces = [name] + [draft.pick(lambda t: t.shape == tensor.shape)[0] for _ in range(draft.one_of(0, 1, 1, 4))]
+    pieces = [name] + [
+        draft.pick(lambda t: t.shape == tensor.shape)[0] for _ in range(draft.one_of(0, 1, 1, 4))
+    ]
     if draft.chance(0.2):
         return f"torch.stack([{', '.join(pieces)}], {dim})"
     if draft.chance(0.5):
@@ -186,7 +190,9 @@ def random(draft):
 def subscript(draft, tensor):
     def item(size):
         start = draft.randrange(size)
-        return draft.one_of(":", ":", ":", f"{start}", f"{start}:", f":{start + 1}", "::2", f"{start}:{start + 1}")
+        return draft.one_of(
+            ":", ":", ":", f"{start}", f"{start}:", f":{start + 1}", "::2", f"{start}:{start + 1}"
+        )
 
     items = [item(size) for size in tensor.shape[: draft.randint(1, tensor.dim())]]
     return f"[{', '.join(items if draft.chance(0.97) else [':0'])}]"

@@ -69,6 +69,13 @@ def metadata(tensor):
     }
 
 
+def gradient_of(tensor):
+    try:
+        return tensor.grad
+    except RuntimeError:  # It is a view that autograd can no longer follow.
+        return None
+
+
 def _version(tensor):
     try:
         return tensor._version
@@ -147,7 +154,9 @@ class Machine(contextlib.ExitStack):
         """Leaves every block, then looks at all that is still alive."""
         self._leave_all()
         tensors = self.tensors()
-        tensors |= {f"{name}.grad": t.grad for name, t in tensors.items() if t.grad is not None}
+        tensors |= {
+            f"{name}.grad": grad for name, t in tensors.items() if (grad := gradient_of(t)) is not None
+        }
         for name, tensor in tensors.items():
             self.observations.append(Observation("metadata", f"{name} at the end", metadata(tensor)))
             self._record(f"{name} at the end", tensor)

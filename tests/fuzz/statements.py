@@ -4,10 +4,18 @@ import torch
 
 from . import expressions
 from .draft import Unsuitable, has_dims, is_dense, may_overlap_itself, share_storage
+from .machine import gradient_of
 
 
 def _draw(draft, table):
     return draft.choices(list(table), list(table.values()))[0](draft)
+
+
+def _has_history(tensor):
+    try:
+        return tensor.grad_fn is not None
+    except RuntimeError:  # It is a view that autograd can no longer follow.
+        return False
 
 
 def image(draft):
@@ -16,7 +24,11 @@ def image(draft):
         low, high = {1: (256, 300), 2: (16, 19), 3: (7, 8)}[dims]
         shape = [2, draft.one_of(8, 8, 9, 16), *(draft.randint(low, high) for _ in range(dims))]
     else:
-        shape = [draft.randint(1, 3), draft.one_of(1, 2, 3, 4, 8), *(draft.randint(1, 6) for _ in range(dims))]
+        shape = [
+            draft.randint(1, 3),
+            draft.one_of(1, 2, 3, 4, 8),
+            *(draft.randint(1, 6) for _ in range(dims)),
+        ]
     text = draft.data(shape, draft.dtype)
     if dims > 1 and draft.chance(0.15):
         text += f".contiguous(memory_format=torch.channels_last{'_3d' * (dims == 3)})"
@@ -84,7 +96,9 @@ def layer_again(draft):
 
 def _is_writable(tensor):
     """Eager rejects a write to an expanded tensor, but any other overlap makes the result undefined."""
-    expanded = any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    expanded = any(
+        size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
     return expanded or not may_overlap_itself(tensor)
 
 
@@ -95,10 +109,12 @@ def _source(draft, target):
 
 def _write_text(draft):
     name, tensor = draft.pick(_is_writable)
-    if tensor.requires_grad and draft.chance(0.8 if tensor.is_leaf else 0.2):
+    if tensor.requires_grad and draft.chance(0.2 if _has_history(tensor) else 0.8):
         name += draft.one_of(".data", ".detach()")
     if draft.chance(0.15) and has_dims(tensor) and not may_overlap_itself(tensor):
-        return f"{name}{expressions.subscript(draft, tensor)}.{draft.one_of('fill_(2)', 'mul_(2)', 'zero_()')}"
+        return (
+            f"{name}{expressions.subscript(draft, tensor)}.{draft.one_of('fill_(2)', 'mul_(2)', 'zero_()')}"
+        )
     if draft.chance(0.5):
         return name + draft.one_of(
             ".relu_()",
@@ -175,7 +191,7 @@ def delete(draft):
 
 
 def backward(draft):
-    name, tensor = draft.pick(lambda t: t.grad_fn is not None)
+    name, tensor = draft.pick(_has_history)
     keep = f"retain_graph={draft.chance(0.7)}"
     gradient = draft.data(tensor.shape, tensor.dtype)
     other, _ = draft.pick(lambda t: t.requires_grad)
@@ -191,7 +207,7 @@ def backward(draft):
             draft.emit(f"{other}.retain_grad(); {name}.backward({gradient}, {keep})")
         case "step":
             draft.emit(f"{name}.backward({gradient}, {keep})")
-            leaf, _ = draft.pick(lambda t: t.is_leaf and t.grad is not None and not may_overlap_itself(t))
+            leaf, _ = draft.pick(lambda t: gradient_of(t) is not None and not may_overlap_itself(t))
             draft.emit(f"{leaf}.data.sub_({leaf}.grad.tanh(), alpha=0.125)")
             draft.emit(draft.one_of(f"{leaf}.grad = None", f"{leaf}.grad.zero_()"))
 

@@ -22,7 +22,9 @@ def use_mode(monkeypatch, mode):
         ("cpu", "forced", range(200), ["hidden_convs", "folds", "replays"]),
         ("cpu", "interpreted", range(1000, 1012), ["hidden_convs", "launches"]),
         *(
-            pytest.param("cuda", "forced", range(n, n + 8), ["hidden_convs", "launches"], marks=pytest.mark.gpu)
+            pytest.param(
+                "cuda", "forced", range(n, n + 8), ["hidden_convs", "launches"], marks=pytest.mark.gpu
+            )
             for n in range(0, 64, 8)
         ),
     ],

@@ -1,0 +1,8 @@
+"""A dispatch mode that does nothing. It shows which differences come from torch noticing that a mode is on."""
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class IdleMode(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
