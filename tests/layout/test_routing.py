@@ -1,0 +1,231 @@
+"""`conv_route` names torch's backend and our layout, and the convolution then runs as it said."""
+
+import contextlib
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import eagerlayout
+from tests.support import HALF, LOOSE, check, raised, state_of
+
+gpu = pytest.mark.gpu
+DEVICES = ["cpu", pytest.param("cuda", marks=gpu)]
+needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+
+KINDS = {
+    "dense": {},
+    "pointwise": {"taps": 1},
+    "strided": {"stride": 2},
+    "grouped": {"groups": 2},
+    "depthwise": {"groups": 8},
+    "dilated": {"dilation": 2},
+    "transposed": {"transposed": True, "stride": 2, "output_padding": 1},
+    "grouped transposed": {"transposed": True, "groups": 2},
+}
+
+
+class Call(NamedTuple):
+    """The arguments of `torch.convolution`."""
+
+    input: torch.Tensor
+    weight: torch.Tensor
+    bias: torch.Tensor
+    stride: list
+    padding: list
+    dilation: list
+    transposed: bool
+    output_padding: list
+    groups: int
+
+    def route(self):
+        return eagerlayout.conv_route(*self)
+
+    def train(self):
+        output = torch.convolution(*self)
+        gradient = torch.randint(-1, 2, output.shape).to(output)
+        return output, torch.autograd.grad(output, self[:3], gradient)
+
+    def infer(self):
+        with torch.no_grad():
+            return torch.convolution(*self).relu()
+
+
+def make_call(device="cpu", dtype=torch.float32, dims=2, *, batch=2, size=6, taps=3, groups=1, **options):
+    """Small whole numbers, whose sums are the same in any order and nearly any precision."""
+    shapes = [batch, 8, *[size] * dims], [8, 8 // groups, *[taps] * dims], [8]
+    tensors = [torch.randint(-1, 2, shape).to(device, dtype).requires_grad_() for shape in shapes]
+    defaults = {"stride": 1, "padding": taps // 2, "dilation": 1, "output_padding": 0}
+    lists = {name: [options.get(name, value)] * dims for name, value in defaults.items()}
+    return Call(*tensors, transposed=options.get("transposed", False), groups=groups, **lists)
+
+
+def check_route(call):
+    """Whatever the route is, the runtime takes it, and gives eager's results."""
+    route = call.route()
+    assert route.layout in ("eager", "channels_last") and route.reason
+    hides = route.layout == "channels_last"
+    tolerance = HALF if call.input.itemsize == 2 else LOOSE
+    check(call.train, expect={"hidden_convs": 2 * hides}, tolerance=tolerance)
+    check(call.infer, expect={"hidden_convs": 1 * hides}, tolerance=tolerance)
+    return route
+
+
+@contextlib.contextmanager
+def switched_off(*names):
+    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
+        for name in names:
+            if name == "nnpack":
+                stack.enter_context(torch.backends.nnpack.flags(enabled=False))
+            else:
+                patch.setattr(getattr(torch.backends, name), "enabled", False)
+        yield
+
+
+@pytest.mark.parametrize("where", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dims", [1, 2, 3])
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_can_be_hidden(forced, where, dtype, dims, kind):
+    assert check_route(make_call(where, dtype, dims, **KINDS[kind])).layout == "channels_last"
+
+
+@pytest.mark.parametrize("where", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("dims", "size"), [(1, 4), (1, 1100), (2, 4), (2, 34), (3, 11)])
+@pytest.mark.parametrize("kind", ["dense", "depthwise", "transposed"])
+def test_thresholds_route_as_reported(where, dtype, dims, size, kind):
+    check_route(make_call(where, dtype, dims, size=size, **KINDS[kind]))
+
+
+def backend(name, device, off=(), marks=(), **options):
+    marks = [*marks, gpu] if device == "cuda" else marks
+    return pytest.param(name, device, off, options, marks=marks, id=f"{name}-{device}")
+
+
+@pytest.mark.parametrize(
+    ("name", "where", "off", "options"),
+    [
+        backend("Mkldnn", "cpu", marks=[needs_onednn]),
+        backend("MkldnnTranspose", "cpu", marks=[needs_onednn], transposed=True),
+        backend("Slow2d", "cpu", ["mkldnn"]),
+        backend("Slow3d", "cpu", ["mkldnn"], dims=3),
+        backend("Cudnn", "cuda"),
+        backend("CudnnTranspose", "cuda", transposed=True),
+        backend("CudaDepthwise2d", "cuda", ["cudnn"], groups=8),
+        backend("CudaDepthwise3d", "cuda", ["cudnn"], groups=8, dims=3),
+        backend("Slow2d", "cuda", ["cudnn"]),
+        *(
+            backend(f"Slow{kind}{dims}d", where, ["mkldnn", "cudnn"], dims=dims, **options)
+            for kind, options in (("Dilated", {"dilation": 2}), ("Transpose", {"transposed": True}))
+            for dims in (2, 3)
+            for where in ("cpu", "cuda")
+        ),
+    ],
+)
+def test_each_backend(forced, name, where, off, options):
+    with switched_off(*off):
+        assert check_route(make_call(where, **options))[:2] == (name, "channels_last")
+
+
+@pytest.mark.parametrize("where", DEVICES)
+def test_an_empty_input_stays_as_eager(forced, where):
+    assert check_route(make_call(where, batch=0))[:2] == ("Empty", "eager")
+
+
+@pytest.mark.skipif(not torch.backends.nnpack.is_available(), reason="needs NNPACK")
+def test_a_backend_without_a_rule_stays_as_eager(forced):
+    call = make_call(batch=16)
+    with switched_off("mkldnn"):
+        assert check_route(call)[:2] == ("NnpackSpatial", "eager")
+    with switched_off("mkldnn", "nnpack"):
+        assert check_route(call)[:2] == ("Slow2d", "channels_last")
+
+
+@pytest.mark.parametrize("where", DEVICES)
+@pytest.mark.parametrize("operand", ["input", "weight"])
+def test_a_channels_last_program_needs_no_hiding(forced, where, operand):
+    call = make_call(where)
+    converted = getattr(call, operand).detach().contiguous(memory_format=torch.channels_last)
+    assert check_route(call._replace(**{operand: converted.requires_grad_()})).layout == "eager"
+
+
+@needs_onednn
+def test_onednn_hides_large_inputs_and_what_follows_them():
+    large, small = make_call(size=64), make_call(size=2)
+    assert check_route(large).layout == "channels_last"
+    assert check_route(small).layout == "eager"
+    with eagerlayout.enable():
+        pooled = torch.nn.functional.max_pool2d(torch.convolution(*large), 32)
+        assert small._replace(input=pooled).route().layout == "channels_last"
+        assert state_of(pooled) == "hidden"
+
+
+@pytest.mark.parametrize("options", [{"layout": False}, {"exact": True}], ids=str)
+def test_the_blocks_options_count(forced, options):
+    call = make_call()
+    with eagerlayout.enable(**options):
+        assert call.route().layout == "eager"
+    assert call.route().layout == "channels_last"
+    check(call.train, expect={"hidden_convs": 0}, **options)
+
+
+def test_routing_runs_nothing(forced):
+    call = make_call()
+    with eagerlayout.enable():
+        pending = call.input * 2
+        assert call._replace(input=pending).route().layout == "channels_last"
+        assert state_of(pending) == "pending"
+        assert eagerlayout.stats().hidden_convs == 0
+
+
+def test_one_number_serves_every_dimension():
+    call = make_call(size=64, stride=2)
+    assert eagerlayout.conv_route(call.input, call.weight, stride=2, padding=[1]) == call.route()
+
+
+@pytest.mark.parametrize("change", [{"groups": 3}, {"stride": [0, 0]}, {"padding": [-1, -1]}], ids=str)
+def test_bad_arguments_raise_as_the_convolution_would(forced, change):
+    call = make_call()._replace(**change)
+    error = raised(call.train)
+    assert error is not None
+    assert raised(call.route) == error
+    assert raised(eagerlayout.enable(call.train)) == error
+
+
+@pytest.mark.parametrize(
+    ("where", "owner", "flag"),
+    [
+        pytest.param("cpu", "mkldnn", "enabled", marks=needs_onednn),
+        *(
+            pytest.param("cuda", "cudnn", flag, marks=gpu)
+            for flag in ("enabled", "allow_tf32", "benchmark", "deterministic")
+        ),
+    ],
+)
+def test_a_flag_changed_in_mid_run(monkeypatch, where, owner, flag):
+    call, flags = make_call(where, size=128 if where == "cuda" else 32), getattr(torch.backends, owner)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    routes = []
+    with eagerlayout.enable():
+        for value in (True, False, True):
+            monkeypatch.setattr(flags, flag, value)
+            routes.append(call.route())
+            eagerlayout.reset_stats()
+            call.train()
+            assert eagerlayout.stats().hidden_convs == 2 * (routes[-1].layout == "channels_last")
+    assert routes[0] == routes[2]
+    assert (routes[0].backend != routes[1].backend) == (flag == "enabled")
+
+
+@pytest.mark.parametrize("where", DEVICES)
+@pytest.mark.parametrize("kind", ["dense", "depthwise", "dilated", "transposed"])
+def test_a_backend_switched_off_before_the_work_is_done(forced, where, kind):
+    call = make_call(where, **KINDS[kind])
+
+    def program():
+        deferred, output = call.infer(), torch.convolution(*call)
+        with switched_off("mkldnn", "cudnn"):
+            return deferred.sum().item(), deferred, torch.autograd.grad(output.sum(), call[:3])
+
+    check(program, expect={"hidden_convs": 3}, tolerance=LOOSE)
