@@ -1,4 +1,4 @@
-"""A dispatch mode that does nothing. It shows which differences come from torch noticing that a mode is on."""
+"""A dispatch mode that does nothing. It shows what torch itself does otherwise under any mode."""
 
 from torch.utils._python_dispatch import TorchDispatchMode
 

@@ -9,7 +9,9 @@ def _memory_order(tensor):
 
 
 def _is_dense(tensor):
-    return tensor.numel() > 0 and tensor.permute(_memory_order(tensor)).is_contiguous()
+    if tensor.layout != torch.strided or tensor.numel() == 0:
+        return False
+    return tensor.permute(_memory_order(tensor)).is_contiguous()
 
 
 def plain(tensor):
@@ -17,7 +19,7 @@ def plain(tensor):
 
 
 def pending(tensor):
-    if tensor.layout != torch.strided or tensor.is_complex() or not _is_dense(tensor):
+    if tensor.is_complex() or not _is_dense(tensor):
         return tensor
     source = tensor.detach()
     result = source & source if tensor.dtype == torch.bool else source * 1
@@ -26,8 +28,10 @@ def pending(tensor):
 
 def hidden(tensor):
     """The output of a convolution that changes nothing. What no convolution can give is left pending."""
+    if not tensor.is_floating_point() or not _is_dense(tensor):
+        return pending(tensor)
     sizes = [tensor.size(dim) for dim in _memory_order(tensor) if tensor.size(dim) > 1]
-    if len(sizes) < 2 or not tensor.is_floating_point() or not _is_dense(tensor):
+    if len(sizes) < 2:
         return pending(tensor)
     batch, channels = sizes[:2] if len(sizes) > 2 else (1, sizes[0])
     image = tensor.detach().as_strided([tensor.numel()], [1]).view(batch, channels, -1, 1)

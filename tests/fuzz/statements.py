@@ -250,7 +250,7 @@ def threads(draft):
     elif draft.chance(0.5):
         draft.let(f"on_threads(lambda: {_draw(draft, expressions.ALL)}{enabled})")
     else:
-        # Autograd orders nodes from different threads arbitrarily, and the order decides a gradient's strides.
+        # Autograd orders nodes from two threads arbitrarily, and the order decides a gradient's strides.
         both = [f"torch.no_grad()(lambda: {_draw(draft, expressions.PURE)})" for _ in range(2)]
         draft.emit(f"{draft.name()}, {draft.name()} = on_threads({', '.join(both)}{enabled})")
 

@@ -69,12 +69,20 @@ def _timm(name):
     return pytest.importorskip("timm").create_model(name, num_classes=5)
 
 
-_TORCHVISION = ["resnet18", "resnet50", "resnext50_32x4d", "densenet121", "mobilenet_v2", "mobilenet_v3_small", "mnasnet0_5", "efficientnet_b0", "efficientnet_v2_s", "regnet_x_400mf", "regnet_y_400mf", "shufflenet_v2_x0_5", "squeezenet1_1", "convnext_tiny"]
-_TIMM = ["resnet10t", "seresnet18", "ecaresnet26t", "resnest14d", "res2net50_26w_4s", "skresnet18", "resnetv2_50", "resnetblur18", "nf_resnet26", "dla34", "cspresnet50", "ghostnet_050", "repvgg_a0", "rexnet_100", "mixnet_s", "tf_efficientnet_lite0", "lcnet_050", "ese_vovnet19b_dw", "hrnet_w18_small", "legacy_xception", "convnextv2_atto", "inception_next_atto", "poolformer_s12", "mobilevit_xxs"]
+_TORCHVISION = """
+    resnet18 resnet50 resnext50_32x4d densenet121 mobilenet_v2 mobilenet_v3_small mnasnet0_5 efficientnet_b0
+    efficientnet_v2_s regnet_x_400mf regnet_y_400mf shufflenet_v2_x0_5 squeezenet1_1 convnext_tiny
+"""
+_TIMM = """
+    resnet10t seresnet18 ecaresnet26t resnest14d res2net50_26w_4s skresnet18 resnetv2_50 resnetblur18
+    nf_resnet26 dla34 cspresnet50 ghostnet_050 repvgg_a0 rexnet_100 mixnet_s tf_efficientnet_lite0 lcnet_050
+    ese_vovnet19b_dw hrnet_w18_small legacy_xception convnextv2_atto inception_next_atto poolformer_s12
+    mobilevit_xxs
+"""
 
 ARCHITECTURES = {
-    **{name: Architecture(partial(_torchvision, name)) for name in _TORCHVISION},
-    **{name: Architecture(partial(_timm, name)) for name in _TIMM},
+    **{name: Architecture(partial(_torchvision, name)) for name in _TORCHVISION.split()},
+    **{name: Architecture(partial(_timm, name)) for name in _TIMM.split()},
     "googlenet": Architecture(partial(_torchvision, "googlenet", init_weights=False, aux_logits=False)),
     "lraspp": Architecture(partial(_torchvision, "lraspp_mobilenet_v3_large", weights_backbone=None)),
     "unet": Architecture(UNet, (2, 3, 32, 32)),

@@ -99,6 +99,7 @@ VOLUMES = {
     "max pool": lambda c: nn.MaxPool3d(2),
     "average pool": lambda c: nn.AvgPool3d(2),
     "adaptive average pool": lambda c: nn.AdaptiveAvgPool3d(2),
+    "adaptive max pool": lambda c: nn.AdaptiveMaxPool3d(2),
     "nearest": lambda c: nn.Upsample(scale_factor=2),
     "trilinear": lambda c: nn.Upsample(scale_factor=2, mode="trilinear"),
     "replication pad": lambda c: nn.ReplicationPad3d(1),

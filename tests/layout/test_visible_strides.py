@@ -102,10 +102,11 @@ class Case(random.Random):
 
 def unary(case):
     table = """
-        x.relu(); -x; x.abs(); x.sigmoid(); x.tanh(); x.exp(); x.floor(); x.sign(); x * 2; 1 - x; x / 2; x > 0;
-        x ** 2; x ** 1; x ** 0; 2 ** x; x % 3; x // 2; x.clamp(-1, 1); x.isnan(); x.logical_not(); F.silu(x);
-        F.gelu(x); F.relu6(x); F.hardtanh(x); F.hardswish(x); F.hardsigmoid(x); F.leaky_relu(x); F.elu(x);
-        F.softplus(x); F.mish(x); F.threshold(x, 1, 2); F.dropout(x); x.reciprocal(); x.abs().sqrt(); x.round()
+        x.relu(); -x; x.abs(); x.sigmoid(); x.tanh(); x.exp(); x.floor(); x.sign(); x * 2; 1 - x; x / 2;
+        x > 0; x ** 2; x ** 1; x ** 0; 2 ** x; x % 3; x // 2; x.clamp(-1, 1); x.isnan(); x.logical_not();
+        F.silu(x); F.gelu(x); F.relu6(x); F.hardtanh(x); F.hardswish(x); F.hardsigmoid(x); F.leaky_relu(x);
+        F.elu(x); F.softplus(x); F.mish(x); F.threshold(x, 1, 2); F.dropout(x); x.reciprocal();
+        x.abs().sqrt(); x.round()
     """
     return case.call(table, x=case.tensor(case.shape(), case.dtype()))
 
@@ -131,9 +132,10 @@ def backward(case):
         aten.threshold_backward(g, x, 0); aten.hardtanh_backward(g, x, 0, 1); aten.silu_backward(g, x);
         aten.leaky_relu_backward(g, x, 0.5, False); aten.sigmoid_backward(g, x); aten.tanh_backward(g, x);
         aten.gelu_backward(g, x); aten.hardswish_backward(g, x); aten.hardsigmoid_backward(g, x);
-        aten.elu_backward(g, 1, 1, 1, False, x); aten.softplus_backward(g, x, 1, 20); aten.mish_backward(g, x);
-        aten.native_dropout_backward(g, x > 0, 2.0); aten._softmax_backward_data(g, x, -1, x.dtype);
-        aten._log_softmax_backward_data(g, x, 0, x.dtype); aten.select_backward(g, [2, *g.shape], 0, 1)
+        aten.elu_backward(g, 1, 1, 1, False, x); aten.softplus_backward(g, x, 1, 20);
+        aten.mish_backward(g, x); aten.native_dropout_backward(g, x > 0, 2.0);
+        aten._softmax_backward_data(g, x, -1, x.dtype); aten._log_softmax_backward_data(g, x, 0, x.dtype);
+        aten.select_backward(g, [2, *g.shape], 0, 1)
     """
     shape = case.shape()
     return case.call(table, g=case.tensor(shape), x=case.tensor(shape))
@@ -156,7 +158,8 @@ def joins(case):
     pad = [case.choice((0, 0, 1, 2, -1)) for _ in range(2 * case.randint(1, len(shape)))]
     table = """
         torch.cat([x, y], dim); torch.cat([y, x, z], dim); torch.cat([x], dim); torch.cat([x, y] * 3, dim);
-        torch.cat([x, z.new_empty(0)], dim); torch.stack([x, z], dim); F.pad(x, pad); F.pad(x, pad, value=1)
+        torch.cat([x, z.new_empty(0)], dim); torch.stack([x, z], dim); F.pad(x, pad);
+        F.pad(x, pad, value=1)
     """
     x, y, z = (case.tensor(each, dtype) for each in (shape, wider, shape))
     return case.call(table, x=x, y=y, z=z, dim=dim, pad=pad)
@@ -164,9 +167,10 @@ def joins(case):
 
 def reductions(case):
     table = """
-        x.sum(dims, keep); x.mean(dims, keep); x.amax(dims, keep); x.amin(dims, keep); x.sum(); x.mean(); x.max();
-        x.var(dims, correction=0, keepdim=keep); torch.std_mean(x, dims, correction=0, keepdim=keep);
-        x.softmax(dims[0]); x.log_softmax(dims[0]); (x > 0).any(dims, keep); (x > 0).all(dims[0], keep)
+        x.sum(dims, keep); x.mean(dims, keep); x.amax(dims, keep); x.amin(dims, keep); x.sum(); x.mean();
+        x.max(); x.var(dims, correction=0, keepdim=keep);
+        torch.std_mean(x, dims, correction=0, keepdim=keep); x.softmax(dims[0]); x.log_softmax(dims[0]);
+        (x > 0).any(dims, keep); (x > 0).all(dims[0], keep)
     """
     x = case.tensor(case.shape(1), case.dtype())
     return case.call(
@@ -185,9 +189,9 @@ def _with_gradient(case, table, shape, **operands):
 
 def norms(case):
     table = """
-        F.batch_norm(x, None, None, w, w, training=True); F.batch_norm(x, w, w + 1, w, w); F.instance_norm(x);
-        F.group_norm(x, 1, w, w); F.group_norm(x, x.size(1)); F.layer_norm(x, x.shape[-1:]);
-        F.layer_norm(x, x.shape[1:])
+        F.batch_norm(x, None, None, w, w, training=True); F.batch_norm(x, w, w + 1, w, w);
+        F.instance_norm(x); F.group_norm(x, 1, w, w); F.group_norm(x, x.size(1));
+        F.layer_norm(x, x.shape[-1:]); F.layer_norm(x, x.shape[1:])
     """
     shape = [max(size, 1) for size in case.shape(2)]
     # On the CPU it is a composite that sums gradients: see test_a_sum_of_gradients.
@@ -199,11 +203,12 @@ def norms(case):
 def spatial(case):
     table = """
         F.max_pool2d(x, 2, ceil_mode=True); F.max_pool3d(x, 2, ceil_mode=True); F.avg_pool2d(x, 1);
-        F.avg_pool3d(x, 1); F.adaptive_avg_pool2d(x, 1); F.adaptive_avg_pool2d(x, 2); F.adaptive_avg_pool3d(x, 2);
-        F.adaptive_max_pool2d(x, 2); F.adaptive_max_pool3d(x, 2); F.interpolate(x, scale_factor=2);
-        F.interpolate(x, size=3, mode='bilinear'); F.interpolate(x, size=1); F.pad(x, (1, 1, 0, 1), 'replicate');
-        F.pad(x, (1, 0) * 3, 'replicate'); F.pad(x, (1, 0, 0, 0), 'reflect'); F.pixel_shuffle(x, 2);
-        F.pixel_unshuffle(x, 2); F.pixel_shuffle(x, 1); F.channel_shuffle(x, 2)
+        F.avg_pool3d(x, 1); F.adaptive_avg_pool2d(x, 1); F.adaptive_avg_pool2d(x, 2);
+        F.adaptive_avg_pool3d(x, 2); F.adaptive_max_pool2d(x, 2); F.adaptive_max_pool3d(x, 2);
+        F.interpolate(x, scale_factor=2); F.interpolate(x, size=3, mode='bilinear');
+        F.interpolate(x, size=1); F.pad(x, (1, 1, 0, 1), 'replicate'); F.pad(x, (1, 0) * 3, 'replicate');
+        F.pad(x, (1, 0, 0, 0), 'reflect'); F.pixel_shuffle(x, 2); F.pixel_unshuffle(x, 2);
+        F.pixel_shuffle(x, 1); F.channel_shuffle(x, 2)
     """
     return _with_gradient(
         case, table, [case.choice((1, 2, 2, 4, 4)) for _ in range(case.choice((3, 4, 4, 4, 5)))]

@@ -1,0 +1,24 @@
+"""The entries of torch's databases that cannot be compared with stock eager in full, and why."""
+
+from typing import Literal, NamedTuple
+
+
+class Exempt(NamedTuple):
+    # "idle mode" compares everything, but with eager under a dispatch mode that does nothing.
+    compares: Literal["nothing", "metadata", "idle mode"]
+    reason: str
+
+
+def _all(names, compares, reason):
+    return dict.fromkeys(names.split(), Exempt(compares, reason))
+
+
+OPS = {
+    **_all(
+        "empty empty_like empty_permuted empty_strided new_empty new_empty_strided resize_ resize_as_",
+        "metadata",
+        "the result is uninitialised",
+    ),
+}
+
+MODULES = {}

@@ -1,0 +1,107 @@
+"""Every op in torch's OpInfo database: forward, backward, in place, and on the inputs that it must reject."""
+
+import pytest
+import torch
+
+import eagerlayout
+from tests.conformance import databases, exceptions
+from tests.conformance.harness import Comparison, gradients, tensors_in
+
+SHARDS = 8
+gpu, slow = pytest.mark.gpu, pytest.mark.slow
+
+pytestmark = [pytest.mark.usefixtures("forced"), pytest.mark.filterwarnings("ignore")]
+
+
+def shard_of(index):
+    # The jiterator compiles CUDA source for each sample, and never passes the dispatcher.
+    return [op for op in databases.ops()[index::SHARDS] if not op.name.startswith("jiterator")]
+
+
+def name_of(op):
+    return f"{op.name}.{op.variant_test_name}".rstrip(".")
+
+
+def out_of_place(op):
+    def call(operands, state):
+        first, args, kwargs = operands
+        results = op(first, *args, **kwargs)
+        return results, gradients(results, tensors_in(operands), state)
+
+    return call
+
+
+def in_place(op):
+    def call(operands, state):
+        first, args, kwargs = operands
+        with torch.no_grad():
+            before = [tensor.clone() for tensor in tensors_in(first)]
+            return before, op.inplace_variant(first, *args, **kwargs)
+
+    return call
+
+
+def compare(ops, device, dtype, count, **options):
+    comparison = Comparison(exceptions.OPS)
+    for op in ops:
+        if dtype not in op.supported_dtypes(device):
+            continue
+        backward = op.supports_autograd and dtype in op.supported_backward_dtypes(device)
+        # `op.sample_inputs` would inspect the whole Python stack for each sample.
+        for sample in databases.spread(op.sample_inputs_func(op, device, dtype, backward), count):
+            operands = sample.input, sample.args, sample.kwargs
+            comparison.add(name_of(op), out_of_place(op), operands, dtype, **options)
+            if op.inplace_variant and not sample.broadcasts_input:
+                comparison.add(name_of(op), in_place(op), operands, dtype, **options)
+    return comparison
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=gpu)])
+def test_a_sample(where, shard):
+    compare(shard_of(shard), where, torch.float32, 1).finish()
+    stats = eagerlayout.stats()
+    assert stats.replays + stats.launches > 0
+
+
+@slow
+@pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=gpu)])
+@pytest.mark.parametrize("fusion", [True, False], ids=["fusion", "layout"])
+def test_every_sample(fusion, where, shard):
+    compare(shard_of(shard), where, torch.float32, None, fusion=fusion).finish()
+
+
+@slow
+@pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=gpu)])
+def test_other_floats(where, dtype, shard):
+    compare(shard_of(shard), where, dtype, 4).finish()
+
+
+@slow
+@pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint8, torch.bool], ids=str)
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=gpu)])
+def test_integers(where, dtype, shard):
+    compare(shard_of(shard), where, dtype, 4).finish("pending")
+
+
+@slow
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_interpreted_kernels(monkeypatch, shard):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    compare(shard_of(shard), "cpu", torch.float32, 4).finish()
+    assert eagerlayout.stats().launches > 0
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=gpu)])
+@pytest.mark.parametrize("count", [3, pytest.param(None, marks=slow)], ids=["sample", "all"])
+def test_error_inputs(where, count):
+    comparison = Comparison(exceptions.OPS)
+    for op in databases.ops():
+        for error in databases.spread(op.error_inputs_func(op, where) if op.error_inputs_func else (), count):
+            sample = error.sample_input
+            comparison.add(name_of(op), out_of_place(op), (sample.input, sample.args, sample.kwargs), None)
+    comparison.finish()
