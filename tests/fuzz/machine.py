@@ -141,6 +141,8 @@ class Machine(contextlib.ExitStack):
             exec(_compiled(statement), self.names)
         except Exception as error:
             problem = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            # The rest names version counts and autograd nodes, which differ under any dispatch mode.
+            problem = problem.partition("modified by an inplace operation")[0]
         self.observations.append(Observation("error", statement, problem))
         # Where a count starts depends on how a composite op was decomposed. Autograd looks only for a change.
         before.pop(assigned, None)

@@ -1,0 +1,27 @@
+"""Programs by which the fuzzer once told eagerlayout from eager, shrunk. Seeds change with the generator."""
+
+import pytest
+
+import eagerlayout
+from tests.fuzz.compare import first_difference
+
+PROGRAMS = {
+    "conv1d reads the stride of a size-1 channel": """
+        x = data(0, (15, 2, 1), torch.float32).movedim(-1, 1)
+        y = F.conv1d(x, data(1, (2, 1, 3), torch.float32), padding=1)
+    """,
+    "pixel_shuffle has no 3d channels-last form": """
+        x = F.conv3d(data(0, (2, 2, 4, 3, 3), torch.float32), data(1, (3, 2, 1, 1, 1), torch.float32))
+        y = F.pixel_shuffle(x, 2)
+    """,
+    "max_pool1d without a gradient is contiguous": """
+        y = F.max_pool1d(data(0, (8, 5, 6), torch.float32).mT, 3, 1, 1)
+    """,
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_program_cannot_tell(device, name):
+    statements = [line.strip() for line in PROGRAMS[name].strip().splitlines()]
+    assert first_difference(["enter(enable())", *statements, "see(y * 2 + 1)"], device) is None
+    assert eagerlayout.stats().launches > 0
