@@ -177,7 +177,7 @@ def test_opposite_permutations_cancel(device):
         eagerlayout.reset_stats()
         back = y.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2).contiguous()
         assert back.is_contiguous()
-        assert state_of(F.max_pool2d(back, 2)) == "hidden"
+        assert state_of(F.conv2d(back, weight)) == "hidden"
         stats = eagerlayout.stats()
     assert (stats.restores, stats.launches, stats.replays) == (0, 0, 0)
 

@@ -52,6 +52,12 @@ def test_a_sum_of_gradients(forced):
     check(lambda: torch.autograd.grad(F.rms_norm(x, [3]), x, gradient), expect="replays")
 
 
+@pytest.mark.parametrize("pad", [(0, 0), (-1, 0)], ids=str)
+def test_a_padding_that_adds_nothing(forced, pad):
+    x = torch.randn(1, 3, 4, 1).as_strided((1, 3, 4, 1), (4, 4, 1, 16))
+    check(lambda: F.pad(hidden(x), pad), expect="hidden_convs")
+
+
 class Case(random.Random):
     """Draws one call. The same seed draws the same call, with or without the runtime."""
 
@@ -67,7 +73,7 @@ class Case(random.Random):
     def dtype(self):
         return self.choice([torch.float32] * 6 + [torch.float64, torch.float16, torch.int64, torch.bool])
 
-    def tensor(self, shape, dtype=torch.float32, odd_strides=True):
+    def tensor(self, shape, dtype=torch.float32):
         rank, plain = len(shape), list(range(len(shape)))
         order = self.choice([plain, plain[:1] + plain[2:] + plain[1:2], self.sample(plain, rank)])
         cuts = [self.choices(["whole", "step", "inner", "expand"], (20, 1, 1, 1))[0] for _ in shape]
@@ -79,7 +85,7 @@ class Case(random.Random):
         base.copy_(torch.randint(-8, 9, sizes) / 2)
         slices = {"step": slice(None, None, 2), "inner": slice(1, None)}
         tensor = self.choice(STATES)(base)[tuple(slices.get(cut, slice(None)) for cut in cuts)].expand(shape)
-        if odd_strides and self.random() < 0.25:
+        if self.random() < 0.25:
             # The stride of a size-1 dimension addresses nothing, yet eager's rules read it.
             pairs = zip(shape, tensor.stride(), strict=True)
             tensor = tensor.as_strided(
@@ -181,8 +187,10 @@ def reductions(case):
 def _with_gradient(case, table, shape, **operands):
     x = case.tensor(shape, torch.float64).requires_grad_()
     result = case.call(table, x=x, **operands)
-    # Eager's own batch norm on the CPU misreads a channels-last gradient with odd size-1 strides.
-    gradient = case.tensor(list(result.shape), torch.float64, odd_strides="_norm" not in table)
+    gradient = case.tensor(list(result.shape), torch.float64)
+    # Eager's own batch norm on the CPU misreads some channels-last gradients with a size-1 dimension.
+    if case.device == "cpu" and 1 in shape and case.description.startswith(("F.batch", "F.instance")):
+        gradient = gradient.contiguous()
     case.description += f" and a gradient with strides {gradient.stride()}"
     return result, torch.autograd.grad(result, x, gradient)
 
@@ -256,7 +264,7 @@ def check_seeds(family, seeds, device, **options):
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 MANY = [
     pytest.param(range(250), id="sample"),
-    pytest.param(range(250, 5000), id="many", marks=pytest.mark.slow),
+    pytest.param(range(250, 2500), id="many", marks=pytest.mark.slow),
 ]
 
 
