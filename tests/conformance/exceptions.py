@@ -19,6 +19,8 @@ OPS = {
         "metadata",
         "the result is uninitialised",
     ),
+    **_all("linalg.eig", "idle mode", "under any mode, torch does not check that the loss ignores the phase"),
+    **_all("prod", "idle mode", "under any mode, torch uses the gradient formula that allows for zeros"),
 }
 
 MODULES = {}
