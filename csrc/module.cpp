@@ -220,6 +220,12 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
 
   module.def("flush", checked([](const std::string& reason) { flush(reason.c_str()); }));
   module.def("sweep", checked(&sweep));
+  // Not Python, in which a Ctrl-C that lands during a collection would be raised and swallowed.
+  module.def("on_collection", [](const std::string& phase, const py::dict& info) {
+    if (phase == "stop" && info["generation"].cast<int>() > 0) {
+      sweep();
+    }
+  });
   module.def("expose", checked([](const at::Tensor& tensor, const std::string& reason) {
                expose(tensor, reason.c_str());
              }));

@@ -47,6 +47,12 @@ bool is_image(const at::Tensor& tensor) {
   return tensor.dim() == 4 || tensor.dim() == 5;
 }
 
+// Some kernels copy a contiguous input's strides, even those of its size-1 dimensions.
+bool looks_row_major(const at::Tensor& tensor) {
+  return tensor.is_contiguous() ? tensor.strides().equals(row_major_strides(tensor.sizes()))
+                                : is_row_major(tensor.sizes(), tensor.strides());
+}
+
 // Whether the op may run channels-last. Its results are known to be contiguous in eager only if every image
 // that it reads looks so.
 bool may_run_channels_last(const Call& call, const Rule& rule) {
@@ -59,7 +65,7 @@ bool may_run_channels_last(const Call& call, const Rule& rule) {
     for_each_tensor(call.argument(index), [&](const at::Tensor& tensor) {
       if (is_image(tensor)) {
         allowed &= has_bit(rule.image_ranks, tensor.dim()) && !has_bit(rule.written, index) &&
-            is_representable(tensor) && is_row_major(tensor.sizes(), tensor.strides()) &&
+            is_representable(tensor) && looks_row_major(tensor) &&
             tensor.suggest_memory_format() == at::MemoryFormat::Contiguous;
         wanted |= allowed && (rule.constraint == Constraint::ChannelsLast || is_hidden(tensor));
       }

@@ -21,9 +21,7 @@ def install(extension: Extension) -> None:
     # Cached weights hold on to their sources, so they go when the program asks for memory back.
     _run_before(torch._C, "_cuda_emptyCache", extension.sweep)
     _run_before(torch._C, "_accelerator_emptyCache", extension.sweep)
-    gc.callbacks.append(
-        lambda phase, info: extension.sweep() if phase == "stop" and info["generation"] else None
-    )
+    gc.callbacks.append(extension.on_collection)
 
 
 def _run_before(owner: object, name: str, action: Callable[..., object]) -> None:
