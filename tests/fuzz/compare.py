@@ -56,40 +56,46 @@ def _describe(got, want):
     return f"{got}, but in eager {want}"
 
 
+def _values_at(observations, where):
+    return [each.seen for each in observations if each.kind == "values" and each.where == where]
+
+
 def first_difference(program, device):
     @functools.cache
     def rounded_otherwise(trial):
-        seen = machine.run(program, device, around=functools.partial(OtherRounding, trial))
-        return [each for each in seen if each.kind == "values"]
+        return machine.run(program, device, around=functools.partial(OtherRounding, trial))
 
-    def is_rounding(excess, index, stock):
-        others = (other for trial in range(TRIALS) for other in rounded_otherwise(trial)[index : index + 1])
+    def is_rounding(excess, position):
+        stock = want[position]
+        earlier = len(_values_at(want[:position], stock.where))
         return any(
-            other.where == stock.where and excess <= MARGIN * _distance(other.seen, stock.seen)
-            for other in others
+            excess <= MARGIN * _distance(other, stock.seen)
+            for trial in range(TRIALS)
+            for other in _values_at(rounded_otherwise(trial), stock.where)[earlier : earlier + 1]
         )
 
-    def is_any_modes_doing(position, mine, stock):
-        """Under any dispatch mode autograd sums gradients out of place, which can change an unused stride."""
-        if stock.kind != "metadata" or _without_unused_strides(mine.seen) != _without_unused_strides(
-            stock.seen
-        ):
-            return False
-        return machine.run(program, device, around=IdleMode)[position].seen != stock.seen
+    def is_any_modes_doing(mine, position):
+        """Under any dispatch mode, torch names some autograd nodes otherwise and sums gradients out of place.
+
+        That may change the wording of an error, or the stride of a size-1 dimension, but nothing else.
+        """
+        stock = want[position]
+        if stock.kind == "metadata":
+            harmless = _without_unused_strides(mine.seen) == _without_unused_strides(stock.seen)
+        else:
+            harmless = stock.kind == "error" and None not in (mine.seen, stock.seen)
+        return harmless and machine.run(program, device, around=IdleMode)[position] == mine
 
     want = machine.run(program, device)
     for run in RUNS:
-        index = -1
         got = machine.run(program, device, optimised=True)
         for position, (mine, stock) in enumerate(zip(got, want, strict=True)):
             where = f"{run} run, {stock.where}"
             if mine[:2] != stock[:2]:
                 return Difference("error", f"{run} run: {_describe(mine, stock)}")
-            if stock.kind != "values":
-                if mine.seen != stock.seen and not is_any_modes_doing(position, mine, stock):
-                    return Difference(stock.kind, f"{where}: {_describe(mine.seen, stock.seen)}")
-                continue
-            index += 1
-            if (excess := _excess(mine.seen, stock.seen)) > 0 and not is_rounding(excess, index, stock):
-                return Difference("values", f"{where}: off by {excess:.3g}, more than rounding explains")
+            if stock.kind == "values":
+                if (excess := _excess(mine.seen, stock.seen)) > 0 and not is_rounding(excess, position):
+                    return Difference("values", f"{where}: off by {excess:.3g}, more than rounding explains")
+            elif mine.seen != stock.seen and not is_any_modes_doing(mine, position):
+                return Difference(stock.kind, f"{where}: {_describe(mine.seen, stock.seen)}")
     return None

@@ -267,7 +267,11 @@ def block(draft):
     else:
         option = draft.one_of("layout=False", "fusion=False", "folding=False", "exact=True")
         blocks = ["disable()", f"enable({option})", "torch.no_grad()", "torch.inference_mode()"]
-        draft.emit(f"enter({draft.one_of(*blocks, 'torch.autocast(device, torch.bfloat16)')})")
+        # The CPU's autocast rejects the other half type, even in the ops inside a grouped convolution.
+        blocks.append(
+            f"torch.autocast(device, {draft.dtype if draft.dtype.itemsize == 2 else torch.bfloat16})"
+        )
+        draft.emit(f"enter({draft.choice(blocks)})")
 
 
 WEIGHTS = {

@@ -17,6 +17,10 @@ PROGRAMS = {
     "max_pool1d without a gradient is contiguous": """
         y = F.max_pool1d(data(0, (8, 5, 6), torch.float32).mT, 3, 1, 1)
     """,
+    "the data of an inference tensor can be written": """
+        with torch.inference_mode(): y = data(0, (3,), torch.float32) * 2
+        y.data.add_(1)
+    """,
 }
 
 
