@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import eagerlayout
+from eagerlayout import runtime
+from eagerlayout.ops.trace import Target
 
 
 def pytest_collection_modifyitems(items):
@@ -37,3 +39,14 @@ def device(request, forced, monkeypatch):
     if request.param == "cpu":
         monkeypatch.setenv("TRITON_INTERPRET", "1")
     return request.param
+
+
+@pytest.fixture
+def gpu_recipes(forced, monkeypatch):
+    """CPU tensors take the recipes that are written for the GPU, and their kernels are interpreted."""
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(Target, "on_gpu", True)
+    forget_rules = runtime.start().extension.forget_rules
+    forget_rules()
+    yield
+    forget_rules()

@@ -50,8 +50,9 @@ class Site:
         return f"tl.full([], {value!r}, tl.float64)" if self.dtype == torch.float64 else repr(value)
 
     def rounded(self, expression: str) -> str:
-        """For the few GPU kernels that round in the middle of an op."""
-        return casts.rounded(expression, self.dtype) if self.on_gpu else f"({expression})"
+        """For the few GPU kernels that round in the middle of an op. The result is a single operand."""
+        rounds = self.on_gpu and self.dtype in HALVES
+        return casts.rounded(expression, self.dtype) if rounds else f"({expression})"
 
 
 @dataclass(frozen=True)

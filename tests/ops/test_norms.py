@@ -76,6 +76,15 @@ def test_softmax_of_masked_rows(device):
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("classes", [10, 9001])
 def test_cross_entropy(reduction, classes, device):
+    check_cross_entropy(reduction, classes, device)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_cross_entropy_as_written_for_the_gpu(reduction, gpu_recipes):
+    check_cross_entropy(reduction, 10, "cpu")
+
+
+def check_cross_entropy(reduction, classes, device):
     logits = torch.randn(2, 6, classes, device=device).bfloat16()
     target = torch.randint(classes, (12,), device=device)
     target[::5] = -100

@@ -7,7 +7,7 @@ import torch
 
 import eagerlayout
 from eagerlayout.ops import elementwise
-from tests.support import EXACT, assert_same, check, raised
+from tests.support import CLOSE, EXACT, assert_same, check, raised
 
 DTYPES = [
     torch.float32,
@@ -153,6 +153,21 @@ def test_row_matches_eager(op, device):
                 wrong.append(f"{dtype} {options}: {' '.join(str(failure).split())}")
     assert not wrong, "\n".join(wrong)
     assert fused or (op is torch.ops.aten.native_dropout_backward.default and device == "cpu")
+
+
+@pytest.mark.parametrize("op", elementwise.POINTWISE, ids=str)
+def test_row_as_written_for_the_gpu(op, gpu_recipes):
+    """Some rows have a form of their own there, which a machine without a GPU would never run."""
+    dtype = torch.float32 if torch.float32 in elementwise.POINTWISE[op].dtypes else torch.int64
+    launches = 0
+    for arguments in calls(op, dtype, "cpu"):
+        noise = {k: v[8:] if isinstance(v, torch.Tensor) else v for k, v in arguments.items()}
+        if not raised(lambda: invoke(op, noise)):  # noqa: B023
+            with eagerlayout.enable():
+                got = invoke(op, noise)
+            launches += eagerlayout.stats().launches
+            assert_same(got, invoke(op, noise), **CLOSE)
+    assert launches
 
 
 @pytest.mark.parametrize("op", elementwise.POINTWISE, ids=str)
