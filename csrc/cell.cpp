@@ -25,7 +25,7 @@ void unlink(Cell& cell) {
   cell.node.reset();
 }
 
-class LazyImpl final : public c10::TensorImpl {
+class LazyImpl final : public c10::TensorImpl, public Recycled<LazyImpl> {
  public:
   // A new tensor, with the keys that a factory would give it now.
   LazyImpl(CellPtr shared, c10::Storage storage, c10::DispatchKeySet keys, caffe2::TypeMeta dtype)
@@ -66,7 +66,10 @@ class LazyImpl final : public c10::TensorImpl {
     if (is_python_dispatch() || (c10::impl::dispatch_mode_enabled() && !only_our_mode())) {
       return TensorImpl::shallow_copy_and_detach(std::move(version), allow_changes);
     }
-    auto alias = c10::make_intrusive<LazyImpl>(cell, *this);
+    // As in torch, an inference tensor's alias gets a version counter if it is made outside inference mode.
+    const bool inference = !key_set_.has_any(c10::inplace_or_view_ks);
+    auto alias = inference ? c10::make_intrusive<LazyImpl>(cell, storage_, key_set_, data_type_)
+                           : c10::make_intrusive<LazyImpl>(cell, *this);
     alias->identity = identity;
     copying_alias = true;
     const auto done = c10::make_scope_exit([] { copying_alias = false; });

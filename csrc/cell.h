@@ -12,7 +12,7 @@ struct Policy;
 //
 // Invariant: while `node` is set, the program has never had `storage`'s memory, and the storage stands for
 // the node's value laid out densely with `strides`. Once `node` is null the cell is plain, for good.
-struct Cell final : c10::BackendMeta {
+struct Cell final : c10::BackendMeta, Recycled<Cell> {
   Cell(NodePtr value, IntArrayRef strides, const Policy& policy);
   ~Cell() override;
   void release_resources() override;

@@ -78,10 +78,14 @@ bool ConstantKey::add(Node& node) {
     std::memcpy(&key_[start], contents, node.bytes());
     return true;
   }
-  key_.append({node.primitive ? node.primitive->id : -1, node.dims, node.offset});
-  add(node.sizes);
-  add(node.strides);
-  add(node.base_strides);
+  key_.push_back(node.primitive ? node.primitive->id : -1);
+  // A pointwise node's shape follows from its inputs'.
+  if (node.kind != Kind::Pointwise) {
+    key_.append({node.dims, node.offset});
+    add(node.sizes);
+    add(node.strides);
+    add(node.base_strides);
+  }
   for (const Number& scalar : node.scalars) {
     key_.append({static_cast<int64_t>(scalar.type), scalar.bits()});
   }

@@ -39,7 +39,7 @@ class ConstantKey {
   void insert(Constant constant, int64_t bytes) const;
 
  private:
-  Key key_;
+  c10::SmallVector<int64_t, 256> key_;
   c10::SmallVector<NodePtr, 8> leaves_;
   int nodes_ = 0;
 };

@@ -9,183 +9,6 @@
 namespace eagerlayout {
 namespace {
 
-using at::native::ConvBackend;
-
-Dims lifted_sizes(IntArrayRef sizes) {
-  Dims lifted(sizes);
-  if (lifted.size() == 3) {
-    lifted.insert(lifted.begin() + 2, 1);
-  }
-  return lifted;
-}
-
-bool read_parameter(const c10::IValue& value, size_t dims, int64_t neutral, Dims& parameter) {
-  const c10::ArrayRef<c10::IValue> items = value.toListRef();
-  if (items.size() != 1 && items.size() != dims) {
-    return false;
-  }
-  parameter.assign(dims == 1 ? 1 : 0, neutral);
-  for (size_t dim = 0; dim < dims; ++dim) {
-    const c10::IValue& item = items[items.size() == 1 ? 0 : dim];
-    if (!item.isInt() || item.toInt() < neutral) {
-      return false;
-    }
-    parameter.push_back(item.toInt());
-  }
-  return true;
-}
-
-// Torch's backend for these operands, if they are valid.
-std::optional<ConvBackend>
-select_backend(const ConvolutionCall& conv, const at::Tensor& input, const at::Tensor& weight) {
-  try {
-    return at::native::select_conv_backend(
-        input,
-        weight,
-        std::nullopt,
-        c10::fromIntArrayRefSlow(conv.stride),
-        c10::fromIntArrayRefSlow(conv.padding),
-        c10::fromIntArrayRefSlow(conv.dilation),
-        conv.transposed,
-        c10::fromIntArrayRefSlow(conv.output_padding),
-        conv.groups,
-        std::nullopt);
-  } catch (const c10::Error&) {
-    return std::nullopt;
-  }
-}
-
-std::shared_ptr<const Route>
-ask_python(const Policy& policy, const Key& key, ConvBackend backend, ScalarType dtype) {
-  ++counters.python_calls;
-  PythonCall python;
-  const py::object answer =
-      policy.rules.attr("route")(backend_name(backend), dtype, IntArrayRef(key).slice(2).vec());
-  const auto flag = [&](const char* name) { return answer.attr(name).cast<bool>(); };
-  return std::make_shared<Route>(Route{
-      flag("managed"),
-      flag("channels_last"),
-      flag("deferred"),
-      flag("fuses_relu"),
-      flag("fuses_residual"),
-      flag("prepacks"),
-      answer.attr("add_bias").cast<const Primitive*>(),
-      answer.attr("sum_bias").cast<const Primitive*>(),
-      answer.attr("label").cast<std::string>()});
-}
-
-// The key's words after the first two are the fields of eagerlayout.layout.routing.Convolution.
-std::shared_ptr<const Route> find_route(
-    const Policy& policy,
-    const ConvolutionCall& conv,
-    ConvBackend backend,
-    const at::Tensor& input,
-    const at::Tensor& weight) {
-  const auto all_one = [](const Dims& values) { return c10::multiply_integers(values) == 1; };
-  const int64_t taps = c10::multiply_integers(weight.sizes().slice(2));
-  Key key{
-      static_cast<int64_t>(backend),
-      static_cast<int64_t>(input.scalar_type()),
-      input.is_cuda(),
-      input.dim() - 2,
-      input.size(1),
-      weight.size(conv.transposed ? 1 : 0) * (conv.transposed ? conv.groups : 1),
-      conv.groups,
-      taps,
-      c10::multiply_integers(conv.stride),
-      !all_one(conv.dilation),
-      conv.transposed,
-      int64_t{1} << (std::bit_width(static_cast<uint64_t>(input.numel())) - 1) / 2 * 2,
-      conv.visible_format != at::MemoryFormat::Contiguous,
-      false,
-      conv.flags.cudnn,
-      conv.flags.tf32};
-  for (std::shared_ptr<const Route> fresh;; fresh = ask_python(policy, key, backend, input.scalar_type())) {
-    Lock lock;
-    if (fresh) {
-      if (static_cast<int64_t>(policy.routes.size()) >= limits.plans) {
-        policy.routes.clear();
-      }
-      return policy.routes[IntArrayRef(key).vec()] = fresh;
-    }
-    key[key.size() - 3] = is_hidden(input);
-    if (const auto found = policy.routes.find(IntArrayRef(key)); found != policy.routes.end()) {
-      return found->second;
-    }
-  }
-}
-
-// Reads the arguments from `stride` on, which forward and backward share, and finds the route and the
-// output's shape. Whatever would make the real op raise is left to it.
-bool prepare(
-    const Call& call,
-    const Policy& policy,
-    size_t first,
-    const at::Tensor& input,
-    const at::Tensor& weight,
-    ConvolutionCall& conv,
-    Dims& output_sizes) {
-  const auto usable = [&](const at::Tensor* tensor) {
-    return is_representable(*tensor) && tensor->device() == call.device && tensor->dtype() == input.dtype();
-  };
-  const int64_t dims = weight.dim() - 2;
-  if (dims < 1 || dims > 3 || input.dim() != weight.dim() || !call.argument(first + 5).isInt() ||
-      !std::all_of(call.tensors.begin(), call.tensors.end(), usable) ||
-      !read_parameter(call.argument(first), dims, 1, conv.stride) ||
-      !read_parameter(call.argument(first + 1), dims, 0, conv.padding) ||
-      !read_parameter(call.argument(first + 2), dims, 1, conv.dilation) ||
-      !read_parameter(call.argument(first + 4), dims, 0, conv.output_padding)) {
-    return false;
-  }
-  conv.transposed = call.argument(first + 3).toBool();
-  conv.groups = call.argument(first + 5).toInt();
-  conv.flags = ConvolutionFlags::now();
-  for (size_t dim = 0; dim < conv.stride.size(); ++dim) {
-    if (conv.output_padding[dim] >= (conv.transposed ? conv.stride[dim] : 1)) {
-      return false;
-    }
-  }
-  // In 1d, eager copies an input that is not contiguous. Any other odd strides could choose the format.
-  const auto is_canonical = [](const at::Tensor& tensor) {
-    return tensor.strides().equals(row_major_strides(tensor.sizes()));
-  };
-  if (conv.groups < 1 ||
-      (dims == 1 && (!is_canonical(weight) || (input.is_contiguous() && !is_canonical(input))))) {
-    return false;
-  }
-  const auto as_eager_sees = [&](const at::Tensor& tensor) {
-    const Dims sizes = lifted_sizes(tensor.sizes());
-    const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
-    return dims > 1 ? tensor
-                    : make_tensor(storage, tensor.scalar_type(), {sizes, row_major_strides(sizes)}, 0);
-  };
-  const at::Tensor seen_input = as_eager_sees(input), seen_weight = as_eager_sees(weight);
-  const std::optional<ConvBackend> backend = select_backend(conv, seen_input, seen_weight);
-  if (!backend) {
-    return false;
-  }
-  const IntArrayRef in = seen_input.sizes(), kernel = seen_weight.sizes();
-  output_sizes = Dims(IntArrayRef(
-      conv.transposed
-          ? at::native::conv_input_size(
-                in, kernel, conv.padding, conv.output_padding, conv.stride, conv.dilation, conv.groups)
-          : at::native::conv_output_size(in, kernel, conv.padding, conv.stride, conv.dilation)));
-  if (dims == 1) {
-    output_sizes.erase(output_sizes.begin() + 2);
-  }
-  if (*std::min_element(output_sizes.begin(), output_sizes.end()) < 1) {
-    return false;
-  }
-  conv.visible_format = at::native::_determine_backend_memory_format(seen_input, seen_weight, *backend);
-  conv.route = find_route(policy, conv, *backend, input, weight);
-  conv.channels_last = conv.route->channels_last;
-  conv.hidden = conv.channels_last && conv.visible_format == at::MemoryFormat::Contiguous;
-  if (reporting && !conv.route->managed) {
-    report("convolution", conv.route->label, c10::multiply_integers(output_sizes) * input.itemsize());
-  }
-  return conv.route->managed;
-}
-
 NodePtr weight_of(const at::Tensor& tensor) {
   return cell_of(tensor) ? value_of(tensor) : borrow_weight(tensor);
 }
@@ -197,50 +20,6 @@ NodePtr result_node(const at::Tensor& result, IntArrayRef sizes) {
 }
 
 } // namespace
-
-const char* backend_name(ConvBackend backend) {
-#define EAGERLAYOUT_NAME(name) \
-  case ConvBackend::name:      \
-    return #name
-  switch (backend) {
-    EAGERLAYOUT_NAME(CudaDepthwise2d);
-    EAGERLAYOUT_NAME(CudaDepthwise3d);
-    EAGERLAYOUT_NAME(Cudnn);
-    EAGERLAYOUT_NAME(CudnnTranspose);
-    EAGERLAYOUT_NAME(Empty);
-    EAGERLAYOUT_NAME(Mkldnn);
-    EAGERLAYOUT_NAME(MkldnnTranspose);
-    EAGERLAYOUT_NAME(NnpackSpatial);
-    EAGERLAYOUT_NAME(Slow2d);
-    EAGERLAYOUT_NAME(Slow3d);
-    EAGERLAYOUT_NAME(SlowDilated2d);
-    EAGERLAYOUT_NAME(SlowDilated3d);
-    EAGERLAYOUT_NAME(SlowTranspose2d);
-    EAGERLAYOUT_NAME(SlowTranspose3d);
-    default:
-      return "Other";
-  }
-#undef EAGERLAYOUT_NAME
-}
-
-ConvolutionFlags ConvolutionFlags::now() {
-  const at::Context& context = at::globalContext();
-  return {
-      context.benchmarkCuDNN(),
-      context.deterministicCuDNN() || context.deterministicAlgorithms(),
-      context.userEnabledCuDNN(),
-      context.allowTF32CuDNN(at::Float32Op::CONV),
-      context.userEnabledMkldnn()};
-}
-
-at::Tensor ConvolutionCall::lift(const at::Tensor& operand) const {
-  if (operand.dim() != 3) {
-    return operand;
-  }
-  const Dims sizes = lifted_sizes(operand.sizes());
-  return make_tensor(
-      operand.storage(), operand.scalar_type(), {sizes, layout(sizes)}, operand.storage_offset());
-}
 
 void note_convolution(const ConvolutionCall& call, int64_t bytes) {
   counters.hidden_convs += call.hidden;
@@ -289,11 +68,12 @@ bool run_convolution(const Call& call, const Rule& rule) {
   }
   const at::Tensor &input = *call.tensors[0], &weight = *call.tensors[1];
   const at::Tensor* bias = call.tensors.size() > 2 ? call.tensors[2] : nullptr;
-  ConvolutionCall conv;
-  Dims sizes;
-  if (!prepare(call, policy, 3, input, weight, conv, sizes) || (bias && !bias->sizes().equals(sizes[1]))) {
+  const std::shared_ptr<const ConvolutionCall> routed = route_convolution(call, 3, input, weight, policy);
+  if (!routed || (bias && !bias->sizes().equals(routed->output_sizes[1]))) {
     return false;
   }
+  const ConvolutionCall& conv = *routed;
+  const Dims& sizes = conv.output_sizes;
   const Dims visible = format_strides(sizes, conv.visible_format);
   at::Tensor result;
   if (conv.route->deferred && !call.needs_grad) {
@@ -306,7 +86,7 @@ bool run_convolution(const Call& call, const Rule& rule) {
     }
     node->rearranged = conv.hidden;
     node->foldable = node->awaits_convolution = true;
-    node->call = std::make_shared<ConvolutionCall>(std::move(conv));
+    node->call = routed;
     result = make_lazy(std::move(node), visible, policy);
     protect_borrowed();
     limit_pinned_memory();
@@ -334,13 +114,14 @@ bool run_convolution(const Call& call, const Rule& rule) {
 
 bool run_convolution_backward(const Call& call, const Rule& rule) {
   const Policy& policy = *rule.policy;
-  ConvolutionCall conv;
-  Dims sizes;
-  if (call.tensors.size() != 3 ||
-      !prepare(call, policy, 4, *call.tensors[1], *call.tensors[2], conv, sizes) ||
-      !call.tensors[0]->sizes().equals(sizes)) {
+  const std::shared_ptr<const ConvolutionCall> routed = call.tensors.size() == 3
+      ? route_convolution(call, 4, *call.tensors[1], *call.tensors[2], policy)
+      : nullptr;
+  if (!routed || !call.tensors[0]->sizes().equals(routed->output_sizes)) {
     return false;
   }
+  const ConvolutionCall& conv = *routed;
+  const Dims& sizes = conv.output_sizes;
   const c10::ArrayRef<c10::IValue> mask = call.argument(10).toListRef();
   const bool fuses_bias = mask[2].toBool() && conv.route->sum_bias;
   at::Tensor operands[3], results[3];

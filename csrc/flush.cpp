@@ -14,6 +14,9 @@ struct Pending {
   const Policy* policy;
 };
 
+// The most that cells have held lately. Well below it, pinning raises no peak.
+int64_t peak_owned_bytes = 0;
+
 // A view that is all of a private buffer is as good as stored.
 bool is_settled(Node& node) {
   const std::optional<Location> location = locate(node);
@@ -87,6 +90,7 @@ bool pins_too_much(const Cell& cell) {
 
 void flush(const char* reason) {
   Lock lock;
+  peak_owned_bytes = 0;
   if (cells.any_pending) {
     const std::exception_ptr error = force_each(find_pending([](const Cell&) { return true; }), reason);
     cells.any_pending = false;
@@ -108,7 +112,10 @@ void limit_pinned_memory() {
   // What the last scan left. Short-lived buffers count too, so that only growth sets off the next scan early.
   static int64_t accepted_bytes = 0;
   const bool due = ++cells.clock % limits.sweep_ops == 0;
-  if (!due && unowned_bytes < accepted_bytes + limits.pinned_bytes) {
+  const int64_t owned_bytes = buffer_bytes - unowned_bytes;
+  peak_owned_bytes = std::max(owned_bytes, due ? (peak_owned_bytes + owned_bytes) / 2 : peak_owned_bytes);
+  const int64_t allowance = std::max(limits.pinned_bytes, (peak_owned_bytes - owned_bytes) / 2);
+  if (!due && unowned_bytes < accepted_bytes + allowance) {
     return;
   }
   sweep_constants();

@@ -1,26 +1,23 @@
 #include "torch_headers.h"
 
-#include <ATen/EmptyTensor.h>
-
 #include "folding.h"
 #include "force.h"
-#include "plan.h"
 #include "policy.h"
 #include "region.h"
 #include "replay.h"
-#include "schedule.h"
 #include "streams.h"
+#include "task.h"
 
 namespace eagerlayout {
 namespace {
 
-using Roots = c10::SmallVector<Root, 4>;
+using Roots = c10::SmallVector<Root, 6>;
 
 // From a norm's parameter gradient down to the activation's backward.
 constexpr int kLevelsSearched = 4;
 
-void write(const Root& root, Node& value) {
-  root.destination->copy_(tensor_at(*locate(value), value.sizes));
+void write(const at::Tensor& destination, Node& value) {
+  destination.copy_(tensor_at(*locate(value), value.sizes));
 }
 
 // With no kernels to wait for, each node is simply computed in turn.
@@ -31,55 +28,100 @@ void replay_roots(const Roots& roots) {
   }
   for (const Root& root : roots) {
     if (root.destination) {
-      write(root, *root.node);
+      write(*root.destination, *root.node);
     }
   }
 }
 
 // Stores just what the kernel would, in its layouts, so that later plans are those of a warm step.
-void replay_region(const Region& region) {
+void replay_task(const Task& task, const Roots& roots, c10::ArrayRef<NodePtr> stored) {
   ++counters.replays;
   c10::SmallVector<NodePtr, 8> results;
   {
     GraphCopier copier;
-    for (const Store& store : region.stores) {
-      results.push_back(copier.copy(*store.node));
+    for (const NodePtr& node : stored) {
+      results.push_back(copier.copy(*node));
     }
   }
   for (size_t i = 0; i < results.size(); ++i) {
-    const Store& store = region.stores[i];
+    const Task::Output& output = task.outputs[i];
     if (results[i]->is_buffer()) {
       results[i] = make_copy(results[i]);
     }
-    replay(*results[i], store.destination ? std::nullopt : std::optional(store.strides));
+    replay(*results[i], output.root >= 0 ? std::nullopt : std::optional(output.strides));
   }
   for (size_t i = 0; i < results.size(); ++i) {
-    const Store& store = region.stores[i];
-    if (store.destination) {
-      write({nullptr, std::nullopt, store.destination}, *results[i]);
+    if (const int root = task.outputs[i].root; root >= 0) {
+      write(*roots[root].destination, *results[i]);
     } else {
-      store.node->become(*results[i]);
+      stored[i]->become(*results[i]);
     }
   }
 }
 
-// The one large input of a ReLU, if the program holds on to it. Autograd saves a ReLU's output, and the
-// backward of the batch norm before it reads that input anyway.
-Node* held_source_of_relu(const Region& region) {
-  const Store& root = region.stores[0];
-  const Node& node = *root.node;
-  if (region.reduces || region.stores.size() > 1 || root.destination || node.kind != Node::Kind::Pointwise ||
-      node.primitive->role != Primitive::Role::Relu) {
-    return nullptr;
+void launch_task(const Task& task, const Kernel& kernel, const Graph& graph, const Roots& roots) {
+  const c10::Device device = roots[0].node->device;
+  Arguments arguments = task.bind(graph);
+  c10::SmallVector<c10::Storage, 8> buffers(task.outputs.size());
+  int64_t bytes = 0;
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    const Task::Output& output = task.outputs[i];
+    if (output.root < 0) {
+      buffers[i] = allocate_storage(output.bytes, device);
+    }
+    const void* address =
+        output.root < 0 ? buffers[i].data() : roots[output.root].destination->const_data_ptr();
+    arguments[output.slot] = reinterpret_cast<int64_t>(address);
+    bytes += output.bytes;
   }
-  Node* source = nullptr;
-  for (const Value& value : region.values) {
-    if (value.op == Value::Op::Load && 8 * value.node->numel > node.numel &&
-        std::exchange(source, value.node)) {
-      return nullptr;
+  launch(kernel, task.extents, arguments, device);
+  if (reporting) {
+    report("fusion", kernel.name, bytes);
+  }
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    if (buffers[i]) {
+      graph[task.outputs[i].node].become_buffer(std::move(buffers[i]), task.outputs[i].strides, 0);
     }
   }
-  return source && source->cells > 0 ? source : nullptr;
+}
+
+void run(const Task& task, const Graph& graph, const Roots& roots, const Policy& policy) {
+  // Storing one output drops the expressions that kept the others alive.
+  c10::SmallVector<NodePtr, 8> stored;
+  for (const Task::Output& output : task.outputs) {
+    stored.push_back(NodePtr::unsafe_reclaim_from_nonowning(&graph[output.node]));
+  }
+  for (int number : task.computed) {
+    ++graph[number].times_computed;
+  }
+  // Autograd saves a ReLU's output, and the backward of the batch norm before it reads the source anyway.
+  Node* source = task.relu_source >= 0 ? &graph[task.relu_source] : nullptr;
+  NodePtr expression = source && source->cells > 0 ? make_twin(*stored[0]) : NodePtr();
+  if (const Kernel* kernel = kernel_of(task.plan, policy)) {
+    launch_task(task, *kernel, graph, roots);
+  } else {
+    replay_task(task, roots, stored);
+  }
+  if (expression && source->cells > 0) {
+    stored[0]->remember(std::move(expression), *source);
+  }
+}
+
+// Runs one kernel for the roots, or else returns what must be stored first.
+Roots attempt(const Demand& demand, const Roots& roots, const Policy& policy) {
+  Graph graph(demand, policy);
+  const std::shared_ptr<const Task> task = find_task(graph, demand, policy);
+  Roots prerequisites;
+  if (task->prerequisites.empty()) {
+    run(*task, graph, roots, policy);
+  } else if (task->unplannable) {
+    replay_roots(roots);
+  } else {
+    for (const Task::Prerequisite& each : task->prerequisites) {
+      prerequisites.push_back({NodePtr::unsafe_reclaim_from_nonowning(&graph[each.node]), each.strides});
+    }
+  }
+  return prerequisites;
 }
 
 // Swaps stored values below `node` for their expressions in `sources`.
@@ -89,30 +131,6 @@ void recompute_from(Node& node, c10::ArrayRef<Node*> sources, int levels) {
       input = NodePtr(input->expression);
     } else if (levels > 0) {
       recompute_from(*input, sources, levels - 1);
-    }
-  }
-}
-
-void run(Region& region, const Policy& policy) {
-  Schedule schedule(region);
-  const Kernel* kernel = find_kernel(schedule.key, region.device, policy);
-  if (!kernel) {
-    return replay_region(region);
-  }
-  c10::SmallVector<c10::Storage, 8> outputs;
-  for (const Store& store : region.stores) {
-    outputs.push_back(
-        store.destination ? store.destination->storage()
-                          : allocate_storage(
-                                at::detail::computeStorageNbytes(
-                                    store.node->sizes, store.strides, c10::elementSize(store.node->dtype)),
-                                region.device));
-  }
-  launch(*kernel, schedule, outputs, region.device);
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    const Store& store = region.stores[i];
-    if (!store.destination) {
-      store.node->become_buffer(std::move(outputs[i]), store.strides, 0);
     }
   }
 }
@@ -143,21 +161,12 @@ void force(const Demand& demand, const Policy& policy) {
     }
     Demand rest = demand;
     rest.roots = roots;
-    Region region(rest);
-    if (region.prerequisites.empty()) {
-      Node* source = held_source_of_relu(region);
-      NodePtr expression = source ? make_twin(*region.stores[0].node) : NodePtr();
-      run(region, policy);
-      if (source && source->cells > 0) {
-        region.stores[0].node->remember(std::move(expression), *source);
-      }
+    const Roots prerequisites = attempt(rest, roots, policy);
+    if (prerequisites.empty()) {
       return;
     }
-    if (region.unplannable) {
-      return replay_roots(roots);
-    }
-    force({.roots = region.prerequisites, .arguments = demand.arguments}, policy);
-    for (const Root& prerequisite : region.prerequisites) {
+    force({.roots = prerequisites, .arguments = demand.arguments}, policy);
+    for (const Root& prerequisite : prerequisites) {
       if (prerequisite.strides) {
         lay_out(*prerequisite.node, *prerequisite.strides, policy);
       }

@@ -2,6 +2,7 @@
 
 #include "convolution.h"
 #include "decision.h"
+#include "entry.h"
 #include "flush.h"
 #include "front.h"
 #include "matmul.h"
@@ -206,6 +207,7 @@ void front_all_ops() {
     registry.composites.emplace(torch::Library::IMPL, "aten", DispatchKey::AutogradCPU, __FILE__, __LINE__);
     registry.composites->impl(
         "max_pool1d", torch::CppFunction::makeFromBoxedFunction<&max_pool1d_as_without_mode>());
+    register_unboxed_entries();
   }
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     if (registry.fronted.count(name)) {

@@ -46,6 +46,51 @@ at::Tensor read_aligned(const at::Tensor& matrix, const Policy& policy) {
   return read_node_as(value, padded_strides(matrix.sizes(), inner_dim(matrix.strides())), policy);
 }
 
+// A stretch of one of the product's three dimensions.
+struct Span {
+  int64_t start, length;
+};
+
+// The odd end of a dimension that runs along memory, then the aligned rest.
+c10::SmallVector<Span, 2> cut(int64_t size, bool along_memory) {
+  const int64_t aligned = size / kAlignment * kAlignment;
+  if (!along_memory || aligned == size || aligned == 0) {
+    return {{0, size}};
+  }
+  return {{aligned, size - aligned}, {0, aligned}};
+}
+
+// cuBLAS keeps its fast kernels for aligned sizes as well as aligned rows, so the odd ends get products of
+// their own. Where those are summed, the small term comes first, and only that is rounded twice.
+void multiply_in_blocks(
+    const at::Tensor& product,
+    const at::Tensor& left,
+    const at::Tensor& right,
+    const at::Tensor& bias,
+    const at::Scalar& beta,
+    const at::Scalar& alpha) {
+  const auto block_of = [](const at::Tensor& matrix, Span rows, Span columns) {
+    return matrix.narrow(0, rows.start, rows.length).narrow(1, columns.start, columns.length);
+  };
+  const bool left_by_rows = inner_dim(left.strides()) == 1, right_by_rows = inner_dim(right.strides()) == 1;
+  for (Span rows : cut(left.size(0), !left_by_rows)) {
+    for (Span columns : cut(right.size(1), true)) {
+      at::Tensor block = block_of(product, rows, columns);
+      bool first = true;
+      for (Span depth : cut(left.size(1), left_by_rows || !right_by_rows)) {
+        const at::Tensor a = block_of(left, rows, depth), b = block_of(right, depth, columns);
+        if (!std::exchange(first, false)) {
+          block.addmm_(a, b, 1, alpha);
+        } else if (bias.defined()) {
+          at::addmm_out(block, bias.narrow(0, columns.start, columns.length), a, b, beta, alpha);
+        } else {
+          at::mm_out(block, a, b);
+        }
+      }
+    }
+  }
+}
+
 } // namespace
 
 bool run_aligned_matmul(const Call& call, const Rule& rule) {
@@ -83,18 +128,9 @@ bool run_aligned_matmul(const Call& call, const Rule& rule) {
   at::Tensor result;
   {
     CleanDispatch dispatch;
-    at::Tensor product = at::empty_strided(sizes, padded_strides(sizes, 1), operands[0].options());
-    if (bias) {
-      at::addmm_out(
-          product,
-          operands[2],
-          operands[0],
-          operands[1],
-          call.argument(3).toScalar(),
-          call.argument(4).toScalar());
-    } else {
-      at::mm_out(product, operands[0], operands[1]);
-    }
+    const at::Tensor product = at::empty_strided(sizes, padded_strides(sizes, 1), operands[0].options());
+    const auto factor = [&](size_t index) { return bias ? call.argument(index).toScalar() : at::Scalar(1); };
+    multiply_in_blocks(product, operands[0], operands[1], operands[2], factor(3), factor(4));
     Lock lock;
     result = make_lazy(make_buffer(product), row_major_strides(sizes), policy);
     limit_pinned_memory();

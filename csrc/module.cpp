@@ -76,11 +76,13 @@ void start(py::object package, py::object set_eval_frame, const py::object& valu
   EAGERLAYOUT_LIMIT(chain_depth);
   EAGERLAYOUT_LIMIT(kernel_values);
   EAGERLAYOUT_LIMIT(kernel_operands);
+  EAGERLAYOUT_LIMIT(fused_slices);
   EAGERLAYOUT_LIMIT(pinned_bytes);
   EAGERLAYOUT_LIMIT(young_ops);
   EAGERLAYOUT_LIMIT(sweep_ops);
   EAGERLAYOUT_LIMIT(decisions_per_op);
   EAGERLAYOUT_LIMIT(plans);
+  EAGERLAYOUT_LIMIT(exact_shapes);
   EAGERLAYOUT_LIMIT(constant_bytes);
   EAGERLAYOUT_LIMIT(split_rows_below);
   EAGERLAYOUT_LIMIT(split_row_length);

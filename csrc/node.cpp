@@ -10,12 +10,14 @@ using Kind = Node::Kind;
 Node::Node(Kind kind, IntArrayRef sizes, ScalarType dtype, c10::Device device)
     : kind(kind), dtype(dtype), device(device), sizes(sizes), numel(c10::multiply_integers(sizes)) {
   if (is_buffer()) {
+    buffer_bytes += bytes();
     unowned_bytes += bytes();
   }
 }
 
 Node::~Node() {
   if (is_buffer()) {
+    buffer_bytes -= bytes();
     unowned_bytes -= bytes();
   }
   if (watch) {
@@ -45,8 +47,9 @@ void Node::add_input(NodePtr input) {
 }
 
 void Node::become_buffer(c10::Storage new_storage, IntArrayRef new_strides, int64_t new_offset) {
-  if (!is_buffer() && cells == 0) {
-    unowned_bytes += bytes();
+  if (!is_buffer()) {
+    buffer_bytes += bytes();
+    unowned_bytes += cells == 0 ? bytes() : 0;
   }
   if (kind == Kind::Pointwise && primitive->role == Primitive::Role::Cast && !inputs[0]->is_buffer()) {
     inputs[0]->stored_cast = NodePtr::unsafe_reclaim_from_nonowning(this);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "primitive.h"
+#include "recycled.h"
 #include "strides.h"
 
 namespace eagerlayout {
@@ -20,7 +21,7 @@ struct Backoff {
 };
 
 // A value. What it stands for never changes; how it is held does, when it becomes a buffer.
-struct Node : c10::intrusive_ptr_target {
+struct Node final : c10::intrusive_ptr_target, Recycled<Node> {
   enum class Kind : uint8_t {
     Buffer, // `storage` at `strides` and `offset`.
     View, // `strides` and `offset` into inputs[0], as if that were laid out densely with `base_strides`.
@@ -86,6 +87,11 @@ struct Node : c10::intrusive_ptr_target {
   int cells = 0, constants = 0;
   // How many kernels computed the value without storing it.
   int times_computed = 0;
+  // How many ops have read a part of it while it was pending.
+  int slices = 0;
+  // Its number in the last Graph that met it.
+  int number = 0;
+  uint64_t numbered_in = 0;
   // A hint that the value comes from data in a hidden layout.
   bool rearranged = false;
   // A hint that the value is an affine function of a pending convolution.
@@ -97,8 +103,9 @@ struct Node : c10::intrusive_ptr_target {
   Backoff backoff;
 };
 
-// The bytes of all buffers that no cell holds: an upper bound on what only pending values keep alive.
-inline int64_t unowned_bytes = 0;
+// The bytes of all buffers, and of those that no cell holds: an upper bound on what only pending values keep
+// alive.
+inline int64_t buffer_bytes = 0, unowned_bytes = 0;
 
 NodePtr make_buffer(const at::Tensor& tensor);
 NodePtr make_view(NodePtr base, IntArrayRef base_strides, Strided view, int64_t offset);

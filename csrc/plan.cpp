@@ -29,6 +29,10 @@ int64_t divide_up(int64_t a, int64_t b) {
   return (a + b - 1) / b;
 }
 
+bool compiles_synchronously(c10::Device device, const Policy& policy) {
+  return policy.force || device.is_cpu() || at::globalContext().deterministicAlgorithms();
+}
+
 uintptr_t workspace_of(c10::Device device) {
   uintptr_t& address = immortal<Plans>().workspaces[device];
   if (!address) {
@@ -42,7 +46,7 @@ uintptr_t workspace_of(c10::Device device) {
 void launch_cubin(
     const Kernel& kernel,
     std::array<int64_t, 2> grid,
-    Schedule& schedule,
+    Arguments& arguments,
     c10::DeviceIndex index) {
   Gpu& gpu = Gpu::get(index);
   if (kernel.functions.size() <= static_cast<size_t>(index)) {
@@ -51,11 +55,11 @@ void launch_cubin(
   if (!kernel.functions[index]) {
     kernel.functions[index] = gpu.load(kernel.cubin, kernel.name, kernel.shared_bytes);
   }
-  schedule.arguments.append(kernel.extra_pointers, 0);
+  arguments.append(kernel.extra_pointers, 0);
   // A 32-bit parameter reads the low half of its slot.
   static_assert(std::endian::native == std::endian::little);
-  c10::SmallVector<void*, 64> parameters;
-  for (int64_t& argument : schedule.arguments) {
+  c10::SmallVector<void*, 96> parameters;
+  for (int64_t& argument : arguments) {
     parameters.push_back(&argument);
   }
   gpu.launch(kernel.functions[index], grid, kernel.warps, kernel.shared_bytes, parameters.data());
@@ -63,84 +67,65 @@ void launch_cubin(
 
 } // namespace
 
-const Kernel* find_kernel(IntArrayRef structure, c10::Device device, const Policy& policy) {
+std::shared_ptr<Plan> find_plan(IntArrayRef structure, c10::Device device, const Policy& policy) {
   Plans& plans = immortal<Plans>();
   Key key(structure.begin(), structure.end());
   key.push_back(device.is_cuda() ? device.index() : -1 - policy.interprets);
-  const bool synchronous = policy.force || device.is_cpu() || at::globalContext().deterministicAlgorithms();
-  std::shared_ptr<Plan> plan;
   if (const auto found = plans.by_key.find(IntArrayRef(key)); found != plans.by_key.end()) {
-    if (found->second->settled || !synchronous) {
-      return found->second->kernel;
-    }
-    plan = found->second;
-  } else {
-    if (static_cast<int64_t>(plans.by_key.size()) >= limits.plans) {
-      plans.by_key.clear();
-    }
-    plan.reset(new Plan{structure.vec(), device});
-    plans.by_key.emplace(IntArrayRef(key).vec(), plan);
-    ++counters.plans_built;
+    return found->second;
   }
+  if (static_cast<int64_t>(plans.by_key.size()) >= limits.plans) {
+    plans.by_key.clear();
+  }
+  const std::shared_ptr<Plan> plan(new Plan{structure.vec(), device});
+  plans.by_key.emplace(IntArrayRef(key).vec(), plan);
+  ++counters.plans_built;
   if (device.is_cpu() && !policy.interprets) {
     plan->settled = true;
-    return nullptr;
-  }
-  if (synchronous) {
-    PythonCall python;
-    host().attr("compile_now")(plan);
-    return plan->kernel;
-  }
-  {
+  } else if (!compiles_synchronously(device, policy)) {
     const std::lock_guard<std::mutex> lock(plans.queue_mutex);
-    plans.queue.push_back(std::move(plan));
+    plans.queue.push_back(plan);
+    plans.queue_changed.notify_all();
   }
-  plans.queue_changed.notify_all();
-  return nullptr;
+  return plan;
 }
 
-void launch(
-    const Kernel& kernel,
-    Schedule& schedule,
-    c10::ArrayRef<c10::Storage> outputs,
-    c10::Device device) {
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    schedule.arguments[schedule.store_slots[i]] += reinterpret_cast<int64_t>(outputs[i].data());
+const Kernel* kernel_of(const std::shared_ptr<Plan>& plan, const Policy& policy) {
+  if (!plan->settled && compiles_synchronously(plan->device, policy)) {
+    PythonCall python;
+    host().attr("compile_now")(plan);
   }
-  std::array<int64_t, 2> grid{divide_up(schedule.x_extent, kernel.x_block), 1};
+  return plan->kernel;
+}
+
+void launch(const Kernel& kernel, Extents extents, Arguments& arguments, c10::Device device) {
+  std::array<int64_t, 2> grid{divide_up(extents.x, kernel.x_block), 1};
   if (kernel.programs_per_multiprocessor > 0) {
     const int multiprocessors =
         device.is_cuda() ? Gpu::get(device.index()).multiprocessors : kInterpretedMultiprocessors;
     int64_t chunks = kernel.programs_per_multiprocessor * multiprocessors / grid[0];
     if (kernel.partials > 0) {
-      const int64_t bytes_per_chunk = kernel.partials * schedule.x_extent * sizeof(double);
+      const int64_t bytes_per_chunk = kernel.partials * extents.x * sizeof(double);
       TORCH_INTERNAL_ASSERT(grid[0] <= kCounters && bytes_per_chunk <= kPartialBytes);
       chunks = std::min(chunks, kPartialBytes / bytes_per_chunk);
     }
-    const int64_t blocks = divide_up(schedule.r_extent, kernel.r_block);
+    const int64_t blocks = divide_up(extents.r, kernel.r_block);
     const int64_t blocks_per_chunk = divide_up(blocks, std::clamp<int64_t>(chunks, 1, kMaxChunks));
     grid[1] = divide_up(blocks, blocks_per_chunk);
-    schedule.arguments.push_back(blocks_per_chunk * kernel.r_block);
+    arguments.push_back(blocks_per_chunk * kernel.r_block);
   }
   if (kernel.partials > 0) {
     const int64_t workspace = workspace_of(device);
-    schedule.arguments.append({workspace, workspace + kCounterBytes});
+    arguments.append({workspace, workspace + kCounterBytes});
   }
   if (kernel.cubin.empty()) {
     PythonCall python;
-    kernel.interpreter(py::make_tuple(grid[0], grid[1]), IntArrayRef(schedule.arguments).vec());
+    kernel.interpreter(py::make_tuple(grid[0], grid[1]), IntArrayRef(arguments).vec());
   } else {
-    launch_cubin(kernel, grid, schedule, device.index());
+    launch_cubin(kernel, grid, arguments, device.index());
   }
   ++counters.launches;
   counters.fused_ops += kernel.ops;
-  if (reporting) {
-    int64_t bytes = 0;
-    for (const c10::Storage& output : outputs) {
-      bytes += output.nbytes();
-    }
-    report("fusion", kernel.name, bytes);
-  }
 }
 
 void wait_for_queued_plans(std::chrono::milliseconds timeout) {

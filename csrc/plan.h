@@ -30,15 +30,14 @@ struct Plan {
   std::atomic<bool> settled = false;
 };
 
-// The kernel for `key`, or null if ATen must stand in. A new key is queued for compilation. Needs the Lock.
-const Kernel* find_kernel(IntArrayRef key, c10::Device device, const Policy& policy);
+// A new plan is queued for compilation. Needs the Lock.
+std::shared_ptr<Plan> find_plan(IntArrayRef key, c10::Device device, const Policy& policy);
 
-// `outputs` holds a storage for each store. Needs the Lock and OnDefaultStream.
-void launch(
-    const Kernel& kernel,
-    Schedule& schedule,
-    c10::ArrayRef<c10::Storage> outputs,
-    c10::Device device);
+// The plan's kernel, or null if ATen must stand in. Needs the Lock.
+const Kernel* kernel_of(const std::shared_ptr<Plan>& plan, const Policy& policy);
+
+// Needs the Lock and OnDefaultStream.
+void launch(const Kernel& kernel, Extents extents, Arguments& arguments, c10::Device device);
 
 // For the compiling thread, without the GIL: waits a while for plans to be queued.
 void wait_for_queued_plans(std::chrono::milliseconds timeout);

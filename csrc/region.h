@@ -9,6 +9,9 @@
 
 namespace eagerlayout {
 
+// A value is stored at its third computation, however cheap: chains that long cost arithmetic too.
+constexpr int kFreeRecomputations = 2;
+
 constexpr size_t kMaxAxes = 10;
 using AxisStrides = std::array<int64_t, kMaxAxes>;
 
@@ -54,7 +57,9 @@ struct Store {
   Access access;
   // The node's strides in memory.
   Dims strides;
-  const at::Tensor* destination;
+  const at::Tensor* destination = nullptr;
+  // Which of the demand's roots it is, if any.
+  int root = -1;
 };
 
 class Region {
@@ -66,9 +71,11 @@ class Region {
   const c10::Device device;
   c10::SmallVector<Axis, kMaxAxes> axes;
   // Each after its inputs.
-  c10::SmallVector<Value, 24> values;
+  c10::SmallVector<Value, 48> values;
   // The roots come first.
-  c10::SmallVector<Store, 4> stores;
+  c10::SmallVector<Store, 6> stores;
+  // The pending nodes that the kernel evaluates.
+  c10::SmallVector<Node*, 32> computed;
   // The axes as the loads lie in memory, innermost first.
   Dims axis_order;
   bool reduces = false;
@@ -115,7 +122,7 @@ class Region {
   int64_t elements_read(const Value& load) const;
 
   Access root_access_;
-  c10::SmallVector<Visit, 24> visits_;
+  c10::SmallVector<Visit, 48> visits_;
   c10::SmallVector<int, 4> root_values_;
   int loads_ = 0;
   bool too_large_ = false;

@@ -8,13 +8,6 @@ namespace {
 
 using Op = Value::Op;
 
-// A value is stored at its third computation, however cheap: chains that long cost arithmetic too.
-constexpr int kFreeRecomputations = 2;
-
-bool contains(c10::ArrayRef<Node*> nodes, const Node* node) {
-  return std::find(nodes.begin(), nodes.end(), node) != nodes.end();
-}
-
 } // namespace
 
 int64_t Region::elements_read(const Value& load) const {
@@ -154,10 +147,10 @@ void Region::choose_stores(const Demand& demand) {
     return uint64_t{1} << bit % 64;
   };
 
-  c10::SmallVector<Node*, 32> nodes, edges;
+  c10::SmallVector<Node*, 64> edges;
   for (const Visit& visit : visits_) {
-    if (!visit.node->is_buffer() && !contains(nodes, visit.node)) {
-      nodes.push_back(visit.node);
+    if (!visit.node->is_buffer() && !contains(computed, visit.node)) {
+      computed.push_back(visit.node);
       for (const NodePtr& input : visit.node->inputs) {
         edges.push_back(input.get());
       }
@@ -169,7 +162,13 @@ void Region::choose_stores(const Demand& demand) {
       Dims strides = root.destination ? Dims(root.destination->strides())
           : root.strides              ? *root.strides
                                       : natural_strides(*root.node, root_access_);
-      stores.push_back({root.node, root_values_[i], root_access_, std::move(strides), root.destination});
+      stores.push_back(
+          {root.node,
+           root_values_[i],
+           root_access_,
+           std::move(strides),
+           root.destination,
+           static_cast<int>(i)});
     }
   }
   const auto is_root = [&](const Node* node) {
@@ -221,13 +220,9 @@ void Region::choose_stores(const Demand& demand) {
     const bool wanted = demand.store_live || outweighed || node.times_computed >= kFreeRecomputations;
     if (wanted && static_cast<int64_t>(stores.size()) < limits.kernel_operands && covers(visit)) {
       NodePtr owner = NodePtr::unsafe_reclaim_from_nonowning(&node);
-      stores.push_back(
-          {std::move(owner), visit.value, visit.access, natural_strides(node, visit.access), nullptr});
+      stores.push_back({std::move(owner), visit.value, visit.access, natural_strides(node, visit.access)});
       sources[visit.value] = source(&node, node.bytes());
     }
-  }
-  for (Node* node : nodes) {
-    ++node->times_computed;
   }
 }
 

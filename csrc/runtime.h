@@ -47,6 +47,11 @@ int64_t owners_of(Impl& impl) {
   return c10::raw::intrusive_ptr::use_count(&impl) - impl.pyobj_slot()->has_unique_reference();
 }
 
+template <class Range, class Item>
+bool contains(const Range& range, const Item& item) {
+  return std::find(range.begin(), range.end(), item) != range.end();
+}
+
 struct Counters {
   std::atomic<int64_t> hidden_convs, restores, fused_ops, launches, replays, plans_built, folds, python_calls;
 };
@@ -54,8 +59,8 @@ inline Counters counters;
 
 // Set once from eagerlayout/limits.py, which explains each.
 struct Limits {
-  int64_t chain_depth, kernel_values, kernel_operands, pinned_bytes, young_ops, sweep_ops;
-  int64_t decisions_per_op, plans, constant_bytes;
+  int64_t chain_depth, kernel_values, kernel_operands, fused_slices, pinned_bytes, young_ops, sweep_ops;
+  int64_t decisions_per_op, plans, exact_shapes, constant_bytes;
   int64_t split_rows_below, split_row_length, split_columns_below, split_column_length, tile_extent;
   int64_t held_row_length, padded_matmul_extent;
 };

@@ -9,7 +9,6 @@ using Op = Value::Op;
 
 // Sizes, strides and offsets that are multiples of this many elements allow the widest loads.
 constexpr int64_t kVector = 8;
-constexpr int64_t kVectorBytes = 16;
 // The widest tile along the innermost axis.
 constexpr int64_t kWidestTile = 128;
 // Leaves room for the lanes of a block that overhang the end.
@@ -94,25 +93,21 @@ void Schedule::add_address(const AxisStrides& strides, bool base_aligned) {
   key.push_back(code | aligned);
 }
 
-void Schedule::add_scalar(const Number& number, ScalarType type) {
-  if (type == at::kFloat) {
-    const float value = number.type == Number::Type::Float ? static_cast<float>(number.real)
-                                                           : static_cast<float>(number.integer);
-    arguments.push_back(std::bit_cast<uint32_t>(value));
-  } else {
-    arguments.push_back(type == at::kDouble ? std::bit_cast<int64_t>(number.real) : number.integer);
-  }
+void Schedule::add_scalar(Node& node, int scalar, ScalarType type) {
+  bindings.push_back({&node, scalar, type, arguments.size()});
+  arguments.push_back(0);
 }
 
 void Schedule::add_value(const Value& value) {
   key.push_back(static_cast<int64_t>(value.op));
-  const Node* node = value.node;
+  Node* node = value.node;
   switch (value.op) {
     case Op::Load: {
       const int64_t address =
           reinterpret_cast<int64_t>(node->storage.data()) + value.offset * c10::elementSize(node->dtype);
       key.append({static_cast<int64_t>(node->dtype), value.guard});
-      arguments.push_back(address);
+      bindings.push_back({node, -1, at::kLong, arguments.size()});
+      arguments.push_back((value.offset - node->offset) * c10::elementSize(node->dtype));
       add_address(value.strides, address % kVectorBytes == 0);
       break;
     }
@@ -123,14 +118,13 @@ void Schedule::add_value(const Value& value) {
       break;
     case Op::Constant:
       key.push_back(static_cast<int64_t>(node->dtype));
-      add_scalar(
-          node->scalars[0], c10::isFloatingType(node->dtype) ? at::toOpMathType(node->dtype) : at::kLong);
+      add_scalar(*node, 0, c10::isFloatingType(node->dtype) ? at::toOpMathType(node->dtype) : at::kLong);
       break;
     case Op::Apply:
     case Op::Reduce:
       key.push_back(node->primitive->id);
       for (size_t i = 0; i < node->scalars.size(); ++i) {
-        add_scalar(node->scalars[i], node->primitive->scalar_types[i]);
+        add_scalar(*node, i, node->primitive->scalar_types[i]);
       }
       break;
     case Op::Within:
@@ -160,9 +154,9 @@ Schedule::Schedule(const Region& region) {
   const Kind kind = form_groups(region, operands);
 
   for (const Axis& axis : region.axes) {
-    x_extent *= axis.size;
+    extents.x *= axis.size;
   }
-  int64_t largest_index = x_extent;
+  int64_t largest_index = extents.x;
   for (const Operand& operand : operands) {
     int64_t reach = 0;
     for (size_t axis = 0; axis < region.axes.size(); ++axis) {
@@ -171,14 +165,14 @@ Schedule::Schedule(const Region& region) {
     largest_index = std::max(largest_index, reach + std::abs(operand.offset));
   }
   for (const Loop& loop : r_) {
-    r_extent *= loop.size;
+    extents.r *= loop.size;
   }
-  x_extent /= r_extent;
+  extents.x /= extents.r;
 
   // The one size that block shapes depend on, coarsely.
   int64_t width = 0;
-  if (kind == Kind::Rows && !region.split && r_extent <= limits.held_row_length) {
-    width = std::max(round_up_to_power_of_two(r_extent), kVector);
+  if (kind == Kind::Rows && !region.split && extents.r <= limits.held_row_length) {
+    width = std::max(round_up_to_power_of_two(extents.r), kVector);
   } else if (kind == Kind::Columns) {
     width = tile_width(x_[0].size);
   }
@@ -196,7 +190,7 @@ Schedule::Schedule(const Region& region) {
       r_vector,
       static_cast<int64_t>(region.values.size()),
       static_cast<int64_t>(region.stores.size())};
-  arguments = {x_extent, r_extent};
+  arguments = {extents.x, extents.r};
   for (const Group* group : {&x_, &r_}) {
     for (size_t i = 0; i + 1 < group->size(); ++i) {
       arguments.push_back((*group)[i].size);
@@ -210,7 +204,7 @@ Schedule::Schedule(const Region& region) {
     const at::Tensor* destination = store.destination;
     key.append({static_cast<int64_t>(store.node->dtype), store.value});
     store_slots.push_back(arguments.size());
-    arguments.push_back(destination ? destination->storage_offset() * destination->itemsize() : 0);
+    arguments.push_back(0);
     add_address(
         store_strides[i],
         !destination || reinterpret_cast<uintptr_t>(destination->const_data_ptr()) % kVectorBytes == 0);

@@ -8,6 +8,24 @@
 
 namespace eagerlayout {
 
+// Addresses that are multiples of this allow the widest loads.
+constexpr int64_t kVectorBytes = 16;
+
+// A kernel's parameters, eight bytes each.
+using Arguments = c10::SmallVector<int64_t, 96>;
+
+struct Extents {
+  int64_t x = 1, r = 1;
+};
+
+// What is added to an argument at each launch: one of a node's scalars as `type`, or for -1 its address.
+struct Binding {
+  Node* node;
+  int scalar;
+  ScalarType type;
+  size_t slot;
+};
+
 class Schedule {
  public:
   enum class Kind { Flat, Tiled, Rows, Columns };
@@ -15,11 +33,12 @@ class Schedule {
   explicit Schedule(const Region& region);
 
   Key key;
-  // The kernel's parameters, eight bytes each, but for those that launch() appends.
-  c10::SmallVector<int64_t, 64> arguments;
-  // Where each store's address goes in `arguments`, which holds its offset in bytes until then.
-  c10::SmallVector<size_t, 4> store_slots;
-  int64_t x_extent = 1, r_extent = 1;
+  // All but those that launch() appends, with no address and no scalar in them.
+  Arguments arguments;
+  c10::SmallVector<Binding, 24> bindings;
+  // Where each store's address goes in `arguments`.
+  c10::SmallVector<size_t, 6> store_slots;
+  Extents extents;
 
  private:
   // How a load, an index or a store moves along the region's axes.
@@ -35,7 +54,7 @@ class Schedule {
 
   Kind form_groups(const Region& region, c10::ArrayRef<Operand> operands);
   void add_address(const AxisStrides& strides, bool base_aligned);
-  void add_scalar(const Number& number, ScalarType type);
+  void add_scalar(Node& node, int scalar, ScalarType type);
   void add_value(const Value& value);
 
   Group x_, r_;

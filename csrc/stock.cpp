@@ -59,6 +59,12 @@ bool may_run_channels_last(const Call& call, const Rule& rule) {
   if (rule.constraint != Constraint::Follows && rule.constraint != Constraint::ChannelsLast) {
     return false;
   }
+  // Beside images, ATen's ops take only vectors. Which of the others they reject depends on the layout.
+  const auto is_malformed = [](const at::Tensor* tensor) { return tensor->dim() > 1 && !is_image(*tensor); };
+  if (std::any_of(call.tensors.begin(), call.tensors.end(), is_malformed) &&
+      call.op.schema().name().starts_with("aten::")) {
+    return false;
+  }
   bool wanted = false;
   for (size_t index = 0; index < call.count; ++index) {
     bool allowed = true;

@@ -62,7 +62,13 @@ Dims dense_strides(IntArrayRef sizes, IntArrayRef order) {
 }
 
 Dims row_major_strides(IntArrayRef sizes) {
-  return dense_strides(sizes, last_to_first(sizes.size()));
+  Dims strides(sizes.size());
+  int64_t stride = 1;
+  for (size_t dim = sizes.size(); dim-- > 0;) {
+    strides[dim] = stride;
+    stride *= sizes[dim];
+  }
+  return strides;
 }
 
 Dims channels_last_strides(IntArrayRef sizes) {

@@ -109,6 +109,10 @@ NodePtr value_of(const at::Tensor& tensor) {
     }
     force(cell->node, std::nullopt, *cell->policy);
   }
+  if (tensor.numel() < node.numel && !node.inputs.empty() && ++node.slices > limits.fused_slices &&
+      !locate(node)) {
+    force(cell->node, std::nullopt, *cell->policy);
+  }
   if (node.is_buffer()) {
     node.rearranged = is_in_other_layout(node, *cell);
   }
@@ -215,7 +219,7 @@ bool is_adoptable(const at::Tensor& result) {
   }
   const c10::Storage& storage = result.storage();
   const c10::Allocator* allocator = c10::GetAllocator(storage.device_type());
-  return owners_of(*storage.unsafeGetStorageImpl()) == 1 && storage.resizable() &&
+  return storage && owners_of(*storage.unsafeGetStorageImpl()) == 1 && storage.resizable() &&
       storage.allocator() == allocator && storage.data_ptr().get_deleter() == allocator->raw_deleter() &&
       storage.nbytes() == result.nbytes() && result.is_non_overlapping_and_dense() &&
       !result.unsafeGetTensorImpl()->is_wrapped_number() && !result.requires_grad();

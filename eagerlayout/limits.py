@@ -10,9 +10,12 @@ class Limits:
     # A kernel with more instructions, or more loads or stores, is cut in two.
     kernel_values: int = 256
     kernel_operands: int = 24
+    # A pending value that is cut into more slices than this is computed once, rather than slice by slice.
+    fused_slices: int = 4
 
     # Pending values are checked for keeping larger inputs alive whenever such memory may have grown by
-    # `pinned_bytes`, and every `sweep_ops` ops. Those from the last `young_ops` ops are left to fuse.
+    # `pinned_bytes` (or by half of what the program has freed since its recent peak, if that is more), and
+    # every `sweep_ops` ops. Those from the last `young_ops` ops are left to fuse.
     pinned_bytes: int = 64 << 20
     sweep_ops: int = 2048
     young_ops: int = 24
@@ -20,6 +23,8 @@ class Limits:
     # A cache that reaches its limit is emptied, except that of constants, which takes no more.
     decisions_per_op: int = 1024
     plans: int = 16384
+    # Launches, and convolutions, that are remembered with their exact sizes.
+    exact_shapes: int = 8192
     constant_bytes: int = 1 << 30
 
     # A reduction with few results and this many elements for each is shared among programs. Rows lie along

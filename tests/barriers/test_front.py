@@ -189,6 +189,8 @@ def test_python_object_freed_by_a_flush_may_use_tensors(device):
 
 def test_threads_that_drop_and_force_shared_tensors_never_deadlock(forced):
     shared, errors = [], []
+    # A thread that left its block early would flush what the others expect to be pending.
+    finished = threading.Barrier(4, timeout=60)
 
     @eagerlayout.enable
     def work():
@@ -198,6 +200,7 @@ def test_threads_that_drop_and_force_shared_tensors_never_deadlock(forced):
             shared.pop()
             if not (shared.pop(0) % 2 == 1).all():
                 errors.append("an even number")
+        finished.wait()
 
     threads = [threading.Thread(target=work, daemon=True) for _ in range(4)]
     for thread in threads:

@@ -149,6 +149,47 @@ def test_new_sizes_and_scalars_need_no_new_kernel(device):
     assert stats.launches > 0 and (stats.plans_built, stats.python_calls) == (0, 0)
 
 
+def test_a_remembered_launch_takes_new_addresses_and_scalars(device):
+    """The same shapes each time, at offsets of every alignment."""
+    source = torch.randn(2, 4200, device=device)
+
+    def program():
+        target, results = torch.zeros(4200, device=device), []
+        for offset in (0, 8, 1, 16, 2, 3, 1):
+            a, b = source[:, offset : offset + 4096]
+            results.append((a * offset + b).flip(0))
+            results.append((a * offset + a).flip(0))
+            results.append((source * 2)[1, offset : offset + 4096].neg().flip(0))
+            target[offset : offset + 4096].add_(a * 0.5)
+        return results, target
+
+    check(program, expect={"launches": 28, "plans_built": 0}, tolerance=EXACT)
+
+
+def test_a_remembered_launch_follows_what_is_alive(device):
+    a, b = torch.randn(2, 64, 64, device=device)
+    with eagerlayout.enable():
+        for _ in range(2):
+            torch.mm((a + b).sin(), a)
+            kept = a + b
+            torch.mm(kept.sin(), a)
+            assert state_of(kept) == "stored"
+
+
+def test_a_value_cut_into_many_slices_is_computed_once(device):
+    a, b = torch.randn(2, 12, 64, device=device)
+    states = []
+
+    def program():
+        whole = a * b
+        total = sum(row * 2 for row in whole)
+        states.append(state_of(whole))
+        return total
+
+    check(program, expect={"launches": 2}, tolerance=EXACT)
+    assert states == ["plain", "stored", "stored"]
+
+
 def test_data_dependent_sizes_share_a_kernel(device):
     x, y = torch.randn(2, 1001, device=device)
 
@@ -216,3 +257,24 @@ def test_an_unaligned_matmul_gets_padded_rows(bias, device):
 
     check(program, expect={"launches": bool, "restores": 0}, tolerance=HALF)
     assert states == ["plain", "hidden", "hidden"]
+
+
+@pytest.mark.parametrize("sizes", [(19, 21, 16), (17, 24, 19), (19, 21, 23), (5, 3, 7)], ids=str)
+@pytest.mark.parametrize("transposed", ["", "left", "right", "left right"])
+def test_odd_ends_of_a_matmul_are_multiplied_apart(sizes, transposed, device):
+    rows, depth, columns = sizes
+
+    def matrix(name, *shape):
+        values = torch.randint(-2, 3, shape, device=device).bfloat16()
+        return values.t().contiguous().t() if name in transposed else values
+
+    left, right, bias = matrix("left", rows, depth), matrix("right", depth, columns), matrix("bias", columns)
+    states = []
+
+    def program():
+        products = (left * 2) @ right, torch.addmm(bias, left, right, beta=2, alpha=-1)
+        states.append(state_of(products[0]))
+        return products
+
+    check(program, expect="launches", tolerance=EXACT, repeats=1)
+    assert states[1] == ("hidden" if columns % 8 else "stored")

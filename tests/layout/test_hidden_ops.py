@@ -99,7 +99,6 @@ VOLUMES = {
     "max pool": lambda c: nn.MaxPool3d(2),
     "average pool": lambda c: nn.AvgPool3d(2),
     "adaptive average pool": lambda c: nn.AdaptiveAvgPool3d(2),
-    "adaptive max pool": lambda c: nn.AdaptiveMaxPool3d(2),
     "nearest": lambda c: nn.Upsample(scale_factor=2),
     "trilinear": lambda c: nn.Upsample(scale_factor=2, mode="trilinear"),
     "replication pad": lambda c: nn.ReplicationPad3d(1),
@@ -138,6 +137,11 @@ def test_the_layout_survives(device, name):
 def test_the_layout_survives_in_3d(device, name):
     program = between_convolutions(VOLUMES[name], device, sizes=(4, 2, 6))
     check(program, expect=SURVIVES, tolerance=TOLERANCE, repeats=1)
+
+
+def test_adaptive_max_pool3d_has_only_a_contiguous_kernel(device):
+    program = between_convolutions(lambda c: nn.AdaptiveMaxPool3d(2), device, sizes=(4, 2, 6))
+    check(program, expect=SURVIVES | {"restores": 1}, tolerance=TOLERANCE, repeats=1)
 
 
 @pytest.mark.parametrize("name", LAYERS)

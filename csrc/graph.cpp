@@ -1,0 +1,88 @@
+#include "torch_headers.h"
+
+#include "graph.h"
+#include "policy.h"
+#include "region.h"
+#include "schedule.h"
+
+namespace eagerlayout {
+namespace {
+
+constexpr size_t kMaxDescribedNodes = 512;
+// More users than a kernel has instructions are as good as any other number.
+constexpr uint64_t kManyUsers = 1023;
+
+uint64_t graphs_made = 0;
+
+int64_t misalignment(const void* memory, int64_t offset_bytes) {
+  return (reinterpret_cast<uintptr_t>(memory) + offset_bytes) % kVectorBytes;
+}
+
+} // namespace
+
+Graph::Graph(const Demand& demand, const Policy& policy) : identity_(++graphs_made) {
+  const c10::Device device = demand.roots[0].node->device;
+  key.append(
+      {device.is_cuda(), device.index(), policy.interprets, demand.store_live, std::ssize(demand.roots)});
+  for (const Root& root : demand.roots) {
+    key.append({number_of(*root.node), root.destination ? 2 : root.strides ? 1 : 0});
+    if (root.destination) {
+      key.append({misalignment(root.destination->const_data_ptr(), 0), root.destination->dim()});
+      add(root.destination->strides());
+    } else if (root.strides) {
+      key.push_back(root.strides->size());
+      add(*root.strides);
+    }
+  }
+  // Describing a node numbers its inputs.
+  for (size_t next = 0; next < nodes_.size(); ++next) {
+    if (next == kMaxDescribedNodes) {
+      key.clear();
+      return;
+    }
+    describe(*nodes_[next], demand);
+  }
+}
+
+int Graph::number_of(Node& node) {
+  if (std::exchange(node.numbered_in, identity_) != identity_) {
+    node.number = nodes_.size();
+    nodes_.push_back(&node);
+  }
+  return node.number;
+}
+
+void Graph::describe(Node& node, const Demand& demand) {
+  uint64_t word = 0;
+  const auto pack = [&](uint64_t field, int bits) { word = word << bits | field; };
+  pack(node.sizes.size(), 4);
+  pack(static_cast<uint64_t>(node.dtype), 8);
+  pack(node.rearranged, 1);
+  pack(contains(demand.read_again, &node), 1);
+  if (node.is_buffer()) {
+    pack(misalignment(node.storage.data(), node.offset * c10::elementSize(node.dtype)), 5);
+  } else {
+    pack(contains(demand.arguments, &node), 1);
+    pack(std::min(node.times_computed, kFreeRecomputations), 2);
+    pack(std::min<uint64_t>(c10::raw::intrusive_ptr::use_count(&node), kManyUsers), 10);
+    pack(node.dims, kMaxRank);
+    pack(node.inputs.size(), 16);
+  }
+  pack(static_cast<uint64_t>(node.kind), 4);
+  key.push_back(word);
+  add(node.sizes);
+  if (node.is_buffer()) {
+    add(node.strides);
+  } else if (node.kind == Node::Kind::View) {
+    key.append({node.offset, std::ssize(node.base_strides)});
+    add(node.strides);
+    add(node.base_strides);
+  } else if (node.kind == Node::Kind::Pointwise || node.kind == Node::Kind::Reduction) {
+    key.push_back(node.primitive->id);
+  }
+  for (const NodePtr& input : node.inputs) {
+    key.push_back(number_of(*input));
+  }
+}
+
+} // namespace eagerlayout

@@ -1,0 +1,305 @@
+#include "torch_headers.h"
+
+#include "route.h"
+#include "values.h"
+
+namespace eagerlayout {
+namespace {
+
+using at::native::ConvBackend;
+
+struct Routed {
+  KeyMap<std::shared_ptr<const ConvolutionCall>> by_exact_shapes;
+};
+
+Dims lifted_sizes(IntArrayRef sizes) {
+  Dims lifted(sizes);
+  if (lifted.size() == 3) {
+    lifted.insert(lifted.begin() + 2, 1);
+  }
+  return lifted;
+}
+
+bool read_parameter(const c10::IValue& value, size_t dims, int64_t neutral, Dims& parameter) {
+  const c10::ArrayRef<c10::IValue> items = value.toListRef();
+  if (items.size() != 1 && items.size() != dims) {
+    return false;
+  }
+  parameter.assign(dims == 1 ? 1 : 0, neutral);
+  for (size_t dim = 0; dim < dims; ++dim) {
+    const c10::IValue& item = items[items.size() == 1 ? 0 : dim];
+    if (!item.isInt() || item.toInt() < neutral) {
+      return false;
+    }
+    parameter.push_back(item.toInt());
+  }
+  return true;
+}
+
+// Torch's backend for these operands, if they are valid.
+std::optional<ConvBackend>
+select_backend(const ConvolutionCall& conv, const at::Tensor& input, const at::Tensor& weight) {
+  try {
+    return at::native::select_conv_backend(
+        input,
+        weight,
+        std::nullopt,
+        c10::fromIntArrayRefSlow(conv.stride),
+        c10::fromIntArrayRefSlow(conv.padding),
+        c10::fromIntArrayRefSlow(conv.dilation),
+        conv.transposed,
+        c10::fromIntArrayRefSlow(conv.output_padding),
+        conv.groups,
+        std::nullopt);
+  } catch (const c10::Error&) {
+    return std::nullopt;
+  }
+}
+
+std::shared_ptr<const Route>
+ask_python(const Policy& policy, const Key& key, ConvBackend backend, ScalarType dtype) {
+  ++counters.python_calls;
+  PythonCall python;
+  const py::object answer =
+      policy.rules.attr("route")(backend_name(backend), dtype, IntArrayRef(key).slice(2).vec());
+  const auto flag = [&](const char* name) { return answer.attr(name).cast<bool>(); };
+  return std::make_shared<Route>(Route{
+      flag("managed"),
+      flag("channels_last"),
+      flag("deferred"),
+      flag("fuses_relu"),
+      flag("fuses_residual"),
+      flag("prepacks"),
+      answer.attr("add_bias").cast<const Primitive*>(),
+      answer.attr("sum_bias").cast<const Primitive*>(),
+      answer.attr("label").cast<std::string>()});
+}
+
+// The key's words after the first two are the fields of eagerlayout.layout.routing.Convolution.
+std::shared_ptr<const Route> find_route(
+    const Policy& policy,
+    const ConvolutionCall& conv,
+    ConvBackend backend,
+    const at::Tensor& input,
+    const at::Tensor& weight) {
+  const auto all_one = [](const Dims& values) { return c10::multiply_integers(values) == 1; };
+  const int64_t taps = c10::multiply_integers(weight.sizes().slice(2));
+  Key key{
+      static_cast<int64_t>(backend),
+      static_cast<int64_t>(input.scalar_type()),
+      input.is_cuda(),
+      input.dim() - 2,
+      input.size(1),
+      weight.size(conv.transposed ? 1 : 0) * (conv.transposed ? conv.groups : 1),
+      conv.groups,
+      taps,
+      c10::multiply_integers(conv.stride),
+      !all_one(conv.dilation),
+      conv.transposed,
+      int64_t{1} << (std::bit_width(static_cast<uint64_t>(input.numel())) - 1) / 2 * 2,
+      conv.visible_format != at::MemoryFormat::Contiguous,
+      false,
+      conv.flags.cudnn,
+      conv.flags.tf32};
+  for (std::shared_ptr<const Route> fresh;; fresh = ask_python(policy, key, backend, input.scalar_type())) {
+    Lock lock;
+    if (fresh) {
+      if (static_cast<int64_t>(policy.routes.size()) >= limits.plans) {
+        policy.routes.clear();
+      }
+      return policy.routes[IntArrayRef(key).vec()] = fresh;
+    }
+    key[key.size() - 3] = is_hidden(input);
+    if (const auto found = policy.routes.find(IntArrayRef(key)); found != policy.routes.end()) {
+      return found->second;
+    }
+  }
+}
+
+// Whatever would make the real op raise is left to it.
+bool read_arguments(
+    const Call& call,
+    size_t first,
+    const at::Tensor& input,
+    const at::Tensor& weight,
+    ConvolutionCall& conv) {
+  const auto usable = [&](const at::Tensor* tensor) {
+    return is_representable(*tensor) && tensor->device() == call.device && tensor->dtype() == input.dtype();
+  };
+  const int64_t dims = weight.dim() - 2;
+  if (dims < 1 || dims > 3 || input.dim() != weight.dim() || !call.argument(first + 5).isInt() ||
+      !std::all_of(call.tensors.begin(), call.tensors.end(), usable) ||
+      !read_parameter(call.argument(first), dims, 1, conv.stride) ||
+      !read_parameter(call.argument(first + 1), dims, 0, conv.padding) ||
+      !read_parameter(call.argument(first + 2), dims, 1, conv.dilation) ||
+      !read_parameter(call.argument(first + 4), dims, 0, conv.output_padding)) {
+    return false;
+  }
+  conv.transposed = call.argument(first + 3).toBool();
+  conv.groups = call.argument(first + 5).toInt();
+  conv.flags = ConvolutionFlags::now();
+  for (size_t dim = 0; dim < conv.stride.size(); ++dim) {
+    if (conv.output_padding[dim] >= (conv.transposed ? conv.stride[dim] : 1)) {
+      return false;
+    }
+  }
+  // In 1d, eager copies an input that is not contiguous. Any other odd strides could choose the format.
+  const auto is_canonical = [](const at::Tensor& tensor) {
+    return tensor.strides().equals(row_major_strides(tensor.sizes()));
+  };
+  return conv.groups >= 1 &&
+      (dims > 1 || (is_canonical(weight) && (!input.is_contiguous() || is_canonical(input))));
+}
+
+// Finds the output's shape and the route.
+bool complete(
+    ConvolutionCall& conv,
+    const at::Tensor& input,
+    const at::Tensor& weight,
+    const Policy& policy) {
+  const int64_t dims = weight.dim() - 2;
+  Dims& output_sizes = conv.output_sizes;
+  const auto as_eager_sees = [&](const at::Tensor& tensor) {
+    const Dims sizes = lifted_sizes(tensor.sizes());
+    const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+    return dims > 1 ? tensor
+                    : make_tensor(storage, tensor.scalar_type(), {sizes, row_major_strides(sizes)}, 0);
+  };
+  const at::Tensor seen_input = as_eager_sees(input), seen_weight = as_eager_sees(weight);
+  const std::optional<ConvBackend> backend = select_backend(conv, seen_input, seen_weight);
+  if (!backend) {
+    return false;
+  }
+  const IntArrayRef in = seen_input.sizes(), kernel = seen_weight.sizes();
+  output_sizes = Dims(IntArrayRef(
+      conv.transposed
+          ? at::native::conv_input_size(
+                in, kernel, conv.padding, conv.output_padding, conv.stride, conv.dilation, conv.groups)
+          : at::native::conv_output_size(in, kernel, conv.padding, conv.stride, conv.dilation)));
+  if (dims == 1) {
+    output_sizes.erase(output_sizes.begin() + 2);
+  }
+  if (*std::min_element(output_sizes.begin(), output_sizes.end()) < 1) {
+    return false;
+  }
+  conv.visible_format = at::native::_determine_backend_memory_format(seen_input, seen_weight, *backend);
+  conv.route = find_route(policy, conv, *backend, input, weight);
+  conv.channels_last = conv.route->channels_last;
+  conv.hidden = conv.channels_last && conv.visible_format == at::MemoryFormat::Contiguous;
+  return true;
+}
+
+Key exact_key(
+    const ConvolutionCall& conv,
+    const at::Tensor& input,
+    const at::Tensor& weight,
+    const Policy& policy) {
+  const ConvolutionFlags& flags = conv.flags;
+  Key key{
+      reinterpret_cast<int64_t>(&policy),
+      input.is_cuda(),
+      static_cast<int64_t>(input.scalar_type()),
+      input.dim(),
+      is_hidden(input),
+      conv.transposed,
+      conv.groups,
+      flags.benchmark | flags.deterministic << 1 | flags.cudnn << 2 | flags.tf32 << 3 | flags.mkldnn << 4};
+  for (IntArrayRef words : {input.sizes(), input.strides(), weight.sizes(), weight.strides()}) {
+    key.append(words.begin(), words.end());
+  }
+  for (const Dims* words : {&conv.stride, &conv.padding, &conv.dilation, &conv.output_padding}) {
+    key.append(*words);
+  }
+  return key;
+}
+
+} // namespace
+
+std::shared_ptr<const ConvolutionCall> route_convolution(
+    const Call& call,
+    size_t first,
+    const at::Tensor& input,
+    const at::Tensor& weight,
+    const Policy& policy) {
+  ConvolutionCall conv;
+  if (!read_arguments(call, first, input, weight, conv)) {
+    return nullptr;
+  }
+  auto& remembered = immortal<Routed>().by_exact_shapes;
+  std::shared_ptr<const ConvolutionCall> routed;
+  Key key;
+  {
+    Lock lock;
+    key = exact_key(conv, input, weight, policy);
+    if (const auto found = remembered.find(IntArrayRef(key)); found != remembered.end()) {
+      routed = found->second;
+    }
+  }
+  if (!routed) {
+    if (!complete(conv, input, weight, policy)) {
+      return nullptr;
+    }
+    routed = std::make_shared<ConvolutionCall>(std::move(conv));
+    // Torch picks a backend by more than the key holds, and picks again when the convolution runs. A stale
+    // choice can only cost speed, as long as every backend would give a contiguous result.
+    if (input.suggest_memory_format() == at::MemoryFormat::Contiguous &&
+        weight.suggest_memory_format() == at::MemoryFormat::Contiguous) {
+      Lock lock;
+      if (std::ssize(remembered) >= limits.exact_shapes) {
+        remembered.clear();
+      }
+      remembered.emplace(IntArrayRef(key).vec(), routed);
+    }
+  }
+  if (reporting && !routed->route->managed) {
+    report(
+        "convolution", routed->route->label, c10::multiply_integers(routed->output_sizes) * input.itemsize());
+  }
+  return routed->route->managed ? routed : nullptr;
+}
+
+const char* backend_name(ConvBackend backend) {
+#define EAGERLAYOUT_NAME(name) \
+  case ConvBackend::name:      \
+    return #name
+  switch (backend) {
+    EAGERLAYOUT_NAME(CudaDepthwise2d);
+    EAGERLAYOUT_NAME(CudaDepthwise3d);
+    EAGERLAYOUT_NAME(Cudnn);
+    EAGERLAYOUT_NAME(CudnnTranspose);
+    EAGERLAYOUT_NAME(Empty);
+    EAGERLAYOUT_NAME(Mkldnn);
+    EAGERLAYOUT_NAME(MkldnnTranspose);
+    EAGERLAYOUT_NAME(NnpackSpatial);
+    EAGERLAYOUT_NAME(Slow2d);
+    EAGERLAYOUT_NAME(Slow3d);
+    EAGERLAYOUT_NAME(SlowDilated2d);
+    EAGERLAYOUT_NAME(SlowDilated3d);
+    EAGERLAYOUT_NAME(SlowTranspose2d);
+    EAGERLAYOUT_NAME(SlowTranspose3d);
+    default:
+      return "Other";
+  }
+#undef EAGERLAYOUT_NAME
+}
+
+ConvolutionFlags ConvolutionFlags::now() {
+  const at::Context& context = at::globalContext();
+  return {
+      context.benchmarkCuDNN(),
+      context.deterministicCuDNN() || context.deterministicAlgorithms(),
+      context.userEnabledCuDNN(),
+      context.allowTF32CuDNN(at::Float32Op::CONV),
+      context.userEnabledMkldnn()};
+}
+
+at::Tensor ConvolutionCall::lift(const at::Tensor& operand) const {
+  if (operand.dim() != 3) {
+    return operand;
+  }
+  const Dims sizes = lifted_sizes(operand.sizes());
+  return make_tensor(
+      operand.storage(), operand.scalar_type(), {sizes, layout(sizes)}, operand.storage_offset());
+}
+
+} // namespace eagerlayout

@@ -1,0 +1,104 @@
+#include "torch_headers.h"
+
+#include <ATen/EmptyTensor.h>
+
+#include "task.h"
+
+namespace eagerlayout {
+namespace {
+
+struct Tasks {
+  KeyMap<std::shared_ptr<const Task>> by_graph;
+};
+
+int64_t scalar_argument(const Number& number, ScalarType type) {
+  if (type == at::kFloat) {
+    const float value = number.type == Number::Type::Float ? static_cast<float>(number.real)
+                                                           : static_cast<float>(number.integer);
+    return std::bit_cast<uint32_t>(value);
+  }
+  return type == at::kDouble ? std::bit_cast<int64_t>(number.real) : number.integer;
+}
+
+Node* source_of_relu(const Region& region) {
+  const Store& root = region.stores[0];
+  const Node& node = *root.node;
+  if (region.reduces || region.stores.size() > 1 || root.destination || node.kind != Node::Kind::Pointwise ||
+      node.primitive->role != Primitive::Role::Relu) {
+    return nullptr;
+  }
+  Node* source = nullptr;
+  for (const Value& value : region.values) {
+    if (value.op == Value::Op::Load && 8 * value.node->numel > node.numel &&
+        std::exchange(source, value.node)) {
+      return nullptr;
+    }
+  }
+  return source;
+}
+
+std::shared_ptr<const Task> make_task(Graph& graph, const Demand& demand, const Policy& policy) {
+  const Region region(demand);
+  auto task = std::make_shared<Task>();
+  task->unplannable = region.unplannable;
+  for (const Root& root : region.prerequisites) {
+    task->prerequisites.push_back({graph.number_of(*root.node), root.strides});
+  }
+  if (!task->prerequisites.empty()) {
+    return task;
+  }
+  const Schedule schedule(region);
+  task->plan = find_plan(schedule.key, region.device, policy);
+  task->extents = schedule.extents;
+  task->arguments.assign(schedule.arguments.begin(), schedule.arguments.end());
+  task->inputs.reserve(schedule.bindings.size());
+  for (const Binding& binding : schedule.bindings) {
+    task->inputs.push_back({graph.number_of(*binding.node), binding.scalar, binding.type, binding.slot});
+  }
+  for (size_t i = 0; i < region.stores.size(); ++i) {
+    const Store& store = region.stores[i];
+    Node& node = *store.node;
+    const int64_t bytes =
+        at::detail::computeStorageNbytes(node.sizes, store.strides, c10::elementSize(node.dtype));
+    const int root = store.destination ? store.root : -1;
+    task->outputs.push_back({graph.number_of(node), store.strides, bytes, root, schedule.store_slots[i]});
+  }
+  task->computed.reserve(region.computed.size());
+  for (Node* node : region.computed) {
+    task->computed.push_back(graph.number_of(*node));
+  }
+  if (Node* source = source_of_relu(region)) {
+    task->relu_source = graph.number_of(*source);
+  }
+  return task;
+}
+
+} // namespace
+
+Arguments Task::bind(const Graph& graph) const {
+  Arguments bound(arguments.begin(), arguments.end());
+  for (const Input& input : inputs) {
+    const Node& node = graph[input.node];
+    bound[input.slot] += input.scalar >= 0
+        ? scalar_argument(node.scalars[input.scalar], input.type)
+        : reinterpret_cast<int64_t>(node.storage.data()) + node.offset * c10::elementSize(node.dtype);
+  }
+  return bound;
+}
+
+std::shared_ptr<const Task> find_task(Graph& graph, const Demand& demand, const Policy& policy) {
+  auto& tasks = immortal<Tasks>().by_graph;
+  const IntArrayRef key(graph.key);
+  if (key.empty()) {
+    return make_task(graph, demand, policy);
+  }
+  if (const auto found = tasks.find(key); found != tasks.end()) {
+    return found->second;
+  }
+  if (std::ssize(tasks) >= limits.exact_shapes) {
+    tasks.clear();
+  }
+  return tasks.emplace(key.vec(), make_task(graph, demand, policy)).first->second;
+}
+
+} // namespace eagerlayout
