@@ -1,5 +1,7 @@
 #include "torch_headers.h"
 
+#include <ATen/Parallel.h>
+
 #include "route.h"
 #include "values.h"
 
@@ -203,6 +205,8 @@ Key exact_key(
       is_hidden(input),
       conv.transposed,
       conv.groups,
+      at::get_num_threads(),
+      at::globalContext().userEnabledNNPACK(),
       flags.benchmark | flags.deterministic << 1 | flags.cudnn << 2 | flags.tf32 << 3 | flags.mkldnn << 4};
   for (IntArrayRef words : {input.sizes(), input.strides(), weight.sizes(), weight.strides()}) {
     key.append(words.begin(), words.end());

@@ -169,9 +169,9 @@ Schedule::Schedule(const Region& region) {
   }
   extents.x /= extents.r;
 
-  // The one size that block shapes depend on, coarsely.
+  // The one size that block shapes depend on, coarsely. A lone row is not worth a kernel for each length.
   int64_t width = 0;
-  if (kind == Kind::Rows && !region.split && extents.r <= limits.held_row_length) {
+  if (kind == Kind::Rows && !region.split && extents.x > 1 && extents.r <= limits.held_row_length) {
     width = std::max(round_up_to_power_of_two(extents.r), kVector);
   } else if (kind == Kind::Columns) {
     width = tile_width(x_[0].size);

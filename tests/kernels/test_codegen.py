@@ -1,0 +1,105 @@
+"""Generated kernels, as a user reads them in `explain()`. EXPECTTEST_ACCEPT=1 rewrites the expectations."""
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+
+import eagerlayout
+
+
+@pytest.fixture
+def source_of(forced, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+
+    def generate(program):
+        kernels = eagerlayout.runtime.start().kernels
+        # A name stands for every kernel of the same ops, so only this program's may be on record.
+        monkeypatch.setattr(kernels, "sources", {})
+        with eagerlayout.explain() as report, eagerlayout.enable():
+            result = program()
+        torch.testing.assert_close(result, program())
+        (source,) = report.kernels.values()
+        return source
+
+    return generate
+
+
+def test_pointwise_with_a_broadcast(source_of):
+    x, bias = torch.randn(32, 64).bfloat16(), torch.randn(64).bfloat16()
+    assert_expected_inline(
+        source_of(lambda: (x - bias).abs().ceil()),
+        """\
+@triton.jit
+def fused_sub_abs_ceil(x_extent, r_extent, x0_size, in0, in1, out0):
+    x = tl.program_id(0) * 16384 + tl.arange(0, 16384)
+    x_mask = x < x_extent
+    x0 = x % x0_size
+    x1 = x // x0_size
+    v0 = tl.load(in0 + x, x_mask).to(tl.float32)
+    v1 = tl.load(in1 + x0, x_mask).to(tl.float32)
+    v2 = rt.round_bf16(v0 - v1)
+    v3 = rt.round_bf16(tl.abs(v2))
+    v4 = rt.round_bf16(libdevice.ceil(v3))
+    tl.store(out0 + x, rt.to_bf16(v4), x_mask)
+""",
+    )
+
+
+def test_row_reduction_held_in_registers(source_of):
+    x = torch.randn(32, 64)
+    assert_expected_inline(
+        source_of(lambda: x.trunc() - x.amin(1, keepdim=True)),
+        """\
+@triton.jit
+def fused_trunc_min_sub(x_extent, r_extent, in0, in0_x_stride, out0, out0_x_stride):
+    x = tl.program_id(0) * 256 + tl.arange(0, 256)[:, None]
+    x_mask = x < x_extent
+    r = tl.arange(0, 64)[None, :]
+    r_mask = r < r_extent
+    v0 = tl.load(in0 + (x * in0_x_stride + r), x_mask & r_mask)
+    total2 = rt.min_over(tl.where(r_mask, v0, float("inf")), 1)
+    v2 = total2
+    v1 = libdevice.trunc(v0)
+    v3 = v1 - v2
+    tl.store(out0 + (x * out0_x_stride + r), v3, x_mask & r_mask)
+""",
+    )
+
+
+def test_column_reduction_split_among_programs(source_of):
+    x = torch.randn(512, 64)
+    assert_expected_inline(
+        source_of(lambda: x.ceil().sum(0)),
+        """\
+@triton.jit
+def fused_ceil_sum(x_extent, r_extent, in0, in0_r_stride, out0, r_chunk, counters, partials):
+    x = tl.program_id(0) * 256 + tl.arange(0, 256)[:, None]
+    x_mask = x < x_extent
+    lanes = tl.arange(0, 64)[None, :]
+    start = tl.program_id(1) * r_chunk
+    stop = tl.minimum(start + r_chunk, r_extent)
+    tile2 = tl.full([256, 64], 0, tl.float32)
+    for r_start in range(start, stop, 64):
+        r = r_start + lanes
+        r_mask = r < r_extent
+        v0 = tl.load(in0 + (x + r * in0_r_stride), x_mask & r_mask)
+        v1 = libdevice.ceil(v0)
+        tile2 = tile2 + tl.where(r_mask, v1, 0)
+    total2 = tl.sum(tile2, 1, keep_dims=True)
+    chunks = tl.num_programs(1)
+    total2_slots = (partials + 0 * chunks * x_extent).to(tl.pointer_type(tl.float32))
+    tl.store(total2_slots + (tl.program_id(1) * x_extent + x), total2, x_mask)
+    tl.debug_barrier()
+    arrived = tl.atomic_add(counters + tl.program_id(0), 1, sem="acq_rel")
+    if arrived == chunks - 1:
+        tl.store(counters + tl.program_id(0), 0)
+        tile2 = tl.full([256, 64], 0, tl.float32)
+        for first_chunk in range(0, chunks, 64):
+            chunk = first_chunk + lanes
+            chunk_mask = x_mask & (chunk < chunks)
+            tile2 = tile2 + tl.where(chunk_mask, tl.load(total2_slots + (chunk * x_extent + x), chunk_mask, cache_modifier=".cg"), 0)
+        total2 = tl.sum(tile2, 1, keep_dims=True)
+        v2 = total2
+        tl.store(out0 + x, v2, x_mask)
+""",
+    )
