@@ -17,10 +17,13 @@ struct Rule {
   // Becomes Opaque if the op turns out to return an alias that its schema does not declare.
   mutable std::atomic<Kind> kind;
   Constraint constraint;
-  // Masks over the arguments: those the op writes, those whose values shape its recipes, and its weights.
-  uint64_t written, structural, weights;
+  // Masks over the arguments: those the op writes, those whose values shape its recipes, its weights, and
+  // those that its recipes do not look at.
+  uint64_t written, structural, weights, unread;
   // A mask of the ranks that the op takes channels-last.
   uint64_t image_ranks;
+  // Where its channels-last GPU kernel is faulty: for these dtypes, and unless these arguments are all zeros.
+  uint64_t faulty_dtypes, faulty_unless_zero;
   bool has_recipes;
   // By the structure of the arguments, under the Lock.
   mutable KeyMap<std::shared_ptr<const Decision>> decisions = {};

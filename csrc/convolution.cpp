@@ -9,6 +9,45 @@
 namespace eagerlayout {
 namespace {
 
+at::Tensor restride(const at::Tensor& tensor, IntArrayRef sizes, IntArrayRef strides) {
+  return make_tensor(tensor.storage(), tensor.scalar_type(), {sizes, strides}, tensor.storage_offset());
+}
+
+// cuDNN lays out the gradients by what the strides of its operands suggest, once they are in the agreed
+// format. With size-1 dimensions an operand can be in one format already and yet suggest the other.
+bool may_suggest_another_format(const at::Tensor& operand, const ConvolutionCall& call) {
+  if (operand.dim() == 3) {
+    return operand.is_contiguous() && !operand.strides().equals(row_major_strides(operand.sizes()));
+  }
+  return operand.is_contiguous(call.visible_format) && operand.suggest_memory_format() != call.visible_format;
+}
+
+// The gradients of the input, the weight and the bias, from lifted operands.
+std::array<at::Tensor, 3>
+convolve_backward(const ConvolutionCall& call, const at::Tensor (&operands)[3], std::array<bool, 3> wanted) {
+  const auto& [grad, input, weight] = operands;
+  std::array<at::Tensor, 3> grads;
+  const bool by_matmul = call.is_matmul() && std::exchange(wanted[0], false);
+  if (!by_matmul || wanted[1] || wanted[2]) {
+    std::tie(grads[0], grads[1], grads[2]) = at::convolution_backward(
+        grad,
+        input,
+        weight,
+        IntArrayRef(call.output_sizes[1]),
+        call.stride,
+        call.padding,
+        call.dilation,
+        call.transposed,
+        call.output_padding,
+        call.groups,
+        wanted);
+  }
+  if (by_matmul) {
+    grads[0] = as_image(at::mm(as_rows(grad), as_rows(weight)), input.sizes());
+  }
+  return grads;
+}
+
 NodePtr weight_of(const at::Tensor& tensor) {
   return cell_of(tensor) ? value_of(tensor) : borrow_weight(tensor);
 }
@@ -28,11 +67,31 @@ void note_convolution(const ConvolutionCall& call, int64_t bytes) {
   }
 }
 
+at::Tensor as_rows(const at::Tensor& image) {
+  const int64_t channels = image.size(1);
+  return restride(image, {image.numel() / channels, channels}, {channels, 1});
+}
+
+at::Tensor as_columns(const at::Tensor& image) {
+  const int64_t channels = image.size(1);
+  return restride(image, {channels, image.numel() / channels}, {1, channels});
+}
+
+at::Tensor as_image(const at::Tensor& rows, IntArrayRef like) {
+  Dims sizes(like);
+  sizes[1] = rows.size(1);
+  return restride(rows, sizes, channels_last_strides(sizes));
+}
+
 at::Tensor convolve(
     const ConvolutionCall& call,
     const at::Tensor& input,
     const at::Tensor& weight,
     const at::Tensor& bias) {
+  if (call.is_matmul()) {
+    const at::Tensor rows = as_rows(input), columns = as_columns(weight);
+    return as_image(bias.defined() ? at::addmm(bias, rows, columns) : at::mm(rows, columns), input.sizes());
+  }
   return at::_convolution(
       input,
       weight,
@@ -122,6 +181,11 @@ bool run_convolution_backward(const Call& call, const Rule& rule) {
   }
   const ConvolutionCall& conv = *routed;
   const Dims& sizes = conv.output_sizes;
+  if (call.device.is_cuda() &&
+      (may_suggest_another_format(*call.tensors[0], conv) ||
+       may_suggest_another_format(*call.tensors[1], conv))) {
+    return false;
+  }
   const c10::ArrayRef<c10::IValue> mask = call.argument(10).toListRef();
   const bool fuses_bias = mask[2].toBool() && conv.route->sum_bias;
   at::Tensor operands[3], results[3];
@@ -141,18 +205,8 @@ bool run_convolution_backward(const Call& call, const Rule& rule) {
   note_convolution(conv, operands[0].nbytes());
   {
     CleanDispatch dispatch;
-    const auto [input_grad, weight_grad, bias_grad] = at::convolution_backward(
-        operands[0],
-        operands[1],
-        operands[2],
-        IntArrayRef(sizes[1]),
-        conv.stride,
-        conv.padding,
-        conv.dilation,
-        conv.transposed,
-        conv.output_padding,
-        conv.groups,
-        {mask[0].toBool(), mask[1].toBool(), mask[2].toBool() && !fuses_bias});
+    const auto [input_grad, weight_grad, bias_grad] = convolve_backward(
+        conv, operands, {mask[0].toBool(), mask[1].toBool(), mask[2].toBool() && !fuses_bias});
     Lock lock;
     for (size_t i = 0; i < 2; ++i) {
       if (const at::Tensor& grad = i == 0 ? input_grad : weight_grad; grad.defined()) {

@@ -13,6 +13,12 @@ bool run_convolution_backward(const Call& call, const Rule& rule);
 // Counts and reports a convolution that is about to run.
 void note_convolution(const ConvolutionCall& call, int64_t bytes);
 
+// A channels-last tensor as a matrix with one row, or one column, for each position; and the way back, to an
+// image with the positions of `like`.
+at::Tensor as_rows(const at::Tensor& image);
+at::Tensor as_columns(const at::Tensor& image);
+at::Tensor as_image(const at::Tensor& rows, IntArrayRef like);
+
 // The bare backend call on lifted operands. Needs no Lock.
 at::Tensor convolve(
     const ConvolutionCall& call,

@@ -79,7 +79,9 @@ std::shared_ptr<const Decision> ask_python(const Call& call, const Rule& rule) {
   PythonCall python;
   py::list arguments;
   for (size_t index = 0; index < call.count; ++index) {
-    arguments.append(describe(call, call.argument(index), has_bit(rule.structural, index)));
+    arguments.append(
+        has_bit(rule.unread, index) ? py::none()
+                                    : describe(call, call.argument(index), has_bit(rule.structural, index)));
   }
   const c10::FunctionSchema& schema = call.op.schema();
   const py::object answer =
@@ -100,7 +102,8 @@ bool run_recipes(const Call& call, const Rule& rule) {
   }
   Key key{call.device.is_cuda(), static_cast<int64_t>(c10::get_default_dtype_as_scalartype())};
   for (size_t index = 0; index < call.count; ++index) {
-    if (!add_structure(call, call.argument(index), has_bit(rule.structural, index), key)) {
+    if (!has_bit(rule.unread, index) &&
+        !add_structure(call, call.argument(index), has_bit(rule.structural, index), key)) {
       return false;
     }
   }

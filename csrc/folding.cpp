@@ -2,6 +2,7 @@
 
 #include "constants.h"
 #include "convolution.h"
+#include "epilogue.h"
 #include "folding.h"
 #include "replay.h"
 #include "values.h"
@@ -31,6 +32,8 @@ struct Chain {
 struct Epilogue {
   bool relu = false;
   NodePtr residual;
+  // Whether the result is wanted as it is, so that no fused kernel would add the bias for nothing.
+  bool is_last = false;
 };
 
 bool has_role(const Node& node, Role role) {
@@ -196,7 +199,8 @@ NodePtr cached(NodePtr weight, IntArrayRef strides, const Policy& policy) {
   return weight;
 }
 
-// Makes `top` the result of the chain and the epilogue. False, with nothing run, if the chain does not fold.
+// Makes `top` the result of the chain and the epilogue. False if the chain does not fold, or the backend's
+// epilogue will not do.
 bool run_chain(Node& top, const Chain& chain, const Epilogue& epilogue, const Policy& policy) {
   const Node& convolution = *chain.convolution;
   const std::shared_ptr<const ConvolutionCall> call = convolution.call;
@@ -211,10 +215,6 @@ bool run_chain(Node& top, const Chain& chain, const Epilogue& epilogue, const Po
   } else if (const std::optional<Constant> folded = folded_weights(chain, policy)) {
     weight = folded->weight;
     bias = make_buffer(folded->bias);
-    ++counters.folds;
-    if (reporting) {
-      report("fold", c10::str(chain.links.size(), " ops into ", call->route->label), top.bytes());
-    }
   } else {
     for (const Chain::Link& link : chain.links) {
       link.node->foldable = false;
@@ -223,17 +223,16 @@ bool run_chain(Node& top, const Chain& chain, const Epilogue& epilogue, const Po
   }
   const at::Tensor input = read(convolution.inputs[0]);
   const at::Tensor residual = epilogue.residual ? read(epilogue.residual) : at::Tensor();
-  const bool backend_adds = bias && (epilogue.relu || !call->route->add_bias);
+  const bool backend_adds =
+      bias && (epilogue.relu || !call->route->add_bias || (epilogue.is_last && call->is_matmul()));
   const at::Tensor backend_bias =
       backend_adds ? read_node_as(std::exchange(bias, {}), 1, policy) : at::Tensor();
-  note_convolution(*call, top.bytes());
   at::Tensor output;
-  if (residual.defined()) {
-    output = at::cudnn_convolution_add_relu(
-        input, weight, residual, 1, backend_bias, call->stride, call->padding, call->dilation, call->groups);
-  } else if (epilogue.relu) {
-    output = at::cudnn_convolution_relu(
-        input, weight, backend_bias, call->stride, call->padding, call->dilation, call->groups);
+  if (epilogue.relu) {
+    output = convolve_with_relu(*call, input, weight, backend_bias, residual);
+    if (!output.defined()) {
+      return false;
+    }
   } else if (weight.is_mkldnn()) {
     output = call_mkldnn(
         "mkldnn::_convolution_pointwise",
@@ -249,6 +248,13 @@ bool run_chain(Node& top, const Chain& chain, const Epilogue& epilogue, const Po
         "");
   } else {
     output = convolve(*call, input, weight, backend_bias);
+  }
+  note_convolution(*call, top.bytes());
+  if (!chain.links.empty()) {
+    ++counters.folds;
+    if (reporting) {
+      report("fold", c10::str(chain.links.size(), " ops into ", call->route->label), top.bytes());
+    }
   }
   top.become(*convolution_result(*call, output, top.sizes, std::move(bias)));
   return true;
@@ -278,22 +284,26 @@ bool run_with_epilogue(Node& relu, const Policy& policy) {
   return attempt(sum.inputs[0], {true, sum.inputs[1]}) || attempt(sum.inputs[1], {true, sum.inputs[0]});
 }
 
-} // namespace
-
-void run_convolutions(Node& node, const Policy& policy) {
+void run_below(Node& node, bool is_root, const Policy& policy) {
   if (!node.awaits_convolution) {
     return;
   }
   if (has_role(node, Role::Relu)) {
     run_with_epilogue(node, policy);
   } else if (const std::optional<Chain> chain = find_chain(node)) {
-    run_chain(node, *chain, {}, policy);
+    run_chain(node, *chain, {.is_last = is_root}, policy);
   }
   // Running one input may store another, but never this node, which lies above them all.
   for (const NodePtr& input : node.inputs) {
-    run_convolutions(*input, policy);
+    run_below(*input, false, policy);
   }
   node.awaits_convolution = node.foldable = false;
+}
+
+} // namespace
+
+void run_convolutions(Node& node, const Policy& policy) {
+  run_below(node, true, policy);
 }
 
 } // namespace eagerlayout

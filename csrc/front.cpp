@@ -5,6 +5,7 @@
 #include "entry.h"
 #include "flush.h"
 #include "front.h"
+#include "list_writers.h"
 #include "matmul.h"
 #include "stock.h"
 #include "streams.h"
@@ -172,7 +173,10 @@ class Front final : public c10::OperatorKernel {
         field("written"),
         field("structural"),
         field("weights"),
+        field("unread"),
         field("image_ranks"),
+        field("faulty_dtypes"),
+        field("faulty_unless_zero"),
         field("has_recipes") != 0};
     rule->next = rules_;
     rules_ = rule;
@@ -208,6 +212,7 @@ void front_all_ops() {
     registry.composites->impl(
         "max_pool1d", torch::CppFunction::makeFromBoxedFunction<&max_pool1d_as_without_mode>());
     register_unboxed_entries();
+    guard_list_writers();
   }
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     if (registry.fronted.count(name)) {

@@ -11,6 +11,10 @@ namespace {
 using Kind = Node::Kind;
 using Op = Value::Op;
 
+// A broadcast value is worth a launch of its own from this size, and this many readers for each element.
+constexpr int64_t kCostlyElements = 1024;
+constexpr int64_t kCostlyRepeats = 8;
+
 int64_t address_offset(const Access& access, IntArrayRef strides) {
   return std::inner_product(strides.begin(), strides.end(), access.offsets.begin(), int64_t{0});
 }
@@ -216,6 +220,16 @@ int Region::visit(Node& node, const Access& access, int guard) {
 }
 
 int Region::visit_pointwise(Node& node, const Access& access, int guard) {
+  // A broadcast value is computed anew for each element that reads it, and no such kernel can store it.
+  if (node.times_computed >= kFreeRecomputations) {
+    int64_t repeats = 1;
+    for (size_t axis = 0; axis < axes.size(); ++axis) {
+      repeats *= access.dims[axis] < 0 ? axes[axis].size : 1;
+    }
+    if (repeats >= kCostlyRepeats && node.numel >= kCostlyElements) {
+      return require(node);
+    }
+  }
   Value value{.op = Op::Apply, .node = &node};
   for (const NodePtr& input : node.inputs) {
     const int64_t lead = node.sizes.size() - input->sizes.size();

@@ -69,6 +69,7 @@ ask_python(const Policy& policy, const Key& key, ConvBackend backend, ScalarType
       flag("managed"),
       flag("channels_last"),
       flag("deferred"),
+      flag("as_matmul"),
       flag("fuses_relu"),
       flag("fuses_residual"),
       flag("prepacks"),
@@ -98,6 +99,7 @@ std::shared_ptr<const Route> find_route(
       c10::multiply_integers(conv.stride),
       !all_one(conv.dilation),
       conv.transposed,
+      conv.trains,
       int64_t{1} << (std::bit_width(static_cast<uint64_t>(input.numel())) - 1) / 2 * 2,
       conv.visible_format != at::MemoryFormat::Contiguous,
       false,
@@ -139,6 +141,7 @@ bool read_arguments(
   }
   conv.transposed = call.argument(first + 3).toBool();
   conv.groups = call.argument(first + 5).toInt();
+  conv.trains = call.needs_grad || call.tensors[0] != &input;
   conv.flags = ConvolutionFlags::now();
   for (size_t dim = 0; dim < conv.stride.size(); ++dim) {
     if (conv.output_padding[dim] >= (conv.transposed ? conv.stride[dim] : 1)) {
@@ -196,7 +199,6 @@ Key exact_key(
     const at::Tensor& input,
     const at::Tensor& weight,
     const Policy& policy) {
-  const ConvolutionFlags& flags = conv.flags;
   Key key{
       reinterpret_cast<int64_t>(&policy),
       input.is_cuda(),
@@ -207,7 +209,8 @@ Key exact_key(
       conv.groups,
       at::get_num_threads(),
       at::globalContext().userEnabledNNPACK(),
-      flags.benchmark | flags.deterministic << 1 | flags.cudnn << 2 | flags.tf32 << 3 | flags.mkldnn << 4};
+      conv.trains,
+      conv.flags.bits()};
   for (IntArrayRef words : {input.sizes(), input.strides(), weight.sizes(), weight.strides()}) {
     key.append(words.begin(), words.end());
   }
@@ -295,6 +298,12 @@ ConvolutionFlags ConvolutionFlags::now() {
       context.userEnabledCuDNN(),
       context.allowTF32CuDNN(at::Float32Op::CONV),
       context.userEnabledMkldnn()};
+}
+
+bool ConvolutionCall::is_matmul() const {
+  // cuBLAS has conditions of its own for determinism, and a switch that the program meant for its matmuls.
+  return route->as_matmul && std::ranges::all_of(padding, [](int64_t amount) { return amount == 0; }) &&
+      !flags.deterministic && !at::globalContext().allowFP16AccumulationCuBLAS();
 }
 
 at::Tensor ConvolutionCall::lift(const at::Tensor& operand) const {

@@ -14,6 +14,8 @@ struct Route {
   bool channels_last;
   // Whether it waits, when it needs no gradient, for constants to fold.
   bool deferred;
+  // Whether an unpadded one is run as a matrix product, which costs the host less.
+  bool as_matmul;
   // What the backend's own epilogue should take.
   bool fuses_relu, fuses_residual, prepacks;
   // Where set, the bias and its gradient are left to fusion.
@@ -26,6 +28,9 @@ struct Route {
 struct ConvolutionFlags {
   static ConvolutionFlags now();
   bool operator==(const ConvolutionFlags&) const = default;
+  int64_t bits() const {
+    return benchmark | deterministic << 1 | cudnn << 2 | tf32 << 3 | mkldnn << 4;
+  }
   bool benchmark, deterministic, cudnn, tf32, mkldnn;
 };
 
@@ -37,10 +42,14 @@ struct ConvolutionCall {
   }
   // An operand laid out so, as the backend takes it.
   at::Tensor lift(const at::Tensor& operand) const;
+  // Whether to run it as a matrix product now.
+  bool is_matmul() const;
 
   Dims stride, padding, dilation, output_padding;
   bool transposed;
   int64_t groups;
+  // Whether it has, or is, a backward pass.
+  bool trains;
   ConvolutionFlags flags;
   Dims output_sizes;
   bool channels_last = false;

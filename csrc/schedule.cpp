@@ -11,6 +11,9 @@ using Op = Value::Op;
 constexpr int64_t kVector = 8;
 // The widest tile along the innermost axis.
 constexpr int64_t kWidestTile = 128;
+// So many columns fill the GPU with one lane each, and so short ones would leave a tile's other lanes idle.
+constexpr int64_t kManyColumns = 1 << 17;
+constexpr int64_t kShortColumn = 64;
 // Leaves room for the lanes of a block that overhang the end.
 constexpr int64_t kMaxNarrowIndex = (int64_t{1} << 31) - (int64_t{1} << 24);
 
@@ -174,7 +177,8 @@ Schedule::Schedule(const Region& region) {
   if (kind == Kind::Rows && !region.split && extents.x > 1 && extents.r <= limits.held_row_length) {
     width = std::max(round_up_to_power_of_two(extents.r), kVector);
   } else if (kind == Kind::Columns) {
-    width = tile_width(x_[0].size);
+    const bool is_short = extents.r <= kShortColumn && extents.x >= kManyColumns;
+    width = is_short ? 0 : tile_width(x_[0].size);
   }
   // Only the axis that runs along memory gains from a size that is a multiple of the vector width.
   const bool x_vector = kind != Kind::Rows && !x_.empty() && x_[0].size % kVector == 0;

@@ -47,10 +47,20 @@ bool is_image(const at::Tensor& tensor) {
   return tensor.dim() == 4 || tensor.dim() == 5;
 }
 
-// Some kernels copy a contiguous input's strides, even those of its size-1 dimensions.
+// Some kernels lay out their result as a clone of the input, even in its size-1 dimensions.
 bool looks_row_major(const at::Tensor& tensor) {
-  return tensor.is_contiguous() ? tensor.strides().equals(row_major_strides(tensor.sizes()))
-                                : is_row_major(tensor.sizes(), tensor.strides());
+  return is_row_major(tensor.sizes(), tensor.strides()) &&
+      preserved_strides({tensor.sizes(), tensor.strides()}) == row_major_strides(tensor.sizes());
+}
+
+bool meets_faulty_kernel(const Call& call, const Rule& rule) {
+  const auto is_zero = [](const c10::IValue& item) { return item.isInt() && item.toInt() == 0; };
+  bool faulty = has_bit(rule.faulty_dtypes, static_cast<size_t>(call.tensors[0]->scalar_type()));
+  for (size_t index = 0; index < call.count; ++index) {
+    faulty |= has_bit(rule.faulty_unless_zero, index) &&
+        !std::ranges::all_of(call.argument(index).toListRef(), is_zero);
+  }
+  return faulty;
 }
 
 // Whether the op may run channels-last. Its results are known to be contiguous in eager only if every image
@@ -80,7 +90,7 @@ bool may_run_channels_last(const Call& call, const Rule& rule) {
       return false;
     }
   }
-  return wanted;
+  return wanted && !(call.device.is_cuda() && meets_faulty_kernel(call, rule));
 }
 
 at::Tensor stand_in(const at::Tensor& tensor, const Rule& rule, bool channels_last, const char* reason) {

@@ -80,7 +80,8 @@ LAYERS = {
     "patch 16": Layer(3, 768, 16, 224, stride=16, batch=64),
     **{
         f"group width {width}": Layer(channels, channels, 3, 28, groups=channels // width, batch=64)
-        for width, channels in ((2, 256), (4, 256), (8, 256), (16, 256), (24, 240), (32, 256), (128, 256))
+        for width in (2, 4, 8, 16, 24, 32, 56, 64, 112, 128)
+        for channels in [256 // width * width]
     },
     "group 1x1": Layer(240, 240, 1, 28, groups=3, batch=64),
     **{

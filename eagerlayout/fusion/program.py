@@ -152,7 +152,8 @@ class Program:
     split: bool
     # Whether indices need 64 bits.
     wide: bool
-    # ROWS: a power of two that holds a whole row, or 0. COLUMNS: a tile width that suits the innermost loop.
+    # ROWS: a power of two that holds a whole row, or 0. COLUMNS: a tile width that suits the innermost loop,
+    # or 0 for many short columns.
     width: int
     x: Group
     r: Group

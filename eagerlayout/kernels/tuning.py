@@ -7,10 +7,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..fusion.program import Kind, Program
+from ..fusion.program import Kind, Program, Reduce
 
 # Enough that every tile gets a program of its own.
 UNLIMITED = 1 << 20
+# A load, a sum and a cast or two.
+LIGHT_INSTRUCTIONS = 4
 
 
 @dataclass(frozen=True)
@@ -28,14 +30,26 @@ def choose(program: Program) -> Launch:
     if program.kind == Kind.TILED:
         return Launch(64, 64, 8, UNLIMITED)
     if program.kind == Kind.COLUMNS:
-        width = min(program.width, 64)
-        return Launch(width, 4096 // width, 8, 2) if program.split else Launch(width, 1024 // width, 4)
+        return _for_columns(program)
     if program.split:
         return Launch(1, 4096, 8, 4)
     if not program.width:
         return Launch(1, 4096, 16)
     elements = max(program.width, 1024)
-    return Launch(elements // program.width, program.width, min(elements // 256, 16))
+    return Launch(elements // program.width, program.width, max(elements // 512, 4))
+
+
+def _for_columns(program: Program) -> Launch:
+    if not program.width:
+        return Launch(1024, 1, 4)
+    width = min(program.width, 64)
+    if not program.split:
+        return Launch(width, 2048 // width, 8)
+    reductions = [each.primitive.expression for each in program.instructions if isinstance(each, Reduce)]
+    # Variances are slow to merge, so they get few chunks. Several sums at once need the registers.
+    if "var" in reductions:
+        return Launch(width, 4096 // width, 8, 2)
+    return Launch(width, (4096 if len(program.instructions) <= LIGHT_INSTRUCTIONS else 2048) // width, 8, 4)
 
 
 def for_interpreter(launch: Launch, program: Program) -> Launch:

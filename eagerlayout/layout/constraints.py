@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -40,6 +41,22 @@ _BUILT_IN = {
     **{f"aten::{name}": Constraint.DENSE for name in ("any", "all", "_local_scalar_dense")},
     **{f"aten::{name}": Constraint.ALIGNED for name in ("mm", "addmm")},
 }
+
+
+class Fault(NamedTuple):
+    """Where ATen's channels-last GPU kernel for an op goes wrong, and its contiguous one does not."""
+
+    dtype: torch.dtype | None = None
+    # The name of a list argument.
+    unless_zero: str | None = None
+
+
+_GPU_FAULTS = {
+    # It leaves the padding out of its coordinates, and so gives wrong gradients.
+    "aten::avg_pool2d_backward": Fault(unless_zero="padding"),
+    # Its shared memory can be misaligned, which loses the CUDA context.
+    "aten::max_pool2d_with_indices": Fault(dtype=torch.float64),
+}
 _registered: dict[tuple[str, str], Constraint] = {}
 # Called after a registration.
 on_change: list[Callable[[], None]] = []
@@ -47,6 +64,10 @@ on_change: list[Callable[[], None]] = []
 
 def built_in(name: str) -> Constraint:
     return _BUILT_IN.get(name, Constraint.EAGER)
+
+
+def gpu_fault(name: str) -> Fault:
+    return _GPU_FAULTS.get(name, Fault())
 
 
 def image_ranks(name: str) -> tuple[int, ...]:

@@ -17,6 +17,11 @@ MIN_CPU_ELEMENTS = 1 << 12
 MIN_GPU_FLOAT32_ELEMENTS = 1 << 16
 # An input with this few channels is an image, whose conversion only the layers after it can repay.
 IMAGE_CHANNELS = 4
+# cuDNN has channels-last kernels for groups of these widths. Of the others, only wide ones gain.
+GROUP_WIDTHS = (4, 8, 16, 32, 64)
+MIN_LOOPED_GROUP_WIDTH = 128
+# Its float32 depthwise backward kernels are fast up to 5x5, for channels in fours.
+MAX_FLOAT32_DEPTHWISE_TAPS = 25
 
 CUDNN = ("Cudnn", "CudnnTranspose")
 _DEPTHWISE = ("CudaDepthwise2d", "CudaDepthwise3d")
@@ -40,6 +45,8 @@ class Convolution:
     stride: int
     dilated: int
     transposed: int
+    # Whether it has a backward pass.
+    trains: int
     # Of the input, rounded down to a power of four.
     elements: int
     eager_channels_last: int
@@ -98,15 +105,32 @@ def _choose_for_onednn(conv: Convolution) -> tuple[str, str]:
     return "channels_last", "oneDNN reorders contiguous inputs and outputs on every call"
 
 
+def _why_groups_are_slower(conv: Convolution) -> str | None:
+    width = conv.in_channels // conv.groups
+    if width > 1:
+        fast = width in GROUP_WIDTHS or width >= MIN_LOOPED_GROUP_WIDTH
+        return None if fast else "cuDNN has no channels-last kernel for groups of this width"
+    if conv.dilated or conv.out_channels != conv.in_channels:
+        return "cuDNN has no channels-last kernel for a dilated or widening depthwise convolution"
+    odd = conv.taps > MAX_FLOAT32_DEPTHWISE_TAPS or conv.in_channels % 4 != 0
+    if conv.dtype == torch.float32 and conv.trains and odd:
+        return "this depthwise convolution's float32 backward pass is slower channels-last"
+    return None
+
+
 def _choose_for_cudnn(conv: Convolution) -> tuple[str, str]:
     if conv.dtype == torch.float64 or not conv.cudnn_enabled:
         return "eager", "there are no channels-last kernels for it"
     if conv.backend == "CudaDepthwise3d":
         return "eager", "there are no channels-last kernels for it"
+    if conv.groups > 1 and (reason := _why_groups_are_slower(conv)):
+        return "eager", reason
     if conv.dtype != torch.float32:
         return "channels_last", "tensor cores work on channels-last"
     if not conv.tf32:
         return "eager", "without TF32, cuDNN's float32 kernels are contiguous"
+    if conv.out_channels <= IMAGE_CHANNELS < conv.in_channels and conv.taps > 1:
+        return "eager", "cuDNN's float32 kernels for few output channels are contiguous"
     if conv.input_hidden:
         return "channels_last", "its input is channels-last already"
     if _is_patch_embedding(conv):
@@ -151,6 +175,8 @@ def conv_route(
         stride=math.prod(stride),
         dilated=math.prod(dilation) != 1,
         transposed=transposed,
+        trains=torch.is_grad_enabled()
+        and any(each is not None and each.requires_grad for each in (input, weight, bias)),
         elements=1 << (max(input.numel(), 1).bit_length() - 1) // 2 * 2,
         eager_channels_last=dims > 1 and memory_format != torch.contiguous_format,
         input_hidden=extension is not None and extension.state_of(input) == "hidden",

@@ -70,8 +70,12 @@ class Algebra:
     def neg(self, a: Value) -> Value:
         return self.apply(aten.neg.default, a)
 
-    def exp(self, a: Value) -> Value:
-        return self.apply(aten.exp.default, a)
+    def exp_of_negative(self, a: Value) -> Value:
+        """For `a <= 0`, where the fast instruction's error stays below float32's rounding of 1."""
+        if a.dtype != torch.float32:
+            return self.apply(aten.exp.default, a)
+        replay = Replay(aten.exp.default, ((Source.INPUT, 0, None),), aten.exp_.default)
+        return self.trace.apply(Primitive("exp", "tl.exp({0})", (a.dtype,), (), a.dtype), replay, [a], [])
 
     def rsqrt(self, a: Value) -> Value:
         return self.apply(aten.rsqrt.default, a)

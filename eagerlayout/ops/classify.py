@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..fusion.program import DTYPES
 from ..layout import constraints
 from ..layout.constraints import Constraint
 from ..settings import Settings
@@ -43,8 +44,13 @@ class Rule:
     structural: int = 0
     # Those worth keeping, cast, between calls.
     weights: int = 0
+    # Those that recipes see as None. They come after every other tensor.
+    unread: int = 0
     # A bit mask of the ranks that the op takes channels-last.
     image_ranks: int = 1 << 4 | 1 << 5
+    # Where its channels-last GPU kernel is faulty: a mask of dtypes, and one of arguments that must be zeros.
+    faulty_dtypes: int = 0
+    faulty_unless_zero: int = 0
     has_recipes: bool = False
 
 
@@ -71,6 +77,8 @@ _STORAGE_PREFIXES = (
 # Some schemas hide that these arguments are written.
 _SECRETLY_WRITTEN = frozenset({"running_mean", "running_var", "dropout_state", "reserve", "noise"})
 _WEIGHTS = {"mm": ("mat2",), "addmm": ("self", "mat2"), "_addmm_activation": ("self", "mat2")}
+# Empty after our own forward pass, and no node can hold an empty tensor.
+_UNREAD = {"cudnn_batch_norm_backward": "reserveSpace"}
 _CONVOLUTIONS = {"convolution": Kind.CONVOLUTION, "convolution_backward": Kind.CONVOLUTION_BACKWARD}
 
 
@@ -122,6 +130,7 @@ def classify(name: str, overload: str, settings: Settings) -> Rule:
         return Rule(Kind.OPAQUE)
     if not written and short in _CONVOLUTIONS:
         return Rule(_CONVOLUTIONS[short])
+    fault = constraints.gpu_fault(name)
     keeps_weights = settings.folding and not written
     return Rule(
         Kind.READS,
@@ -129,6 +138,9 @@ def classify(name: str, overload: str, settings: Settings) -> Rule:
         written=written | _mask(op, lambda argument: argument.name in _SECRETLY_WRITTEN),
         structural=_mask(op, _is_structural),
         weights=_mask(op, lambda argument: keeps_weights and argument.name in _WEIGHTS.get(short, ())),
+        unread=_mask(op, lambda argument: argument.name == _UNREAD.get(short)),
         image_ranks=sum(1 << rank for rank in constraints.image_ranks(name)),
+        faulty_dtypes=sum(1 << code for code, dtype in DTYPES.items() if dtype == fault.dtype),
+        faulty_unless_zero=_mask(op, lambda argument: argument.name == fault.unless_zero),
         has_recipes=(name, overload) in table.ROWS,
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ..fusion.program import HALVES
 from ..layout import routing
 from . import elementwise
 from .algebra import reduction
@@ -13,6 +14,9 @@ from .symbols import Value
 from .trace import Target, Trace
 
 aten = torch.ops.aten
+
+# Up to here the launch costs more than the kernel, whatever its alignment.
+MAX_UNALIGNED_MATMUL_ELEMENTS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Lowering:
     managed: bool = False
     channels_last: bool = False
     deferred: bool = False
+    as_matmul: bool = False
     fuses_relu: bool = False
     fuses_residual: bool = False
     prepacks: bool = False
@@ -54,15 +59,21 @@ def lower(conv: routing.Convolution, target: Target) -> Lowering:
         dims = [0, *range(2, conv.dims + 2)]
         sum_bias = target.primitives.handle(*reduction("sum", conv.dtype, conv.dtype, dims, False))
     has_epilogue = conv.backend == "Cudnn" and channels_last and conv.dims == 2 and conv.groups == 1
-    has_epilogue &= conv.dtype != torch.float64 and conv.in_channels % 8 == conv.out_channels % 8 == 0
+    aligned = conv.in_channels % 8 == conv.out_channels % 8 == 0
+    has_epilogue &= conv.dtype != torch.float64 and aligned
+    # cuDNN hands these to cuBLAS itself. In float32 the two follow different TF32 switches.
+    as_matmul = conv.taps == conv.stride == conv.groups == 1 and not conv.transposed and conv.dtype in HALVES
+    as_matmul &= channels_last and (settings.force or bool(conv.on_gpu))
+    as_matmul &= aligned or conv.elements <= MAX_UNALIGNED_MATMUL_ELEMENTS
     return Lowering(
         label,
         managed=True,
         channels_last=channels_last,
         deferred=settings.folding,
+        as_matmul=as_matmul,
         fuses_relu=has_epilogue,
         fuses_residual=has_epilogue,
-        prepacks=conv.backend == "Mkldnn" and channels_last and conv.dims == 2,
+        prepacks=conv.backend == "Mkldnn" and channels_last and conv.dims == 2 and not as_matmul,
         add_bias=add_bias,
         sum_bias=sum_bias,
     )

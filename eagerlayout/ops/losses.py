@@ -25,7 +25,7 @@ def softmax(trace: Trace, self: Tensor, dim: int, half_to_float: bool) -> None:
     dims, math = [wrap_dim(trace, dim, self.rank)], Algebra(trace)
     x = math.widen(self)
     shifted = math.sub(x, math.reduce("max", x, dims, keep=True))
-    powers = math.exp(shifted)
+    powers = math.exp_of_negative(shifted)
     total = math.reduce("sum", powers, dims, keep=True)
     if trace.op is aten._softmax.default:
         result = math.mul(powers, math.apply(aten.reciprocal.default, total))
@@ -48,7 +48,9 @@ def softmax_backward(
     if trace.op is aten._softmax_backward_data.default:
         result = math.mul(y, math.sub(grad, math.reduce("sum", math.mul(grad, y), dims, keep=True)))
     else:
-        result = math.mul_add(math.exp(y), math.neg(math.reduce("sum", grad, dims, keep=True)), grad)
+        result = math.mul_add(
+            math.exp_of_negative(y), math.neg(math.reduce("sum", grad, dims, keep=True)), grad
+        )
     trace.give(math.cast(result, input_dtype))
 
 
@@ -60,8 +62,12 @@ def _targets(trace: Trace, scores: Tensor, target: Tensor, weight: Tensor | None
     trace.insist(weight is None and scores.rank == 2, Reason.OPTION)
     trace.insist(scores.dtype in FLOATS and target.dtype == torch.int64, Reason.DTYPE)
     trace.require_sizes(target, [scores.size(0)])
-    column = trace.reshape(trace.value(target), [scores.size(0), 1])
-    return trace.value(target), Algebra(trace).apply(aten.eq.Tensor, trace.arange(scores.size(1)), column)
+    trace.require(scores.size(1) < 2**31)
+    math = Algebra(trace)
+    # A target that this wraps around is out of range, and so either ignored or reported.
+    column = math.cast(trace.reshape(trace.value(target), [scores.size(0), 1]), torch.int32)
+    positions = math.cast(trace.arange(scores.size(1)), torch.int32)
+    return trace.value(target), math.apply(aten.eq.Tensor, positions, column)
 
 
 @recipe("softmax", aten.nll_loss_forward.default)

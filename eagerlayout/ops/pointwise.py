@@ -238,6 +238,16 @@ def _sigmoid(site: Site, x: str, numerator: str = "1.0") -> str:
     return f"rt.divide({numerator}, 1 + libdevice.exp(-{x}))"
 
 
+def _one_minus_square(x: str) -> str:
+    return f"tl.fma(rt.negate({x}), {x}, 1.0)"
+
+
+def _tanh_backward(site: Site) -> str:
+    if site.dtype in HALVES:
+        return "{grad_output} * " + site.rounded("1 - " + site.rounded("{output} * {output}"))
+    return "{grad_output} * " + _one_minus_square("{output}")
+
+
 def _gelu_tanh(site: Site) -> tuple[str, str]:
     """The hyperbolic tangent in GELU's approximation, and the derivative of its argument."""
     beta, kappa = site.literal(math.sqrt(2 / math.pi)), 0.044715
@@ -254,7 +264,9 @@ def _gelu(site: Site) -> str:
 def _gelu_backward(site: Site) -> str:
     if site.arguments["approximate"] == "tanh":
         tanh, slope = _gelu_tanh(site)
-        return f"{{grad_output}} * (0.5 * (1 + {tanh}) + 0.5 * {{self}} * (1 - {tanh} * {tanh}) * ({slope}))"
+        return (
+            f"{{grad_output}} * (0.5 * (1 + {tanh}) + 0.5 * {{self}} * {_one_minus_square(tanh)} * ({slope}))"
+        )
     exp = "tl.exp" if site.dtype in HALVES else "libdevice.exp"
     cdf = f"0.5 * (1 + libdevice.erf({{self}} * {site.literal(math.sqrt(0.5))}))"
     pdf = f"{exp}(-0.5 * {{self}} * {{self}}) * {site.literal(1 / math.sqrt(2 * math.pi))}"
@@ -289,6 +301,7 @@ def _leaky_relu_backward(site: Site) -> str:
 
 def _dropout_backward(site: Site) -> str:
     site.trace.insist(site.on_gpu, Reason.DEVICE)
+    site.trace.insist(site.arguments["grad_output"].dtype in FLOATS, Reason.DTYPE)
     return "{grad_output} * {mask}.to({grad_output}.dtype) * {scale}"
 
 
@@ -314,10 +327,7 @@ pointwise(
     aten.sigmoid_backward.default,
     lambda site: site.rounded("{grad_output} * " + site.rounded("1 - {output}")) + " * {output}",
 )
-pointwise(
-    aten.tanh_backward.default,
-    lambda site: "{grad_output} * " + site.rounded("1 - " + site.rounded("{output} * {output}")),
-)
+pointwise(aten.tanh_backward.default, _tanh_backward)
 pointwise(aten.silu.default, lambda site: _sigmoid(site, "{self}", "{self}"))
 pointwise(aten.silu_backward.default, _silu_backward)
 pointwise(aten.gelu.default, _gelu)

@@ -33,6 +33,8 @@ class _Windows:
         stride: list[int],
         padding: list[int],
         ceil_mode: bool,
+        *,
+        any_size: bool = False,
     ) -> None:
         trace.require_kernels()
         trace.insist(input.dtype in FLOATS, Reason.DTYPE)
@@ -43,7 +45,7 @@ class _Windows:
         self.kernel, self.stride, self.padding = ((each[0], each[-1]) for each in options)
         valid = all(k > 0 and s > 0 and 0 <= 2 * p <= k for k, s, p in self._by_dim())
         trace.insist(valid and math.prod(self.kernel) <= MAX_TAPS, Reason.OPTION)
-        if not trace.target.settings.force:
+        if not trace.target.settings.force and not any_size:
             trace.require(input.numel >= MIN_ELEMENTS)
         trace.require(input.has_plain_format())
         self.trace, self.algebra = trace, Algebra(trace)
@@ -55,6 +57,15 @@ class _Windows:
 
     def _by_dim(self) -> list[tuple[int, int, int]]:
         return list(zip(self.kernel, self.stride, self.padding, strict=True))
+
+    @property
+    def tile(self) -> bool:
+        """Whether each pixel lies in one window."""
+        return self.kernel == self.stride and self.padding == (0, 0)
+
+    def _reaches(self) -> list[range]:
+        """For rows and for columns, how far from a cell lie the outputs whose windows touch it."""
+        return [range(-((k - 1 - p) // s), (s - 1 + p) // s + 1) for k, s, p in self._by_dim()]
 
     def _shifts(
         self,
@@ -108,12 +119,44 @@ class _Windows:
     def by_cell(self, value: Value, fill: float) -> list[Value]:
         """The outputs whose windows touch each cell, shaped to broadcast over `cell_shape`."""
         rows, columns = self.cell_counts()
-        reaches = [range(-((k - 1 - p) // s), (s - 1 + p) // s + 1) for k, s, p in self._by_dim()]
+        reaches = self._reaches()
         self.trace.insist(len(reaches[0]) * len(reaches[1]) <= MAX_TAPS, Reason.OPTION)
         margins = [0 if k == s and not p else k + 1 for k, s, p in self._by_dim()]
         starts = list(itertools.product(reaches[0], reaches[1]))
         shifted = self._shifts(value, self.output_sizes, margins, fill, starts, (1, 1), [rows, columns])
         return [self.trace.reshape(each, [*self.input_sizes[:2], rows, 1, columns, 1]) for each in shifted]
+
+    def cell_masks(self) -> list[Value]:
+        """For each of `by_cell`'s values, which of a cell's pixels its window holds."""
+        algebra = self.algebra
+
+        def masks(reach: range, k: int, s: int, p: int, shape: list[int]) -> list[Value]:
+            pixels = self.trace.reshape(self.trace.arange(s), shape)
+            return [
+                algebra.mul(
+                    algebra.apply(aten.ge.Scalar, pixels, self.trace.number(step * s - p)),
+                    algebra.apply(aten.lt.Scalar, pixels, self.trace.number(step * s - p + k)),
+                )
+                for step in reach
+            ]
+
+        shapes = [self.stride[0], 1, 1], [self.stride[1]]
+        rows, columns = (
+            masks(reach, *window, shape)
+            for reach, window, shape in zip(self._reaches(), self._by_dim(), shapes, strict=True)
+        )
+        return [algebra.mul(row, column) for row, column in itertools.product(rows, columns)]
+
+    def pixel_counts(self) -> Value:
+        """How many pixels of each window lie inside the image."""
+        algebra, counts = self.algebra, []
+        for size, outputs, (k, s, p) in zip(
+            self.input_sizes[2:], self.output_sizes[2:], self._by_dim(), strict=True
+        ):
+            start = algebra.sub(algebra.mul(algebra.cast(self.trace.arange(outputs), torch.int32), s), p)
+            stop = algebra.apply(aten.clamp_max.default, algebra.add(start, k), size)
+            counts.append(algebra.sub(stop, algebra.apply(aten.clamp_min.default, start, 0)))
+        return algebra.mul(self.trace.reshape(counts[0], [self.output_sizes[2], 1]), counts[1])
 
     def cell_shape(self) -> list[Scalar]:
         rows, columns = self.cell_counts()
@@ -192,7 +235,7 @@ def max_pool_backward(trace: Trace, grad_output: Tensor, indices: Tensor, **argu
     trace.give(trace.reshape(total, input.sizes), Strides.SUGGESTED, input)
 
 
-def _tiling_windows(
+def _average_windows(
     trace: Trace,
     self: Tensor,
     kernel_size: list[int],
@@ -202,16 +245,16 @@ def _tiling_windows(
     count_include_pad: bool,
     divisor_override: int | None,
 ) -> _Windows:
-    windows = _Windows(trace, self, kernel_size, stride, padding, ceil_mode)
-    tiles = windows.kernel == windows.stride and windows.padding == (0, 0)
-    trace.insist(tiles and divisor_override is None, Reason.OPTION)
-    return windows
+    trace.insist(divisor_override is None, Reason.OPTION)
+    # ATen has no sound channels-last backward kernel for padded windows, so they pay at any size.
+    return _Windows(trace, self, kernel_size, stride, padding, ceil_mode, any_size=any(padding))
 
 
 @recipe("pooling", aten.avg_pool2d.default)
 def average_pool(trace: Trace, **arguments: Tensor) -> None:
     input = arguments["self"]
-    windows = _tiling_windows(trace, **arguments)  # type: ignore[arg-type]
+    windows = _average_windows(trace, **arguments)  # type: ignore[arg-type]
+    trace.insist(windows.tile, Reason.OPTION)
     algebra = windows.algebra
     taps = windows.taps(algebra.widen(input), 0)
     mean = algebra.mul(functools.reduce(algebra.add, taps), 1 / len(taps))
@@ -221,11 +264,25 @@ def average_pool(trace: Trace, **arguments: Tensor) -> None:
 @recipe("pooling", aten.avg_pool2d_backward.default)
 def average_pool_backward(trace: Trace, grad_output: Tensor, **arguments: Tensor) -> None:
     input = arguments["self"]
-    windows = _tiling_windows(trace, **arguments)  # type: ignore[arg-type]
+    windows = _average_windows(trace, **arguments)  # type: ignore[arg-type]
     trace.insist(grad_output.dtype == input.dtype, Reason.DTYPE)
     trace.require_sizes(grad_output, windows.output_sizes)
     algebra, cells = windows.algebra, windows.cell_shape()
-    (share,) = windows.by_cell(algebra.mul(trace.value(grad_output), 1 / math.prod(windows.kernel)), 0)
-    lead = input.sizes[:2]
-    spread = algebra.expand(share, [*lead, cells[0], 1, cells[2], 1], [*lead, *cells])
+    if windows.tile:
+        (share,) = windows.by_cell(algebra.mul(trace.value(grad_output), 1 / math.prod(windows.kernel)), 0)
+        lead = input.sizes[:2]
+        spread = algebra.expand(share, [*lead, cells[0], 1, cells[2], 1], [*lead, *cells])
+    else:
+        trace.insist(any(windows.padding), Reason.NO_GAIN)
+        trace.require(input.is_hidden(), input.is_contiguous())
+        grad = algebra.widen(grad_output)
+        if arguments["count_include_pad"]:
+            grad = algebra.mul(grad, 1 / math.prod(windows.kernel))
+        else:
+            grad = algebra.apply(aten.div.Tensor, grad, algebra.cast(windows.pixel_counts(), grad.dtype))
+        shares = (
+            algebra.where(inside, share, 0)
+            for inside, share in zip(windows.cell_masks(), windows.by_cell(grad, 0), strict=True)
+        )
+        spread = algebra.cast(functools.reduce(algebra.add, shares), input.dtype)
     trace.give(trace.reshape(spread, input.sizes), Strides.SUGGESTED, input)

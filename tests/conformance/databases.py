@@ -17,6 +17,12 @@ def ops():
     return _load("common_methods_invocations").op_db
 
 
+def foreach_ops():
+    module = _load("common_methods_invocations")
+    kinds = ("unary", "binary", "pointwise", "other")
+    return [op for kind in kinds for op in getattr(module, f"foreach_{kind}_op_db")]
+
+
 def modules():
     return _load("common_modules").module_db
 

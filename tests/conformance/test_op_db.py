@@ -1,11 +1,14 @@
 """Every op in torch's OpInfo database: forward, backward, in place, and on the inputs that it must reject."""
 
+import contextlib
+
 import pytest
 import torch
 
 import eagerlayout
 from tests.conformance import databases, exceptions
 from tests.conformance.harness import Comparison, gradients, tensors_in
+from tests.support import state_of
 
 SHARDS = 8
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
@@ -62,6 +65,37 @@ def test_a_sample(where, shard):
     compare(shard_of(shard), where, torch.float32, 1).finish()
     stats = eagerlayout.stats()
     assert stats.replays + stats.launches > 0
+
+
+@pytest.mark.parametrize(
+    "family", ["avg_pool", "max_pool", "interpolate", "functional.pad", "shuffle", "batch_norm"]
+)
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=gpu)])
+def test_atens_own_channels_last_kernels(where, family):
+    """They are separate from the contiguous ones, and have faults of their own."""
+    compare(
+        [op for op in databases.ops() if family in op.name], where, torch.float32, 12, fusion=False
+    ).finish()
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=gpu)])
+def test_no_in_place_op_slips_past_the_write_barrier(where):
+    """Where no mode sees it, as on another thread. A kernel could write through a constant pointer."""
+    missed, checked = [], 0
+    for op in [*databases.ops(), *databases.foreach_ops()]:
+        if not op.inplace_variant or torch.float32 not in op.supported_dtypes(where):
+            continue
+        for sample in databases.spread(op.sample_inputs(where, torch.float32), 2):
+            targets = [each for each in tensors_in(sample.input) if each.layout == torch.strided]
+            before = [each.clone() for each in targets]
+            with eagerlayout.enable():
+                readers = [each * 1 for each in targets]
+                checked += sum(state_of(reader) == "pending" for reader in readers)
+                with torch._C._DisableTorchDispatch(), contextlib.suppress(Exception):
+                    op.inplace_variant(sample.input, *sample.args, **sample.kwargs)
+            if not all(torch.allclose(a, b, 0, 0, True) for a, b in zip(readers, before, strict=True)):
+                missed.append(name_of(op))
+    assert not missed and checked > 300
 
 
 @slow

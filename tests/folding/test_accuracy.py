@@ -15,12 +15,12 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SPECIAL = [float("nan"), float("inf"), float("-inf")]
 
 
-def positive_block(device, dtype, kind, channels):
+def positive_block(device, dtype, kind, channels, size=3):
     """Its weights are positive, so that an infinite pixel gives an infinity and no NaN."""
     # Dilation rules out cuDNN's float32 Winograd and FFT kernels, which smear infinities even in eager.
     dilation = 2 if dtype == torch.float32 else 1
     block = nn.Sequential(
-        nn.Conv2d(channels, channels, 3, padding=dilation, dilation=dilation, device=device)
+        nn.Conv2d(channels, channels, size, padding=dilation * (size // 2), dilation=dilation, device=device)
     )
     block[0].weight.abs_()
     if kind == "norm":
@@ -37,10 +37,10 @@ def with_special_values(tensor):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("kind", ["bias", "norm"])
 @pytest.mark.parametrize("source", ["input", "input with a residual", "residual"])
-@pytest.mark.parametrize("channels", [16, 64])
+@pytest.mark.parametrize(("channels", "size"), [(16, 3), (64, 3), (64, 1)])
 @torch.no_grad()
-def test_nan_and_infinity_survive_the_relu(device, channels, source, kind, dtype):
-    block = positive_block(device, dtype, kind, channels)
+def test_nan_and_infinity_survive_the_relu(device, channels, size, source, kind, dtype):
+    block = positive_block(device, dtype, kind, channels, size)
     x, residual = (torch.randn(2, channels, 8, 8, device=device, dtype=dtype) for _ in range(2))
     with_special_values(residual if source == "residual" else x)
 

@@ -85,6 +85,20 @@ def test_a_live_value_is_stored_only_if_its_inputs_outweigh_it(device):
         assert eagerlayout.stats().launches == 1
 
 
+def test_a_broadcast_value_that_many_kernels_read_is_stored(device):
+    x, angle = torch.randn(8, 32, 32, device=device), torch.randn(32, 32, device=device)
+    states = []
+
+    def program():
+        cosine = angle.cos()
+        results = [(x * cosine).flip(0) for _ in range(5)]
+        states.append(state_of(cosine))
+        return results
+
+    check(program, expect={"launches": 6}, tolerance=CLOSE, repeats=1)
+    assert states == ["plain", "stored"]
+
+
 def test_a_repeated_cast_is_stored_once(device):
     x, weight = torch.randn(64, 64, device=device), torch.randn(64, 64, device=device).bfloat16()
 

@@ -5,8 +5,11 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from torch.profiler import ProfilerActivity
 
 import eagerlayout
+from eagerlayout.layout import routing
+from eagerlayout.settings import Settings
 from tests.support import HALF, LOOSE, check, raised, state_of
 
 gpu = pytest.mark.gpu
@@ -96,6 +99,46 @@ def test_every_kind_can_be_hidden(forced, where, dtype, dims, kind):
 @pytest.mark.parametrize("kind", ["dense", "depthwise", "transposed"])
 def test_thresholds_route_as_reported(where, dtype, dims, size, kind):
     check_route(make_call(where, dtype, dims, size=size, **KINDS[kind]))
+
+
+@pytest.mark.parametrize(
+    ("layout", "changes"),
+    [
+        ("channels_last", {}),
+        ("channels_last", {"groups": 192}),
+        ("channels_last", {"groups": 6}),
+        ("eager", {"groups": 96}),
+        ("eager", {"groups": 8}),
+        ("eager", {"groups": 192, "dilated": 1}),
+        ("eager", {"groups": 192, "out_channels": 384}),
+        ("channels_last", {"groups": 192, "taps": 49}),
+        ("eager", {"groups": 192, "taps": 49, "dtype": torch.float32}),
+        ("channels_last", {"groups": 192, "taps": 49, "dtype": torch.float32, "trains": 0}),
+        ("eager", {"out_channels": 3, "dtype": torch.float32}),
+        ("eager", {"in_channels": 3, "taps": 256, "stride": 256, "dtype": torch.float32}),
+        ("eager", {"dtype": torch.float32, "tf32": 0}),
+        ("eager", {"dtype": torch.float32, "elements": 1024}),
+    ],
+    ids=str,
+)
+def test_cudnn_routes_follow_the_sweep(layout, changes):
+    fields = dict.fromkeys(["dilated", "transposed", "eager_channels_last", "input_hidden"], 0)
+    fields |= dict.fromkeys(["on_gpu", "groups", "stride", "trains", "cudnn_enabled", "tf32"], 1)
+    fields |= {"dtype": torch.bfloat16, "dims": 2, "in_channels": 192, "out_channels": 192, "taps": 9}
+    conv = routing.Convolution("Cudnn", **fields | {"elements": 1 << 22} | changes)
+    assert routing.route(conv, Settings()).layout == layout
+
+
+@pytest.mark.parametrize("where", DEVICES)
+@pytest.mark.parametrize("dims", [1, 2, 3])
+@pytest.mark.parametrize(("padding", "products"), [(0, 3), (1, 0)])
+def test_an_unpadded_pointwise_convolution_is_a_matmul(forced, where, dims, padding, products):
+    call = make_call(where, torch.bfloat16, dims, taps=1, padding=padding)
+    check_route(call)
+    with eagerlayout.enable(), torch.profiler.profile(activities=[ProfilerActivity.CPU]) as profile:
+        call.train(), torch.convolution(*call)
+    # The CPU's slow convolutions call BLAS directly.
+    assert sum(event.name in ("aten::mm", "aten::addmm") for event in profile.events()) == products
 
 
 def backend(name, device, off=(), marks=(), **options):

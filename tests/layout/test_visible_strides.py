@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import eagerlayout
 from tests.operands import STATES, hidden
-from tests.support import assert_same, check, state_of
+from tests.support import assert_same, check, raised, state_of
 
 B, C, H, W = 2, 3, 4, 5
 CHANNELS_LAST = (H * W * C, 1, W * C, C)
@@ -184,10 +184,10 @@ def reductions(case):
     )
 
 
-def _with_gradient(case, table, shape, **operands):
-    x = case.tensor(shape, torch.float64).requires_grad_()
+def _with_gradient(case, table, shape, dtype=torch.float64, **operands):
+    x = case.tensor(shape, dtype).requires_grad_()
     result = case.call(table, x=x, **operands)
-    gradient = case.tensor(list(result.shape), torch.float64)
+    gradient = case.tensor(list(result.shape), dtype)
     # Eager's own batch norm on the CPU misreads some channels-last gradients with a size-1 dimension.
     if case.device == "cpu" and 1 in shape and case.description.startswith(("F.batch", "F.instance")):
         gradient = gradient.contiguous()
@@ -202,8 +202,8 @@ def norms(case):
         F.layer_norm(x, x.shape[-1:]); F.layer_norm(x, x.shape[1:])
     """
     shape = [max(size, 1) for size in case.shape(2)]
-    # On the CPU it is a composite that sums gradients: see test_a_sum_of_gradients.
-    if 1 not in shape or case.device != "cpu":
+    # It can be a composite that sums gradients: see test_a_sum_of_gradients.
+    if 1 not in shape:
         table += "; F.rms_norm(x, x.shape[-1:], eps=1e-5)"
     return _with_gradient(case, table, shape, w=torch.rand(shape[1], dtype=torch.float64, device=case.device))
 
@@ -218,9 +218,9 @@ def spatial(case):
         F.pad(x, (1, 0, 0, 0), 'reflect'); F.pixel_shuffle(x, 2); F.pixel_unshuffle(x, 2);
         F.pixel_shuffle(x, 1); F.channel_shuffle(x, 2)
     """
-    return _with_gradient(
-        case, table, [case.choice((1, 2, 2, 4, 4)) for _ in range(case.choice((3, 4, 4, 4, 5)))]
-    )
+    shape = [case.choice((1, 2, 2, 4, 4)) for _ in range(case.choice((3, 4, 4, 4, 5)))]
+    # Eager's own channels-last max pooling can lose the CUDA context in float64.
+    return _with_gradient(case, table, shape, torch.float64 if case.device == "cpu" else torch.float32)
 
 
 def convolutions(case):
@@ -250,6 +250,8 @@ def check_seeds(family, seeds, device, **options):
     failures = []
     for seed in seeds:
         case, want = outcome(family, seed, device)
+        if device == "cuda":
+            assert raised(torch.cuda.synchronize) is None, f"eager failed at seed {seed}: {case.description}"
         with eagerlayout.enable(**options):
             _, got = outcome(family, seed, device)
         try:

@@ -33,3 +33,32 @@ def test_average_pool(window, device):
         return y, torch.autograd.grad(y, leaf, y.detach())
 
     check(program, expect={"launches": lambda count: 1 <= count <= 2}, tolerance=CLOSE)
+
+
+@pytest.mark.parametrize(
+    "window", [(3, 1, 1), (3, 2, 1), (2, 2, 1), (2, 3, 1), ((1, 3), (2, 1), (0, 1))], ids=str
+)
+@pytest.mark.parametrize("count_include_pad", [True, False])
+@pytest.mark.parametrize("fusion", [True, False])
+def test_padded_average_pool_of_a_hidden_image(window, count_include_pad, fusion, device):
+    """ATen's channels-last GPU kernel gives wrong gradients here."""
+    x, weight = torch.randn(2, 8, 12, 18, device=device), torch.randn(8, 8, 1, 1, device=device)
+
+    def program():
+        leaf = x.detach().requires_grad_()
+        y = F.avg_pool2d(F.conv2d(leaf, weight), *window, count_include_pad=count_include_pad)
+        return y, torch.autograd.grad(y, leaf, y.detach())
+
+    expect = {"restores": 0, "fused_ops": lambda count: count > 8} if fusion else {}
+    check(program, expect={"hidden_convs": 2, **expect}, tolerance=CLOSE, repeats=1, fusion=fusion)
+
+
+@pytest.mark.parametrize("channels", [1, 3, 5])
+def test_float64_max_pool_of_a_hidden_image(channels, device):
+    """ATen's channels-last GPU kernel faults on some odd sizes."""
+    x, weight = torch.randn(1, 3, 5, 5, device=device), torch.randn(channels, 3, 1, 1, device=device)
+    check(
+        lambda: [F.max_pool2d(F.conv2d(x, weight).double(), size, ceil_mode=True) for size in (2, 5)],
+        expect={"hidden_convs": 2},
+        tolerance=CLOSE,
+    )

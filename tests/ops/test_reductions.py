@@ -11,13 +11,14 @@ REDUCTIONS = {
     "var": torch.var,
     "std_mean": lambda x, dim, keepdim: torch.std_mean(x, dim, keepdim=keepdim, correction=0),
 }
-# Held rows, looped rows, split rows, columns, split columns, and several loops in each group.
+# Held rows, looped rows, split rows, columns, split columns, short columns, and several loops in each group.
 CASES = [
     ((37, 50), (1,)),
     ((3, 9001), (1,)),
     ((2, 40003), (1,)),
     ((50, 37), (0,)),
     ((1203, 24), (0,)),
+    ((16, 3, 8192), (1,)),
     ((5, 6, 7, 8), (0, 2)),
     ((9, 16, 10, 12), (0, 2, 3)),
     ((70, 300), (0, 1)),

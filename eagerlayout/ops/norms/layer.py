@@ -87,6 +87,9 @@ def backward(
     trace.require_sizes(grad_out, input.sizes)
     check_operands(trace, input, [mean, rstd], [*input.sizes[: dims[0]], *[1] * len(dims)])
 
+    if mean and (mean.is_pending() & rstd.is_pending()):
+        # Nothing has read the forward pass's result yet. One pass gives both.
+        trace.force(trace.value(mean), trace.value(rstd))
     math = Algebra(trace)
     grad, x, scale = math.widen(grad_out), math.widen(input), math.widen(rstd)
     normal = math.mul(math.sub(x, math.widen(mean)) if mean else x, scale)

@@ -1,0 +1,74 @@
+#include "torch_headers.h"
+
+#include "convolution.h"
+#include "epilogue.h"
+
+namespace eagerlayout {
+namespace {
+
+// The libraries choose a kernel by how its operands are aligned, up to this.
+constexpr uintptr_t kAlignmentSeen = 32;
+
+struct Verdicts {
+  KeyMap<bool> keeps_nan;
+};
+
+at::Tensor run(
+    const ConvolutionCall& call,
+    const at::Tensor& input,
+    const at::Tensor& weight,
+    const at::Tensor& bias,
+    const at::Tensor& residual) {
+  if (residual.defined()) {
+    return at::cudnn_convolution_add_relu(
+        input, weight, residual, 1, bias, call.stride, call.padding, call.dilation, call.groups);
+  }
+  if (call.is_matmul()) {
+    return as_image(at::_addmm_activation(bias, as_rows(input), as_columns(weight)), input.sizes());
+  }
+  return at::cudnn_convolution_relu(
+      input, weight, bias, call.stride, call.padding, call.dilation, call.groups);
+}
+
+// Some of the libraries' ReLUs turn a NaN into zero, which would hide a diverged model. Nothing says which,
+// so each problem is tried once with a bias of NaN.
+bool keeps_nan(
+    const ConvolutionCall& call,
+    const at::Tensor& input,
+    const at::Tensor& weight,
+    const at::Tensor& bias,
+    const at::Tensor& residual) {
+  Key key{input.get_device(), static_cast<int64_t>(input.scalar_type()), call.is_matmul(), call.flags.bits()};
+  for (IntArrayRef words :
+       std::array<IntArrayRef, 5>{input.sizes(), weight.sizes(), call.stride, call.padding, call.dilation}) {
+    key.append(words.begin(), words.end());
+  }
+  for (const at::Tensor* operand : {&input, &weight, &bias, &residual}) {
+    key.push_back(
+        operand->defined() ? reinterpret_cast<uintptr_t>(operand->const_data_ptr()) % kAlignmentSeen : -1);
+  }
+  auto& verdicts = immortal<Verdicts>().keeps_nan;
+  if (const auto found = verdicts.find(IntArrayRef(key)); found != verdicts.end()) {
+    return found->second;
+  }
+  const at::Tensor poison = at::full_like(bias, std::numeric_limits<double>::quiet_NaN());
+  const bool verdict = run(call, input, weight, poison, residual).isnan().all().item<bool>();
+  if (std::ssize(verdicts) >= limits.exact_shapes) {
+    verdicts.clear();
+  }
+  return verdicts[IntArrayRef(key).vec()] = verdict;
+}
+
+} // namespace
+
+at::Tensor convolve_with_relu(
+    const ConvolutionCall& call,
+    const at::Tensor& input,
+    const at::Tensor& weight,
+    const at::Tensor& bias,
+    const at::Tensor& residual) {
+  return keeps_nan(call, input, weight, bias, residual) ? run(call, input, weight, bias, residual)
+                                                        : at::Tensor();
+}
+
+} // namespace eagerlayout

@@ -1,0 +1,11 @@
+// The write barrier for ops that write to lists of tensors.
+#pragma once
+
+namespace eagerlayout {
+
+// The GPU kernels of the `_foreach_*` ops and fused optimizers write through pointers that they take as
+// constant, which trips nothing. This gives each such op a kernel that releases what it writes first, inside
+// a block or not.
+void guard_list_writers();
+
+} // namespace eagerlayout
