@@ -38,15 +38,19 @@ bool keeps_nan(
     const at::Tensor& weight,
     const at::Tensor& bias,
     const at::Tensor& residual) {
+  const auto misalignment = [](const at::Tensor& operand) {
+    return static_cast<int64_t>(reinterpret_cast<uintptr_t>(operand.const_data_ptr()) % kAlignmentSeen);
+  };
+  // The trial's bias is a fresh allocation.
+  if (misalignment(bias) != 0) {
+    return false;
+  }
   Key key{input.get_device(), static_cast<int64_t>(input.scalar_type()), call.is_matmul(), call.flags.bits()};
   for (IntArrayRef words :
        std::array<IntArrayRef, 5>{input.sizes(), weight.sizes(), call.stride, call.padding, call.dilation}) {
     key.append(words.begin(), words.end());
   }
-  for (const at::Tensor* operand : {&input, &weight, &bias, &residual}) {
-    key.push_back(
-        operand->defined() ? reinterpret_cast<uintptr_t>(operand->const_data_ptr()) % kAlignmentSeen : -1);
-  }
+  key.append({misalignment(input), misalignment(weight), residual.defined() ? misalignment(residual) : -1});
   auto& verdicts = immortal<Verdicts>().keeps_nan;
   if (const auto found = verdicts.find(IntArrayRef(key)); found != verdicts.end()) {
     return found->second;

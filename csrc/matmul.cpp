@@ -48,20 +48,33 @@ at::Tensor read_aligned(const at::Tensor& matrix, const Policy& policy) {
 
 // A stretch of one of the product's three dimensions.
 struct Span {
+  at::Tensor of(const at::Tensor& tensor, int64_t dim) const {
+    return tensor.narrow(dim, start, length);
+  }
   int64_t start, length;
 };
 
-// The odd end of a dimension that runs along memory, then the aligned rest.
+// The aligned part of a dimension that runs along memory, then its odd end.
 c10::SmallVector<Span, 2> cut(int64_t size, bool along_memory) {
   const int64_t aligned = size / kAlignment * kAlignment;
   if (!along_memory || aligned == size || aligned == 0) {
     return {{0, size}};
   }
-  return {{aligned, size - aligned}, {0, aligned}};
+  return {{0, aligned}, {aligned, size - aligned}};
+}
+
+// The product, summed in float32 and left so. Undefined if the GPU cannot do that.
+at::Tensor widened_product(const at::Tensor& left, const at::Tensor& right) {
+  try {
+    return left.is_cuda() ? at::mm(left, right, at::kFloat)
+                          : at::mm(left.to(at::kFloat), right.to(at::kFloat));
+  } catch (const c10::Error&) {
+    return {};
+  }
 }
 
 // cuBLAS keeps its fast kernels for aligned sizes as well as aligned rows, so the odd ends get products of
-// their own. Where those are summed, the small term comes first, and only that is rounded twice.
+// their own. Where those are terms of one sum, it is rounded once, as in eager.
 void multiply_in_blocks(
     const at::Tensor& product,
     const at::Tensor& left,
@@ -69,23 +82,22 @@ void multiply_in_blocks(
     const at::Tensor& bias,
     const at::Scalar& beta,
     const at::Scalar& alpha) {
-  const auto block_of = [](const at::Tensor& matrix, Span rows, Span columns) {
-    return matrix.narrow(0, rows.start, rows.length).narrow(1, columns.start, columns.length);
-  };
   const bool left_by_rows = inner_dim(left.strides()) == 1, right_by_rows = inner_dim(right.strides()) == 1;
+  const auto depths = cut(left.size(1), left_by_rows || !right_by_rows);
   for (Span rows : cut(left.size(0), !left_by_rows)) {
     for (Span columns : cut(right.size(1), true)) {
-      at::Tensor block = block_of(product, rows, columns);
-      bool first = true;
-      for (Span depth : cut(left.size(1), left_by_rows || !right_by_rows)) {
-        const at::Tensor a = block_of(left, rows, depth), b = block_of(right, depth, columns);
-        if (!std::exchange(first, false)) {
-          block.addmm_(a, b, 1, alpha);
-        } else if (bias.defined()) {
-          at::addmm_out(block, bias.narrow(0, columns.start, columns.length), a, b, beta, alpha);
-        } else {
-          at::mm_out(block, a, b);
-        }
+      const at::Tensor a = rows.of(left, 0), b = columns.of(right, 1);
+      const at::Tensor addend = bias.defined() ? columns.of(bias, 0) : bias;
+      at::Tensor block = columns.of(rows.of(product, 0), 1);
+      const at::Tensor sum =
+          depths.size() > 1 ? widened_product(depths[0].of(a, 1), depths[0].of(b, 0)) : at::Tensor();
+      if (sum.defined()) {
+        sum.addmm_(depths[1].of(a, 1).to(at::kFloat), depths[1].of(b, 0).to(at::kFloat), alpha, alpha);
+        block.copy_(addend.defined() && !beta.equal(0) ? sum.add_(addend, beta) : sum);
+      } else if (addend.defined()) {
+        at::addmm_out(block, addend, a, b, beta, alpha);
+      } else {
+        at::mm_out(block, a, b);
       }
     }
   }

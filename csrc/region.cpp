@@ -224,7 +224,7 @@ int Region::visit_pointwise(Node& node, const Access& access, int guard) {
   if (node.times_computed >= kFreeRecomputations) {
     int64_t repeats = 1;
     for (size_t axis = 0; axis < axes.size(); ++axis) {
-      repeats *= access.dims[axis] < 0 ? axes[axis].size : 1;
+      repeats *= access.dims[axis] < 0 && !axes[axis].reduced ? axes[axis].size : 1;
     }
     if (repeats >= kCostlyRepeats && node.numel >= kCostlyElements) {
       return require(node);

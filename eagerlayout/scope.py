@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from . import runtime, selfcheck
 from .mode import Mode
-from .settings import Settings, flag
+from .settings import Settings, environment
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -24,17 +24,16 @@ _modes: dict[tuple[Settings, bool], Mode] = {}
 on_enable: list[Callable[[Mode | None], None]] = []
 
 
-def _mode_for(settings: Settings) -> Mode | None:
-    interpret = bool(flag("TRITON_INTERPRET"))
+def _mode_for(settings: Settings, interpret: bool) -> Mode | None:
     with _lock:
         if not _modes and runtime.start() is not None:
             _on_first_use()
         started = runtime.current()
         if started is None:
             return None
-        if (settings, interpret) not in _modes:
-            _modes[settings, interpret] = Mode(started, settings, interpret)
-        return _modes[settings, interpret]
+        if (mode := _modes.get((settings, interpret))) is None:
+            mode = _modes[settings, interpret] = Mode(started, settings, interpret)
+        return mode
 
 
 @functools.cache
@@ -53,6 +52,9 @@ def find_mode() -> tuple[Mode | None, int]:
 
 def _swap_mode(mode: Mode | None, beneath: int) -> None:
     """Takes our mode off the stack, wherever it is, and puts `mode` under the top `beneath` others."""
+    if mode is not None and not torch._C._len_torch_dispatch_stack():
+        torch._C._push_on_torch_dispatch_stack(mode)
+        return
     current, above = find_mode()
     lifted = [torch._C._pop_torch_dispatch_stack(None) for _ in range(above + (current is not None))]
     others = [other for other in lifted if other is not current]
@@ -74,9 +76,10 @@ class Scope:
     def __enter__(self) -> None:
         outer, above = find_mode()
         mode = None
-        if self._options is not None and flag("EAGERLAYOUT", True):
-            settings = outer.settings if outer else Settings.from_environment()
-            mode = _mode_for(settings.updated(**self._options) if self._options else settings)
+        if self._options is not None and (variables := environment()).enabled:
+            settings = outer.settings if outer else variables.settings
+            settings = settings.updated(**self._options) if self._options else settings
+            mode = _mode_for(settings, variables.interprets)
             for callback in tuple(on_enable):
                 callback(mode)
         if mode is not outer:

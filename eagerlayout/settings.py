@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import re
 import warnings
 from collections.abc import Iterable
+from typing import NamedTuple
 
 _TRUE = ("1", "true", "on", "yes")
 _FALSE = ("0", "false", "off", "no")
 _SWITCHES = ("layout", "fusion", "folding", "exact")
 _OPTIONS = (*_SWITCHES, "skip")
+_ENCODED_VARIABLES = (
+    b"EAGERLAYOUT",
+    b"TRITON_INTERPRET",
+    *(f"EAGERLAYOUT_{name.upper()}".encode() for name in (*_OPTIONS, "force")),
+)
 
 # The spellings of an op, most explicit first. A lone dot separates an overload, except after "aten".
 _OP_SPELLINGS = (
@@ -118,3 +125,28 @@ def _op_names(ops: object) -> frozenset[str]:
     if isinstance(ops, Iterable) and not isinstance(ops, bytes):
         return frozenset().union(*map(_op_names, ops))
     raise TypeError(f"eagerlayout: skip expects ops such as 'add' or torch.ops.aten.add, but got {ops!r}")
+
+
+class Environment(NamedTuple):
+    """What the variables say now. `enable()` asks each time, and most often gets the same answer."""
+
+    enabled: bool
+    interprets: bool
+    settings: Settings
+
+
+def environment() -> Environment:
+    # Each lookup in `os.environ` encodes and raises, which a small model's step would notice.
+    raw = getattr(os.environ, "_data", None) if os.name == "posix" else None
+    return _read_environment() if raw is None else _environment_for(*map(raw.get, _ENCODED_VARIABLES))
+
+
+def _read_environment() -> Environment:
+    return Environment(
+        bool(flag("EAGERLAYOUT", True)), bool(flag("TRITON_INTERPRET")), Settings.from_environment()
+    )
+
+
+@functools.lru_cache(maxsize=1)
+def _environment_for(*_values: bytes | None) -> Environment:
+    return _read_environment()

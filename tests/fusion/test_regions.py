@@ -99,6 +99,16 @@ def test_a_broadcast_value_that_many_kernels_read_is_stored(device):
     assert states == ["plain", "stored"]
 
 
+def test_a_reduction_that_was_read_in_parts_still_fuses(device):
+    x, weight = torch.randn(1024, 2, 4, device=device), torch.randn(2, 4, device=device)
+
+    def program():
+        sums = (x * weight).view(1024, 8).sum(-1) * 2
+        return (sums[:8] + 1).flip(0), (sums[8:16] + 1).flip(0), sums.flip(0)
+
+    check(program, expect={"launches": bool, "replays": 0}, tolerance=CLOSE)
+
+
 def test_a_repeated_cast_is_stored_once(device):
     x, weight = torch.randn(64, 64, device=device), torch.randn(64, 64, device=device).bfloat16()
 
@@ -292,3 +302,13 @@ def test_odd_ends_of_a_matmul_are_multiplied_apart(sizes, transposed, device):
 
     check(program, expect="launches", tolerance=EXACT, repeats=1)
     assert states[1] == ("hidden" if columns % 8 else "stored")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_odd_end_of_a_matmuls_sum_is_not_rounded_on_its_own(dtype, device):
+    left, right = (
+        torch.zeros(16, 9, device=device, dtype=dtype),
+        torch.zeros(9, 16, device=device, dtype=dtype),
+    )
+    left[:, 0], left[:, 8], right[0], right[8] = 302, 302, -300, 302
+    check(lambda: left @ right, expect="launches", tolerance=EXACT)
