@@ -30,7 +30,7 @@ at::Tensor run(
       input, weight, bias, call.stride, call.padding, call.dilation, call.groups);
 }
 
-// Some of the libraries' ReLUs turn a NaN into zero, which would hide a diverged model. Nothing says which,
+// A library's ReLU may turn a NaN into zero, as oneDNN's does, and hide a diverged model. Nothing says which,
 // so each problem is tried once with a bias of NaN.
 bool keeps_nan(
     const ConvolutionCall& call,

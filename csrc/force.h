@@ -24,7 +24,7 @@ struct Demand {
   c10::ArrayRef<Node*> arguments = {};
   // Values that the next kernel reads anyway, so that recomputing from them costs no traffic.
   c10::ArrayRef<Node*> read_again = {};
-  // Store every live value on the way, however cheap it would be to recompute.
+  // Store every value on the way that a tensor holds, however cheap it would be to recompute.
   bool store_live = false;
 };
 

@@ -63,6 +63,7 @@ void Graph::describe(Node& node, const Demand& demand) {
     pack(misalignment(node.storage.data(), node.offset * c10::elementSize(node.dtype)), 5);
   } else {
     pack(contains(demand.arguments, &node), 1);
+    pack(demand.store_live && node.cells > 0, 1);
     pack(std::min(node.times_computed, kFreeRecomputations), 2);
     pack(std::min<uint64_t>(c10::raw::intrusive_ptr::use_count(&node), kManyUsers), 10);
     pack(node.dims, kMaxRank);

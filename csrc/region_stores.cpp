@@ -217,7 +217,8 @@ void Region::choose_stores(const Demand& demand) {
     }
     // Per-channel and per-row operands weigh a little, but not enough to tip the balance.
     const bool outweighed = 4 * traffic > 5 * node.bytes();
-    const bool wanted = demand.store_live || outweighed || node.times_computed >= kFreeRecomputations;
+    const bool wanted =
+        (demand.store_live && node.cells > 0) || outweighed || node.times_computed >= kFreeRecomputations;
     if (wanted && static_cast<int64_t>(stores.size()) < limits.kernel_operands && covers(visit)) {
       NodePtr owner = NodePtr::unsafe_reclaim_from_nonowning(&node);
       stores.push_back({std::move(owner), visit.value, visit.access, natural_strides(node, visit.access)});

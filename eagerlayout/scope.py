@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import threading
@@ -65,6 +66,17 @@ def _swap_mode(mode: Mode | None, beneath: int) -> None:
             torch._C._push_on_torch_dispatch_stack(other)
 
 
+def _untraced(function: Function) -> Function:
+    """As `torch.compiler.disable`, without importing Dynamo. Traced, a scope would swap Dynamo's modes."""
+    frames: Any = torch._C._dynamo.eval_frame
+    # An untested torch may have renamed these.
+    with contextlib.suppress(AttributeError, TypeError):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    vars(function)["_torchdynamo_disable"] = True
+    return function
+
+
 class Scope:
     """A context manager and decorator. A thread's stack holds at most one mode of ours."""
 
@@ -73,6 +85,7 @@ class Scope:
         self._options = options
         self._entries = threading.local()
 
+    @_untraced
     def __enter__(self) -> None:
         outer, above = find_mode()
         mode = None
@@ -88,6 +101,7 @@ class Scope:
             _swap_mode(mode, 0)
         vars(self._entries).setdefault("stack", []).append((outer, above, mode))
 
+    @_untraced
     def __exit__(self, *exception: object) -> None:
         outer, above, mode = self._entries.stack.pop()
         if mode is not outer:

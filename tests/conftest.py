@@ -25,6 +25,13 @@ def fresh_state(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.manual_seed(0)
     eagerlayout.reset_stats()
+    modes = torch._C._len_torch_dispatch_stack()
+    yield
+    # A mode that one test leaves behind would fail the next ones instead.
+    leaked = torch._C._len_torch_dispatch_stack() - modes
+    for _ in range(leaked):
+        torch._C._pop_torch_dispatch_stack(None)
+    assert not leaked
 
 
 @pytest.fixture

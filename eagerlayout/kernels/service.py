@@ -52,10 +52,13 @@ class KernelService:
         self._compiled_before = self._compiler.compiled
 
     def compile_now(self, plan: Plan) -> None:
-        self._submit(plan).wait(PATIENCE_SECONDS)
+        if plan.device.type == "cuda":
+            _beyond_interrupts(lambda: self._submit(plan).wait(PATIENCE_SECONDS))
+        else:
+            self._submit(plan)
 
     def wait(self) -> None:
-        self._submit_queued()
+        _beyond_interrupts(self._submit_queued)
         for done in list(self._in_flight):
             done.wait()
 
@@ -143,6 +146,17 @@ class KernelService:
                 RuntimeWarning,
                 stacklevel=1,
             )
+
+
+def _beyond_interrupts(work: Callable[[], object]) -> None:
+    """Waits for `work` on another thread: a Ctrl-C in mid-submission would strand a plan in flight."""
+    thread = threading.Thread(target=work, name="eagerlayout-submit", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # Python is exiting, or has no threads to spare.
+        work()
+    else:
+        thread.join()
 
 
 def _interpreted(source: KernelSource) -> Callable[[tuple[int, int], list[int]], None]:

@@ -19,6 +19,11 @@ OPS = {
         "metadata",
         "the result is uninitialised",
     ),
+    **_all(
+        "torch.ops.aten._efficient_attention_forward torch.ops.aten._flash_attention_forward",
+        "metadata",
+        "without dropout, the random seed that it returns is uninitialised",
+    ),
     **_all("linalg.eig", "idle mode", "under any mode, torch does not check that the loss ignores the phase"),
     **_all("ormqr", "idle mode", "under any mode, torch builds the gradient out of place, in other strides"),
     **_all("prod", "idle mode", "under any mode, torch uses the gradient formula that allows for zeros"),

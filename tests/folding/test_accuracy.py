@@ -9,7 +9,7 @@ from torch import nn
 
 import eagerlayout
 from tests.networks import conv, eval_norm, images, photographs, pretrained_resnet18
-from tests.support import CLOSE, HALF, check
+from tests.support import CLOSE, HALF, assert_same, check
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SPECIAL = [float("nan"), float("inf"), float("-inf")]
@@ -44,12 +44,16 @@ def test_nan_and_infinity_survive_the_relu(device, channels, size, source, kind,
     x, residual = (torch.randn(2, channels, 8, 8, device=device, dtype=dtype) for _ in range(2))
     with_special_values(residual if source == "residual" else x)
 
-    def program():
+    def program(block, x, residual):
         return (block(x) if source == "input" else block(x) + residual).relu()
 
-    expect = {"hidden_convs": 1, "folds": int(kind == "norm")}
-    check(program, expect=expect, tolerance=CLOSE if dtype == torch.float32 else {**HALF, "atol": 0.1})
-    assert program().isnan().any() and program().isinf().any()
+    # Not the GPU's eager result: one of cuDNN's contiguous float16 kernels turns minus infinity into zero.
+    want = program(copy.deepcopy(block).cpu().double(), x.cpu().double(), residual.cpu().double())
+    with eagerlayout.enable():
+        got = program(block, x, residual)
+    assert_same(got.cpu().double(), want, **(CLOSE if dtype == torch.float32 else {**HALF, "atol": 0.1}))
+    assert want.isnan().any() and want.isinf().any()
+    assert (eagerlayout.stats().hidden_convs, eagerlayout.stats().folds) == (1, int(kind == "norm"))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

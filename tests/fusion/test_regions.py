@@ -64,6 +64,14 @@ def test_saved_values_are_recomputed_in_the_backward_kernel(device):
     check(program, expect={"launches": 1}, tolerance=CLOSE)
 
 
+def test_a_flush_stores_no_value_that_only_other_pending_ones_read(device):
+    x, upstream = torch.randn(2, 64, 64, device=device)
+    with eagerlayout.explain() as report, eagerlayout.enable():
+        output = gelu(x.requires_grad_())
+        kept = output, torch.autograd.grad(output, x, upstream)
+    assert sum(entry.bytes for entry in report.entries if entry.kind == "fusion") == len(kept) * x.nbytes
+
+
 def test_rotary_backward_is_one_kernel(device):
     x, upstream, angle = torch.randn(3, 4, 8, 32, device=device)
 

@@ -168,7 +168,9 @@ def test_a_channels_last_program(forced, where, name):
 @pytest.mark.parametrize("where", DEVICES)
 @pytest.mark.parametrize("name", LAYERS)
 def test_one_channel(forced, where, name):
-    check(between_convolutions(LAYERS[name], where, channels=1), expect=SURVIVES, tolerance=TOLERANCE)
+    # Strides that fit both formats leave some of cuDNN's backward passes to eager.
+    expect = SURVIVES | {"hidden_convs": bool}
+    check(between_convolutions(LAYERS[name], where, channels=1), expect=expect, tolerance=TOLERANCE)
 
 
 def test_opposite_permutations_cancel(device):

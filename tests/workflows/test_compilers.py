@@ -55,7 +55,8 @@ def test_compiled_function_may_hold_a_block(device):
         with eagerlayout.enable():
             return gate(layer(x))
 
-    assert_same(step(x), gate(layer(x)), **CLOSE)
+    for _ in range(2):
+        assert_same(step(x), gate(layer(x)), **CLOSE)
     assert torch._C._len_torch_dispatch_stack() == 0
 
 
