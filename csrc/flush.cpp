@@ -16,6 +16,7 @@ struct Pending {
 
 // The most that cells have held lately. Well below it, pinning raises no peak.
 int64_t peak_owned_bytes = 0;
+constexpr int64_t kSweepsPerPeak = 32;
 
 // A view that is all of a private buffer is as good as stored.
 bool is_settled(Node& node) {
@@ -113,15 +114,22 @@ void limit_pinned_memory() {
   static int64_t accepted_bytes = 0;
   const bool due = ++cells.clock % limits.sweep_ops == 0;
   const int64_t owned_bytes = buffer_bytes - unowned_bytes;
-  peak_owned_bytes = std::max(owned_bytes, due ? (peak_owned_bytes + owned_bytes) / 2 : peak_owned_bytes);
+  const bool peak_is_old = cells.clock % (kSweepsPerPeak * limits.sweep_ops) == 0;
+  peak_owned_bytes = peak_is_old ? owned_bytes : std::max(owned_bytes, peak_owned_bytes);
   const int64_t allowance = std::max(limits.pinned_bytes, (peak_owned_bytes - owned_bytes) / 2);
-  if (!due && unowned_bytes < accepted_bytes + allowance) {
+  const bool grown = unowned_bytes >= accepted_bytes + allowance;
+  if (!due && !grown) {
     return;
   }
   sweep_constants();
+  // The clock strikes at another point of each step. Cutting graphs that are still in use there would make
+  // every step need kernels of its own, so it takes only what has been left for a whole period.
+  const auto is_wanted = [&](const Cell& cell) {
+    return (grown || cells.clock - cell.bound_at >= limits.sweep_ops) && pins_too_much(cell);
+  };
   // The op that got here has taken effect, so an error about some other value must not fail it.
-  force_each(find_pending(pins_too_much), "it kept larger inputs alive");
-  accepted_bytes = unowned_bytes;
+  force_each(find_pending(is_wanted), "it kept larger inputs alive");
+  accepted_bytes = grown ? unowned_bytes : std::min(accepted_bytes, unowned_bytes);
 }
 
 void sweep() {

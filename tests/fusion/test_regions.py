@@ -159,7 +159,7 @@ def test_a_pending_slice_does_not_pin_its_base_for_long(device):
     with eagerlayout.enable():
         corner = torch.randn(LIMITS.pinned_bytes // 2, device=device)[:8] * 2
         counter = torch.zeros(8, device=device)
-        for _ in range(LIMITS.sweep_ops + LIMITS.young_ops):
+        for _ in range(2 * LIMITS.sweep_ops):
             counter + 1
         assert state_of(corner) == "stored"
 
