@@ -14,6 +14,8 @@ struct Policy;
 struct Constant {
   // Undefined if making them was tried and did not work out.
   at::Tensor weight, bias;
+  // For prepacked weights: inputs up to m in magnitude give outputs up to gain * m + offset.
+  double gain = 0, offset = 0;
 };
 
 enum class Admit {

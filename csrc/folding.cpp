@@ -4,6 +4,7 @@
 #include "convolution.h"
 #include "epilogue.h"
 #include "folding.h"
+#include "onednn.h"
 #include "replay.h"
 #include "values.h"
 
@@ -30,7 +31,8 @@ struct Chain {
 
 // What the backend may do after the bias.
 struct Epilogue {
-  bool relu = false;
+  // A ReLU or a hardtanh.
+  const Node* activation = nullptr;
   NodePtr residual;
   // Whether the result is wanted as it is, so that no fused kernel would add the bias for nothing.
   bool is_last = false;
@@ -104,14 +106,6 @@ std::pair<at::Tensor, at::Tensor> scale_and_shift(const Chain& chain) {
   return {((probe[1] - probe[0]) / kFar).flatten(), probe[0].flatten()};
 }
 
-template <class... Arguments>
-at::Tensor call_mkldnn(const char* name, Arguments&&... arguments) {
-  torch::jit::Stack stack;
-  torch::jit::push(stack, std::forward<Arguments>(arguments)...);
-  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(stack);
-  return std::move(stack[0]).toTensor();
-}
-
 Constant fold(const Chain& chain) {
   const Node& convolution = *chain.convolution;
   const ConvolutionCall& call = *convolution.call;
@@ -141,17 +135,8 @@ Constant fold(const Chain& chain) {
   }
   at::Tensor weight = call.lift(
       at::empty_strided(sizes, call.layout(sizes), rounded.options()).copy_(rounded.reshape(sizes)));
-  if (call.route->prepacks) {
-    weight = call_mkldnn(
-        "mkldnn::_reorder_convolution_weight",
-        weight,
-        IntArrayRef(call.padding),
-        IntArrayRef(call.stride),
-        IntArrayRef(call.dilation),
-        call.groups,
-        IntArrayRef(convolution.inputs[0]->sizes));
-  }
-  return {weight, bias};
+  return call.route->prepacks ? prepack(call, weight, bias, convolution.inputs[0]->sizes)
+                              : Constant{weight, bias};
 }
 
 std::optional<Constant> folded_weights(const Chain& chain, const Policy& policy) {
@@ -209,10 +194,11 @@ bool run_chain(Node& top, const Chain& chain, const Epilogue& epilogue, const Po
   };
   at::Tensor weight;
   NodePtr bias;
+  std::optional<Constant> folded;
   if (chain.links.empty()) {
     weight = read(cached(convolution.inputs[1], call->layout(convolution.inputs[1]->sizes), policy));
     bias = convolution.inputs.size() > 2 ? cached(convolution.inputs[2], 1, policy) : NodePtr();
-  } else if (const std::optional<Constant> folded = folded_weights(chain, policy)) {
+  } else if ((folded = folded_weights(chain, policy))) {
     weight = folded->weight;
     bias = make_buffer(folded->bias);
   } else {
@@ -224,30 +210,25 @@ bool run_chain(Node& top, const Chain& chain, const Epilogue& epilogue, const Po
   const at::Tensor input = read(convolution.inputs[0]);
   const at::Tensor residual = epilogue.residual ? read(epilogue.residual) : at::Tensor();
   const bool backend_adds =
-      bias && (epilogue.relu || !call->route->add_bias || (epilogue.is_last && call->is_matmul()));
+      bias && (epilogue.activation || !call->route->add_bias || (epilogue.is_last && call->is_matmul()));
   const at::Tensor backend_bias =
       backend_adds ? read_node_as(std::exchange(bias, {}), 1, policy) : at::Tensor();
   at::Tensor output;
-  if (epilogue.relu) {
+  double magnitude = std::numeric_limits<double>::infinity();
+  if (weight.is_mkldnn()) {
+    const double input_magnitude = convolution.inputs[0]->magnitude;
+    std::tie(output, magnitude) =
+        convolve_prepacked(*call, input, input_magnitude, *folded, backend_bias, epilogue.activation);
+  } else if (epilogue.activation) {
     output = convolve_with_relu(*call, input, weight, backend_bias, residual);
-    if (!output.defined()) {
-      return false;
-    }
-  } else if (weight.is_mkldnn()) {
-    output = call_mkldnn(
-        "mkldnn::_convolution_pointwise",
-        input,
-        weight,
-        backend_bias,
-        IntArrayRef(call->padding),
-        IntArrayRef(call->stride),
-        IntArrayRef(call->dilation),
-        call->groups,
-        "none",
-        c10::List<std::optional<at::Scalar>>(),
-        "");
   } else {
     output = convolve(*call, input, weight, backend_bias);
+  }
+  if (!output.defined()) {
+    return false;
+  }
+  if (!bias) {
+    top.magnitude = magnitude;
   }
   note_convolution(*call, top.bytes());
   if (!chain.links.empty()) {
@@ -260,35 +241,43 @@ bool run_chain(Node& top, const Chain& chain, const Epilogue& epilogue, const Po
   return true;
 }
 
-// For relu(chain) and relu(chain + residual).
-bool run_with_epilogue(Node& relu, const Policy& policy) {
-  const auto attempt = [&](const NodePtr& top, const Epilogue& epilogue) {
-    if (!top->foldable || top.use_count() != 1 || top->sizes != relu.sizes || top->dtype != relu.dtype) {
+// For activation(chain) and relu(chain + residual).
+bool run_with_epilogue(Node& activation, const Policy& policy) {
+  const bool is_relu = has_role(activation, Role::Relu);
+  const auto attempt = [&](const NodePtr& top, const NodePtr& residual) {
+    if (!top->foldable || top.use_count() != 1 || top->sizes != activation.sizes ||
+        top->dtype != activation.dtype) {
       return false;
     }
     const std::optional<Chain> chain = find_chain(*top);
-    // The fused calls read the global switches, and would add a bias of zeros to a convolution that has none.
-    const ConvolutionCall* call = chain ? chain->convolution->call.get() : nullptr;
-    return call && (epilogue.residual ? call->route->fuses_residual : call->route->fuses_relu) &&
+    if (!chain) {
+      return false;
+    }
+    const ConvolutionCall& call = *chain->convolution->call;
+    // cuDNN's fused calls read the global switches, and would add a bias of zeros to a convolution that has
+    // none.
+    const bool by_cudnn = is_relu && (residual ? call.route->fuses_residual : call.route->fuses_relu) &&
         (!chain->links.empty() || chain->convolution->inputs.size() > 2) &&
-        call->flags == ConvolutionFlags::now() && run_chain(relu, *chain, epilogue, policy);
+        call.flags == ConvolutionFlags::now();
+    const bool by_onednn = call.route->prepacks && !residual && !chain->links.empty();
+    return (by_cudnn || by_onednn) && run_chain(activation, *chain, {&activation, residual}, policy);
   };
-  if (attempt(relu.inputs[0], {true, {}})) {
+  if (attempt(activation.inputs[0], {})) {
     return true;
   }
-  Node& sum = *relu.inputs[0];
-  if (!has_role(sum, Role::Sum) || relu.inputs[0].use_count() != 1 ||
+  Node& sum = *activation.inputs[0];
+  if (!has_role(sum, Role::Sum) || activation.inputs[0].use_count() != 1 ||
       sum.inputs[0]->sizes != sum.inputs[1]->sizes || sum.inputs[0]->dtype != sum.inputs[1]->dtype) {
     return false;
   }
-  return attempt(sum.inputs[0], {true, sum.inputs[1]}) || attempt(sum.inputs[1], {true, sum.inputs[0]});
+  return attempt(sum.inputs[0], sum.inputs[1]) || attempt(sum.inputs[1], sum.inputs[0]);
 }
 
 void run_below(Node& node, bool is_root, const Policy& policy) {
   if (!node.awaits_convolution) {
     return;
   }
-  if (has_role(node, Role::Relu)) {
+  if (has_role(node, Role::Relu) || has_role(node, Role::Hardtanh)) {
     run_with_epilogue(node, policy);
   } else if (const std::optional<Chain> chain = find_chain(node)) {
     run_chain(node, *chain, {.is_last = is_root}, policy);

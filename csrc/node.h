@@ -92,6 +92,8 @@ struct Node final : c10::intrusive_ptr_target, Recycled<Node> {
   // Its number in the last Graph that met it.
   int number = 0;
   uint64_t numbered_in = 0;
+  // No element is larger than this. Where it is finite, none is a NaN either.
+  double magnitude = std::numeric_limits<double>::infinity();
   // A hint that the value comes from data in a hidden layout.
   bool rearranged = false;
   // A hint that the value is an affine function of a pending convolution.

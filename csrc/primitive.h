@@ -46,7 +46,7 @@ struct Primitive {
     c10::IValue value; // Of a Fixed argument.
   };
   // What folding needs to recognise.
-  enum class Role { Other, Cast, Sum, Relu };
+  enum class Role { Other, Cast, Sum, Relu, Hardtanh };
 
   int64_t id;
   c10::OperatorHandle op;

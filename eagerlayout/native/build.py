@@ -59,7 +59,7 @@ def build(source_folder: Path | None = None, *, verbose: bool = False) -> Path:
     if libraries is None or objects is None:
         raise BuildError("there is nowhere to build its C++ extension", _CACHE_REMEDY)
     library = libraries / name
-    _say(f"eagerlayout: building the C++ extension for torch {torch.__version__} (once; a minute or two)")
+    _say(f"eagerlayout: building the C++ extension for torch {torch.__version__} (once; up to 3 minutes)")
     try:
         with _exclusive(objects / "lock"):
             if not artifacts.is_intact(library):  # Another rank may have built it while this one waited.

@@ -315,7 +315,13 @@ exact(
     wide_scalars=(False, True),
     order=("self", "grad_output"),
 )
-exact(aten.hardtanh.default, _clamp("min_val", "max_val"), strides=Strides.PRESERVED, special=_ordered_bounds)
+exact(
+    aten.hardtanh.default,
+    _clamp("min_val", "max_val"),
+    strides=Strides.PRESERVED,
+    role=Role.HARDTANH,
+    special=_ordered_bounds,
+)
 exact(
     aten.hardtanh_backward.default,
     "tl.where(({self} <= {min_val}) | ({self} >= {max_val}), 0, {grad_output})",

@@ -31,6 +31,7 @@ class Role(enum.IntEnum):
     CAST = 1
     SUM = 2
     RELU = 3
+    HARDTANH = 4
 
 
 @dataclass(frozen=True)

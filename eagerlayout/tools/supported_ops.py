@@ -49,7 +49,7 @@ def page() -> str:
         "These run in the layout that their backend wants. Without gradients, constants fold into them:",
         _listed(classify._CONVOLUTIONS),
         "## Matrix products",
-        "These run eager's kernels. Without gradients, their cast weights are kept between calls:",
+        "Large ones are padded to the alignment of tensor cores. Without gradients, cast weights are kept:",
         _listed(classify._WEIGHTS),
         "## Fused ops",
         "### Pointwise",

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from bench import __main__ as models
+from bench import paired
 from bench.conv_sweep import __main__ as conv_sweep
 from bench.dynamic import __main__ as dynamic
 from bench.kernels import __main__ as kernels
@@ -82,3 +83,9 @@ def test_bad_arguments(arguments, message, capsys):
         models.main(arguments.split())
 
     assert message in capsys.readouterr().err
+
+
+def test_paired(capsys):
+    assert paired.main(["--models", "mlp", "--variants", "eagerlayout", "--seconds", "0.01"]) == 0
+    name, _, speedup = capsys.readouterr().out.split()[-3:]
+    assert name == "mlp" and float(speedup) > 0

@@ -97,3 +97,24 @@ def test_error_against_float64_is_at_most_twice_eagers(device, build, precision)
     stock = error()
     assert eagerlayout.enable(error)() <= 2 * stock
     assert eagerlayout.stats().folds == 20
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.ReLU6(inplace=True), nn.Hardtanh(-1, 0.5)], ids=str)
+@pytest.mark.parametrize("special", [0.0, *SPECIAL, 3e38], ids=str)
+@torch.no_grad()
+def test_onednn_takes_an_activation_only_where_it_can_meet_no_nan(activation, special):
+    layers = [(conv("cpu"), eval_norm("cpu"), activation) for _ in range(3)]
+    net, x = nn.Sequential(*(layer for block in layers for layer in block)), images("cpu", size=16)
+    x[0, 3, 5, 5] = special
+
+    def program():
+        # Finite values beside an overflow depend on the order of summation.
+        y = net(x)
+        return y[1] if special == 3e38 else y
+
+    check(program, expect={"folds": 3}, tolerance=CLOSE)
+    with torch.profiler.profile() as profile, eagerlayout.enable():
+        net(x).tolist()
+    separate = sum("clamp" in event.name for event in profile.events())
+    assert (separate == 0) == (special == 0)
