@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from ...layout.visible import Strides
 from ...reasons import Reason
 from ..algebra import Algebra
 from ..symbols import Number, Scalar, Tensor, Value
@@ -135,5 +136,16 @@ def group_norm_backward(
         gain, slope, shift = (shapes.spread(math, each) for each in (math.mul(scale, weights), slope, shift))
         trace.force(gain, slope, shift)
         input_grad = math.cast(math.mul_add(grad, gain, math.mul_add(centred, slope, shift)), input.dtype)
-    for result in (input_grad, *gradients):
+    trace.give(input_grad, _input_gradient_strides(trace), input)
+    for result in gradients:
         trace.give(result)
+
+
+def _input_gradient_strides(trace: Trace) -> Strides:
+    """Newer versions of torch keep even the strides of the input's size-1 dimensions."""
+    x = torch.ones(4, device=trace.target.device).as_strided((2, 1, 2), (2, 7, 1))
+    statistic = x.new_ones(2, 1)
+    gradient = trace.probe(
+        lambda: trace.op(x, x, statistic, statistic, None, 2, 1, 2, 1, [True, False, False])
+    )[0]
+    return Strides.PRESERVED if gradient.stride() == x.stride() else Strides.CONTIGUOUS
