@@ -17,6 +17,8 @@ MIN_CPU_ELEMENTS = 1 << 12
 MIN_GPU_FLOAT32_ELEMENTS = 1 << 16
 # An input with this few channels is an image, whose conversion only the layers after it can repay.
 IMAGE_CHANNELS = 4
+# How many channels oneDNN takes at a time, with the widest vectors.
+ONEDNN_BLOCK = 16
 # cuDNN has channels-last kernels for groups of these widths. Of the others, only wide ones gain.
 GROUP_WIDTHS = (4, 8, 16, 32, 64)
 MIN_LOOPED_GROUP_WIDTH = 128
@@ -82,6 +84,8 @@ def _choose(conv: Convolution, settings: Settings) -> tuple[str, str]:
         return "eager", "the backend has no rule"
     if conv.eager_channels_last:
         return "eager", "the program uses channels-last already"
+    if conv.backend in _ONEDNN and _overruns_onednn_workspace(conv):
+        return "eager", "oneDNN's channels-last weight gradient is faulty for it"
     if settings.force:
         return "channels_last", "forced"
     if conv.backend in _ONEDNN:
@@ -91,6 +95,12 @@ def _choose(conv: Convolution, settings: Settings) -> tuple[str, str]:
             return "channels_last", "its input is channels-last already"
         return "eager", "the backend gains nothing from channels-last"
     return _choose_for_cudnn(conv)
+
+
+def _overruns_onednn_workspace(conv: Convolution) -> bool:
+    """A strided 1x1 convolution of less than a block of channels, as in RepVGG's stem, corrupts the heap."""
+    channels = conv.out_channels if conv.transposed else conv.in_channels
+    return bool(conv.trains) and conv.taps == 1 < conv.stride and channels // conv.groups < ONEDNN_BLOCK
 
 
 def _is_patch_embedding(conv: Convolution) -> bool:

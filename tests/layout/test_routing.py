@@ -204,6 +204,18 @@ def test_onednn_hides_large_inputs_and_what_follows_them():
         assert state_of(pooled) == "hidden"
 
 
+@needs_onednn
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_narrow_strided_pointwise_convolution_trains_in_eagers_layout(forced, transposed):
+    call = make_call(size=64, taps=1, stride=2, transposed=transposed)
+    call = call._replace(
+        input=call.input[:, :3].clone(), weight=call.weight[:3, :3].clone(), bias=call.bias[:3]
+    )
+    assert call.route().layout == "eager"
+    check(call.train, expect={"hidden_convs": 0}, tolerance=LOOSE)
+    check(call.infer, expect={"hidden_convs": 1}, tolerance=LOOSE)
+
+
 @pytest.mark.parametrize("options", [{"layout": False}, {"exact": True}], ids=str)
 def test_the_blocks_options_count(forced, options):
     call = make_call()
