@@ -2,6 +2,7 @@
 
 #include "call.h"
 #include "list_writers.h"
+#include "tripwire.h"
 #include "watch.h"
 
 namespace eagerlayout {
@@ -39,7 +40,8 @@ void guard_list_writers() {
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
     if (op && name.getNamespace() == "aten" && !op->hasKernelForDispatchKey(kGuardKey) &&
-        std::ranges::any_of(op->schema().arguments(), is_written_list)) {
+        (std::ranges::any_of(op->schema().arguments(), is_written_list) ||
+         (kResizeDisarms && name.name == "aten::resize_"))) {
       library->impl(
           c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&release_written>());
     }

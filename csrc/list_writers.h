@@ -5,7 +5,7 @@ namespace eagerlayout {
 
 // The GPU kernels of the `_foreach_*` ops and fused optimizers write through pointers that they take as
 // constant, which trips nothing. This gives each such op a kernel that releases what it writes first, inside
-// a block or not.
+// a block or not. It does the same for `resize_` where that would take the tripwire off.
 void guard_list_writers();
 
 } // namespace eagerlayout

@@ -2,9 +2,14 @@
 // versions is here.
 #pragma once
 
+#include <torch/version.h>
+
 #include "runtime.h"
 
 namespace eagerlayout {
+
+// Whether growing a storage takes its tripwire off without tripping it.
+constexpr bool kResizeDisarms = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR > 14;
 
 #if __has_include(<c10/core/StorageMaterializer.h>)
 #define EAGERLAYOUT_HAS_MATERIALIZER 1

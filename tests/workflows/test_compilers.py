@@ -129,6 +129,9 @@ TRACERS = {
 @pytest.mark.parametrize("tracer", TRACERS)
 @torch.no_grad()
 def test_tracer_records_eagers_graph(device, tracer):
+    if tracer.startswith("jit") and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+
     def program():
         traced, ops = TRACERS[tracer](conv_and_norm(device), hidden(device))
         return ops, traced(pending(device))

@@ -20,7 +20,7 @@ def save_and_load(value, **options):
     file = io.BytesIO()
     torch.save(value, file, **options)
     file.seek(0)
-    return torch.load(file)
+    return torch.load(file, weights_only=False)
 
 
 COPIES = {
