@@ -38,7 +38,8 @@ def test_warm_resnet18_step_stays_out_of_python(device, force, monkeypatch):
     step()
     stats = eagerlayout.stats()
     assert stats.python_calls <= MAX_PYTHON_CALLS, stats
-    assert stats.hidden_convs >= 2 * 20, stats
+    # By default the CPU leaves the late layers alone, whose weights outweigh their inputs.
+    assert stats.hidden_convs >= 2 * (5 if (device, force) == ("cpu", "0") else 20), stats
     assert stats.plans_built == 0, stats
     if device == "cuda":
         assert stats.launches > 0 and stats.replays == 0, stats

@@ -15,6 +15,8 @@ from ..settings import Settings
 # Smaller inputs take less time to convolve than to route and convert.
 MIN_CPU_ELEMENTS = 1 << 12
 MIN_GPU_FLOAT32_ELEMENTS = 1 << 16
+# In training, for each element of the input. From `python -m bench.paired --mode train`.
+MAX_CPU_WEIGHTS_PER_ELEMENT = 2
 # An input with this few channels is an image, whose conversion only the layers after it can repay.
 IMAGE_CHANNELS = 4
 # How many channels oneDNN takes at a time, with the widest vectors.
@@ -108,6 +110,9 @@ def _is_patch_embedding(conv: Convolution) -> bool:
 
 
 def _choose_for_onednn(conv: Convolution) -> tuple[str, str]:
+    weights = conv.in_channels * conv.out_channels // conv.groups * conv.taps
+    if conv.trains and conv.taps > 1 and weights > MAX_CPU_WEIGHTS_PER_ELEMENT * conv.elements:
+        return "eager", "converting its weight and that gradient at each step costs more than it saves"
     if conv.input_hidden:
         return "channels_last", "its input is channels-last already"
     if conv.elements < MIN_CPU_ELEMENTS:

@@ -205,6 +205,16 @@ def test_onednn_hides_large_inputs_and_what_follows_them():
 
 
 @needs_onednn
+def test_onednn_leaves_a_weight_that_outweighs_its_input_alone_in_training():
+    x, weight = torch.randn(2, 128, 8, 8), torch.randn(128, 128, 3, 3)
+    assert eagerlayout.conv_route(x, weight).layout == "channels_last"
+    call = make_call()._replace(input=x.requires_grad_(), weight=weight.requires_grad_())
+    call = call._replace(bias=torch.zeros(128, requires_grad=True))
+    assert call.route().layout == "eager"
+    check(call.train, expect={"hidden_convs": 0}, tolerance=LOOSE)
+
+
+@needs_onednn
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_narrow_strided_pointwise_convolution_trains_in_eagers_layout(forced, transposed):
     call = make_call(size=64, taps=1, stride=2, transposed=transposed)
