@@ -111,7 +111,8 @@ def _is_patch_embedding(conv: Convolution) -> bool:
 
 def _choose_for_onednn(conv: Convolution) -> tuple[str, str]:
     weights = conv.in_channels * conv.out_channels // conv.groups * conv.taps
-    if conv.trains and conv.taps > 1 and weights > MAX_CPU_WEIGHTS_PER_ELEMENT * conv.elements:
+    heavy = weights > max(MAX_CPU_WEIGHTS_PER_ELEMENT * conv.elements, MIN_CPU_ELEMENTS)
+    if conv.trains and conv.taps > 1 and heavy:
         return "eager", "converting its weight and that gradient at each step costs more than it saves"
     if conv.input_hidden:
         return "channels_last", "its input is channels-last already"
