@@ -40,7 +40,8 @@ TORCH_LIBRARY(eagerlayout_foreign, library) {
 """
 
 
-@pytest.fixture(scope="module")
+# A process may load it only once, and a worker can leave this module and come back.
+@pytest.fixture(scope="session")
 def extension(tmp_path_factory):
     folder, compiler = tmp_path_factory.mktemp("extension"), Compiler.find()
     source, compiled, library = (folder / name for name in ("foreign.cpp", "foreign.o", "foreign.so"))
