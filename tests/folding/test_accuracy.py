@@ -49,11 +49,15 @@ def test_nan_and_infinity_survive_the_relu(device, channels, size, source, kind,
 
     # Not the GPU's eager result: one of cuDNN's contiguous float16 kernels turns minus infinity into zero.
     want = program(copy.deepcopy(block).cpu().double(), x.cpu().double(), residual.cpu().double())
-    with eagerlayout.enable():
-        got = program(block, x, residual)
-    assert_same(got.cpu().double(), want, **(CLOSE if dtype == torch.float32 else {**HALF, "atol": 0.1}))
     assert want.isnan().any() and want.isinf().any()
-    assert (eagerlayout.stats().hidden_convs, eagerlayout.stats().folds) == (1, int(kind == "norm"))
+    stock = program(block, x, residual)
+    for _ in range(2):
+        eagerlayout.reset_stats()
+        with eagerlayout.enable():
+            got = program(block, x, residual)
+        assert (got.dtype, got.stride()) == (stock.dtype, stock.stride())
+        assert_same(got.cpu().double(), want, **(CLOSE if dtype == torch.float32 else {**HALF, "atol": 0.1}))
+        assert (eagerlayout.stats().hidden_convs, eagerlayout.stats().folds) == (1, int(kind == "norm"))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

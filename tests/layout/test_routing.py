@@ -212,6 +212,7 @@ def test_onednn_leaves_a_weight_that_outweighs_its_input_alone_in_training():
     call = call._replace(bias=torch.zeros(128, requires_grad=True))
     assert call.route().layout == "eager"
     check(call.train, expect={"hidden_convs": 0}, tolerance=LOOSE)
+    check(call.infer, expect={"hidden_convs": 1}, tolerance=LOOSE)
 
 
 @needs_onednn
