@@ -168,6 +168,9 @@ void Cell::bind(NodePtr value, IntArrayRef value_strides) {
   }
   bound_at = cells.clock;
   cells.any_pending |= !node->is_buffer();
+  if (node->waits) {
+    cells.waiting_since = std::min(cells.waiting_since, bound_at);
+  }
 }
 
 void Cell::restore(const char* reason) {

@@ -40,6 +40,10 @@ struct Cells {
   // Counts the ops that were recorded.
   int64_t clock = 0;
   bool any_pending = false;
+  // No cell that was bound before this has a node that `waits`.
+  int64_t waiting_since = kNever;
+
+  static constexpr int64_t kNever = std::numeric_limits<int64_t>::max();
 };
 inline Cells cells;
 

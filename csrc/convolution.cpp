@@ -2,6 +2,7 @@
 
 #include "convolution.h"
 #include "flush.h"
+#include "folding.h"
 #include "force.h"
 #include "values.h"
 #include "watch.h"
@@ -9,15 +10,11 @@
 namespace eagerlayout {
 namespace {
 
-at::Tensor restride(const at::Tensor& tensor, IntArrayRef sizes, IntArrayRef strides) {
-  return make_tensor(tensor.storage(), tensor.scalar_type(), {sizes, strides}, tensor.storage_offset());
-}
-
 // cuDNN lays out the gradients by what the strides of its operands suggest, once they are in the agreed
 // format. With size-1 dimensions an operand can be in one format already and yet suggest the other.
 bool may_suggest_another_format(const at::Tensor& operand, const ConvolutionCall& call) {
   if (operand.dim() == 3) {
-    return operand.is_contiguous() && !operand.strides().equals(row_major_strides(operand.sizes()));
+    return has_odd_contiguous_strides(operand);
   }
   return operand.is_contiguous(call.visible_format) && operand.suggest_memory_format() != call.visible_format;
 }
@@ -138,7 +135,9 @@ bool run_convolution(const Call& call, const Rule& rule) {
   if (conv.route->deferred && !call.needs_grad) {
     Lock lock;
     auto node = c10::make_intrusive<Node>(Node::Kind::Convolution, sizes, input.scalar_type(), call.device);
-    node->add_input(value_as(input, conv.layout(input.sizes()), policy));
+    const Cell* cell = cell_of(input);
+    const bool input_waits = conv.route->unfolds || (cell && may_fold_later(*cell->node));
+    node->add_input(input_waits ? value_of(input) : value_as(input, conv.layout(input.sizes()), policy));
     node->add_input(weight_of(weight));
     if (bias) {
       node->add_input(weight_of(*bias));
@@ -157,6 +156,7 @@ bool run_convolution(const Call& call, const Rule& rule) {
       operands[1] = conv.lift(read_as(weight, conv.layout(weight.sizes()), policy));
       operands[0] = conv.lift(read_as(input, conv.layout(input.sizes()), policy));
       operands[2] = bias && !fuses_bias ? read_as(*bias, 1, policy) : at::Tensor();
+      settle_waiting_sums();
     }
     note_convolution(conv, c10::multiply_integers(sizes) * input.itemsize());
     CleanDispatch dispatch;
@@ -194,11 +194,15 @@ bool run_convolution_backward(const Call& call, const Rule& rule) {
     for (size_t i = 0; i < 3; ++i) {
       operands[i] = conv.lift(read_as(*call.tensors[i], conv.layout(call.tensors[i]->sizes()), policy));
     }
+    settle_waiting_sums();
+    // Unless that would borrow the gradient, the sum waits, and so takes in autocast's cast.
     if (fuses_bias) {
       const uint32_t all_but_channels = ((1u << sizes.size()) - 1) & ~2u;
       NodePtr sum =
           make_reduction(*conv.route->sum_bias, value_of(*call.tensors[0]), all_but_channels, false, {});
-      force(sum, std::nullopt, policy);
+      if (!cell_of(*call.tensors[0])) {
+        force(sum, std::nullopt, policy);
+      }
       results[2] = make_lazy(std::move(sum), 1, policy);
     }
   }

@@ -111,10 +111,7 @@ bool run_recipes(const Call& call, const Rule& rule) {
   for (std::shared_ptr<const Decision> fresh;; fresh = ask_python(call, rule)) {
     Lock lock;
     if (fresh) {
-      if (static_cast<int64_t>(rule.decisions.size()) >= limits.decisions_per_op) {
-        rule.decisions.clear();
-      }
-      rule.decisions.emplace(IntArrayRef(key).vec(), fresh);
+      remember(rule.decisions, key, fresh, limits.decisions_per_op);
     }
     const auto found = rule.decisions.find(IntArrayRef(key));
     if (found == rule.decisions.end()) {

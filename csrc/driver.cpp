@@ -81,15 +81,18 @@ Gpu& Gpu::get(c10::DeviceIndex index) {
   return *gpus[index];
 }
 
-void* Gpu::load(const std::string& cubin, const std::string& name, int shared_bytes) {
+Function Gpu::load(const std::string& cubin, const std::string& name, int warps, int shared_bytes) {
   Current current(context_);
   void* module = nullptr;
-  void* function = nullptr;
+  Function function;
   DRIVER(cuModuleLoadData, &module, cubin.data());
-  DRIVER(cuModuleGetFunction, &function, module, name.c_str());
+  DRIVER(cuModuleGetFunction, &function.handle, module, name.c_str());
   if (shared_bytes > kDefaultSharedBytes) {
-    DRIVER(cuFuncSetAttribute, function, kMaxDynamicSharedBytes, shared_bytes);
+    DRIVER(cuFuncSetAttribute, function.handle, kMaxDynamicSharedBytes, shared_bytes);
   }
+  const int threads = kWarpSize * warps;
+  const size_t shared = shared_bytes;
+  DRIVER(cuOccupancyMaxActiveBlocksPerMultiprocessor, &function.occupancy, function.handle, threads, shared);
   return function;
 }
 

@@ -8,13 +8,19 @@ namespace eagerlayout {
 
 bool is_capturing(void* stream);
 
+struct Function {
+  void* handle = nullptr;
+  // How many programs one multiprocessor can run at once.
+  int occupancy = 0;
+};
+
 // One GPU's primary context, the one that torch uses. Needs the Lock.
 class Gpu {
  public:
   static Gpu& get(c10::DeviceIndex index);
 
-  // A handle for launch(). The module stays loaded for good, since launches may still be queued.
-  void* load(const std::string& cubin, const std::string& name, int shared_bytes);
+  // The module stays loaded for good, since launches may still be queued.
+  Function load(const std::string& cubin, const std::string& name, int warps, int shared_bytes);
   // On the default stream.
   void launch(void* function, std::array<int64_t, 2> grid, int warps, int shared_bytes, void** parameters);
   // Zeroed memory outside torch's allocator, which could place it in a pool of the program's.

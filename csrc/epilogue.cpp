@@ -57,10 +57,7 @@ bool keeps_nan(
   }
   const at::Tensor poison = at::full_like(bias, std::numeric_limits<double>::quiet_NaN());
   const bool verdict = run(call, input, weight, poison, residual).isnan().all().item<bool>();
-  if (std::ssize(verdicts) >= limits.exact_shapes) {
-    verdicts.clear();
-  }
-  return verdicts[IntArrayRef(key).vec()] = verdict;
+  return remember(verdicts, key, verdict, limits.exact_shapes);
 }
 
 } // namespace

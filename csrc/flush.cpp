@@ -1,9 +1,11 @@
 #include "torch_headers.h"
 
 #include "cell.h"
+#include "companions.h"
 #include "constants.h"
 #include "flush.h"
 #include "force.h"
+#include "policy.h"
 #include "watch.h"
 
 namespace eagerlayout {
@@ -25,9 +27,9 @@ bool is_settled(Node& node) {
 }
 
 template <class Predicate>
-std::vector<Pending> find_pending(Predicate wanted) {
+std::vector<Pending> find_pending(Predicate wanted, int64_t since = 0) {
   std::vector<Pending> found;
-  for (const Cell* cell = cells.newest; cell; cell = cell->older) {
+  for (const Cell* cell = cells.newest; cell && cell->bound_at >= since; cell = cell->older) {
     if (!cell->node->is_buffer() && wanted(*cell)) {
       found.push_back({cell->node, cell->policy});
     }
@@ -35,20 +37,39 @@ std::vector<Pending> find_pending(Predicate wanted) {
   return found;
 }
 
+// The next few values, which are to be computed anyway. Small ones have too little traffic to share.
+Companions neighbours_of(c10::ArrayRef<Pending> values) {
+  constexpr size_t kNeighbours = 6;
+  constexpr int64_t kLargeElements = 1 << 16;
+  Companions companions;
+  Node& root = *values[0].node;
+  if (values[0].policy->force || root.numel >= kLargeElements || reduction_under(root)) {
+    for (const Pending& other : values.slice(1, std::min(kNeighbours, values.size() - 1))) {
+      if (other.policy == values[0].policy) {
+        offer(companions, other.node, root);
+      }
+    }
+  }
+  return companions;
+}
+
 // Newest first, so that one kernel stores a value and the live values that it came from. A value that fails,
 // for want of memory say, stays pending for whatever reads it and is not tried here again. Returns the first
-// error.
-std::exception_ptr force_each(const std::vector<Pending>& values, const char* reason) {
+// error. With no reason, this is the values' ordinary end and no flush.
+std::exception_ptr force_each(c10::ArrayRef<Pending> values, const char* reason) {
   std::exception_ptr first_error;
-  for (const Pending& value : values) {
+  for (; !values.empty(); values = values.slice(1)) {
+    const Pending& value = values[0];
     if (value.node->failed || is_settled(*value.node)) {
       continue;
     }
-    if (reporting) {
+    if (reporting && reason) {
       report("flush", reason, value.node->bytes());
     }
     try {
-      force({.roots = Root{value.node}, .store_live = true}, *value.policy);
+      force(
+          {.roots = Root{value.node}, .companions = neighbours_of(values), .store_live = reason != nullptr},
+          *value.policy);
     } catch (const c10::Error&) {
       value.node->failed = true;
       first_error = first_error ? first_error : std::current_exception();
@@ -60,7 +81,7 @@ std::exception_ptr force_each(const std::vector<Pending>& values, const char* re
 // The buffers that only pending values keep alive.
 struct Pinned {
   void add(const Node& node) {
-    if (std::find(visited.begin(), visited.end(), &node) != visited.end()) {
+    if (contains(visited, &node)) {
       return;
     }
     visited.push_back(&node);
@@ -109,7 +130,17 @@ void restore_all(const char* reason) {
   }
 }
 
+void settle_waiting_sums() {
+  if (cells.waiting_since != Cells::kNever) {
+    force_each(find_pending([](const Cell& cell) { return cell.node->waits; }, cells.waiting_since), nullptr);
+    cells.waiting_since = Cells::kNever;
+  }
+}
+
 void limit_pinned_memory() {
+  if (cells.clock - limits.waiting_ops >= cells.waiting_since) {
+    settle_waiting_sums();
+  }
   // What the last scan left. Short-lived buffers count too, so that only growth sets off the next scan early.
   static int64_t accepted_bytes = 0;
   const bool due = ++cells.clock % limits.sweep_ops == 0;

@@ -16,6 +16,9 @@ void restore_all(const char* reason);
 // Needs the Lock.
 void limit_pinned_memory();
 
+// Computes the sums that found no kernel to join, before an op that runs at once. Needs the Lock.
+void settle_waiting_sums();
+
 // Frees what the runtime holds for tensors that have died.
 void sweep();
 

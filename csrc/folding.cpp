@@ -6,6 +6,7 @@
 #include "folding.h"
 #include "onednn.h"
 #include "replay.h"
+#include "unfolding.h"
 #include "values.h"
 
 namespace eagerlayout {
@@ -207,7 +208,13 @@ bool run_chain(Node& top, const Chain& chain, const Epilogue& epilogue, const Po
     }
     return false;
   }
-  const at::Tensor input = read(convolution.inputs[0]);
+  std::optional<Unfolded> unfolded;
+  if (call->route->unfolds) {
+    unfolded.emplace(*call, convolution.inputs[0], make_buffer(weight));
+    weight = read(unfolded->weight);
+  }
+  const ConvolutionCall& lowered = unfolded ? unfolded->call : *call;
+  const at::Tensor input = read(unfolded ? unfolded->input : convolution.inputs[0]);
   const at::Tensor residual = epilogue.residual ? read(epilogue.residual) : at::Tensor();
   const bool backend_adds =
       bias && (epilogue.activation || !call->route->add_bias || (epilogue.is_last && call->is_matmul()));
@@ -220,9 +227,9 @@ bool run_chain(Node& top, const Chain& chain, const Epilogue& epilogue, const Po
     std::tie(output, magnitude) =
         convolve_prepacked(*call, input, input_magnitude, *folded, backend_bias, epilogue.activation);
   } else if (epilogue.activation) {
-    output = convolve_with_relu(*call, input, weight, backend_bias, residual);
+    output = convolve_with_relu(lowered, input, weight, backend_bias, residual);
   } else {
-    output = convolve(*call, input, weight, backend_bias);
+    output = convolve(lowered, input, weight, backend_bias);
   }
   if (!output.defined()) {
     return false;
@@ -289,7 +296,22 @@ void run_below(Node& node, bool is_root, const Policy& policy) {
   node.awaits_convolution = node.foldable = false;
 }
 
+bool finds_held_convolution(const Node& node, int levels) {
+  return node.kind == Kind::Pointwise && std::ranges::any_of(node.inputs, [&](const NodePtr& input) {
+           if (input->kind == Kind::Convolution) {
+             return node.foldable && input->cells > 0 && !input->inputs[0]->awaits_convolution;
+           }
+           return levels > 0 && input->awaits_convolution && finds_held_convolution(*input, levels - 1);
+         });
+}
+
 } // namespace
+
+bool may_fold_later(const Node& node) {
+  // From an activation, through a batch norm and its casts.
+  constexpr int kLevelsSearched = 4;
+  return node.awaits_convolution && finds_held_convolution(node, kLevelsSearched);
+}
 
 void run_convolutions(Node& node, const Policy& policy) {
   run_below(node, true, policy);

@@ -1,5 +1,6 @@
 #include "torch_headers.h"
 
+#include "companions.h"
 #include "folding.h"
 #include "force.h"
 #include "policy.h"
@@ -127,7 +128,7 @@ Roots attempt(const Demand& demand, const Roots& roots, const Policy& policy) {
 // Swaps stored values below `node` for their expressions in `sources`.
 void recompute_from(Node& node, c10::ArrayRef<Node*> sources, int levels) {
   for (NodePtr& input : node.inputs) {
-    if (input->source && std::find(sources.begin(), sources.end(), input->source) != sources.end()) {
+    if (input->source && contains(sources, input->source)) {
       input = NodePtr(input->expression);
     } else if (levels > 0) {
       recompute_from(*input, sources, levels - 1);
@@ -159,8 +160,13 @@ void force(const Demand& demand, const Policy& policy) {
     if (!policy.compiles(device)) {
       return replay_roots(roots);
     }
+    Companions companions = waiting_companions(*roots[0].node);
+    for (const NodePtr& companion : demand.companions) {
+      offer(companions, companion, *roots[0].node);
+    }
     Demand rest = demand;
     rest.roots = roots;
+    rest.companions = companions;
     const Roots prerequisites = attempt(rest, roots, policy);
     if (prerequisites.empty()) {
       return;

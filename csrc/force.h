@@ -24,6 +24,8 @@ struct Demand {
   c10::ArrayRef<Node*> arguments = {};
   // Values that the next kernel reads anyway, so that recomputing from them costs no traffic.
   c10::ArrayRef<Node*> read_again = {};
+  // Pending values to store too, if they read what the roots do. The sums that wait are always tried.
+  c10::ArrayRef<NodePtr> companions = {};
   // Store every value on the way that a tensor holds, however cheap it would be to recompute.
   bool store_live = false;
 };

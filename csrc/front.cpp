@@ -5,7 +5,7 @@
 #include "entry.h"
 #include "flush.h"
 #include "front.h"
-#include "list_writers.h"
+#include "hidden_writers.h"
 #include "matmul.h"
 #include "stock.h"
 #include "streams.h"
@@ -212,7 +212,7 @@ void front_all_ops() {
     registry.composites->impl(
         "max_pool1d", torch::CppFunction::makeFromBoxedFunction<&max_pool1d_as_without_mode>());
     register_unboxed_entries();
-    guard_list_writers();
+    guard_hidden_writers();
   }
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     if (registry.fronted.count(name)) {

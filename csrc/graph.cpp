@@ -34,6 +34,10 @@ Graph::Graph(const Demand& demand, const Policy& policy) : identity_(++graphs_ma
       add(*root.strides);
     }
   }
+  key.push_back(demand.companions.size());
+  for (const NodePtr& companion : demand.companions) {
+    key.push_back(number_of(*companion));
+  }
   // Describing a node numbers its inputs.
   for (size_t next = 0; next < nodes_.size(); ++next) {
     if (next == kMaxDescribedNodes) {

@@ -136,6 +136,7 @@ bool run_aligned_matmul(const Call& call, const Rule& rule) {
     operands[0] = read_aligned(left, policy);
     operands[1] = read_aligned(right, policy);
     operands[2] = bias ? read_visible(*bias, "the op needs eager's strides") : at::Tensor();
+    settle_waiting_sums();
   }
   at::Tensor result;
   {

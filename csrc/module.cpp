@@ -90,6 +90,8 @@ void start(py::object package, py::object set_eval_frame, const py::object& valu
   EAGERLAYOUT_LIMIT(split_column_length);
   EAGERLAYOUT_LIMIT(tile_extent);
   EAGERLAYOUT_LIMIT(held_row_length);
+  EAGERLAYOUT_LIMIT(summed_row_elements);
+  EAGERLAYOUT_LIMIT(waiting_ops);
   EAGERLAYOUT_LIMIT(padded_matmul_extent);
 #undef EAGERLAYOUT_LIMIT
 }
@@ -183,6 +185,7 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
               int64_t,
               int64_t,
               int64_t,
+              bool,
               int64_t,
               int64_t>());
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan", py::module_local())

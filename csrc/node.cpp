@@ -43,6 +43,7 @@ void Node::add_input(NodePtr input) {
   depth = std::max(depth, input->depth + 1);
   rearranged |= input->rearranged && (kind != Kind::Pointwise || input->numel == numel);
   awaits_convolution |= input->awaits_convolution;
+  waits |= input->waits && input->numel >= numel;
   inputs.push_back(std::move(input));
 }
 
@@ -59,7 +60,7 @@ void Node::become_buffer(c10::Storage new_storage, IntArrayRef new_strides, int6
   strides = Dims(new_strides);
   offset = new_offset;
   depth = 0;
-  foldable = awaits_convolution = false;
+  foldable = awaits_convolution = waits = false;
   call.reset();
   stored_cast.reset();
   inputs.clear();
@@ -82,6 +83,7 @@ void Node::become(const Node& equal) {
   rearranged = equal.rearranged;
   foldable = equal.foldable;
   awaits_convolution = equal.awaits_convolution;
+  waits = equal.waits;
 }
 
 void Node::count_cell(int change) {
@@ -160,6 +162,7 @@ NodePtr make_reduction(
   node->primitive = &primitive;
   node->dims = dims;
   node->scalars.assign(scalars.begin(), scalars.end());
+  node->waits = dims & 1;
   node->add_input(std::move(input));
   node->rearranged = false;
   return node;
@@ -237,6 +240,10 @@ at::Tensor make_tensor(c10::Storage storage, ScalarType dtype, Strided geometry,
       c10::make_intrusive<c10::TensorImpl>(std::move(storage), keys, c10::scalarTypeToTypeMeta(dtype));
   impl->set_sizes_and_strides(geometry.sizes, geometry.strides, offset);
   return at::Tensor(std::move(impl));
+}
+
+at::Tensor restride(const at::Tensor& tensor, IntArrayRef sizes, IntArrayRef strides) {
+  return make_tensor(tensor.storage(), tensor.scalar_type(), {sizes, strides}, tensor.storage_offset());
 }
 
 c10::Storage unguarded(const c10::Storage& storage) {

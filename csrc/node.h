@@ -100,6 +100,9 @@ struct Node final : c10::intrusive_ptr_target, Recycled<Node> {
   bool foldable = false;
   // Whether a pending convolution may be found below.
   bool awaits_convolution = false;
+  // Whether it is a sum over outer dimensions, or a few ops of that size away from one. Such a value keeps
+  // far larger ones alive, so it stays pending only until the next op that runs.
+  bool waits = false;
   // Whether a flush tried to compute it and could not.
   bool failed = false;
   Backoff backoff;
@@ -151,6 +154,7 @@ std::optional<Location> locate(Node& node);
 
 c10::Storage allocate_storage(int64_t bytes, c10::Device device);
 at::Tensor make_tensor(c10::Storage storage, ScalarType dtype, Strided geometry, int64_t offset);
+at::Tensor restride(const at::Tensor& tensor, IntArrayRef sizes, IntArrayRef strides);
 // The same memory without its write barrier, for an op that only reads but might ask for a writable pointer.
 c10::Storage unguarded(const c10::Storage& storage);
 // A tensor to read a located value through.

@@ -53,9 +53,10 @@ std::pair<at::Tensor, double> convolve_prepacked(
     const Constant& weights,
     const at::Tensor& bias,
     const Node* activation) {
+  const bool boundable = input.scalar_type() == at::kFloat;
   const auto bound = [&](double magnitude) {
     const double result = weights.gain * magnitude + weights.offset;
-    return input.scalar_type() == at::kFloat && result < kSafeMagnitude ? result : kUnknown;
+    return boundable && result < kSafeMagnitude ? result : kUnknown;
   };
   double magnitude = bound(input_magnitude);
   const char* name = "none";
@@ -63,7 +64,7 @@ std::pair<at::Tensor, double> convolve_prepacked(
   if (activation) {
     // oneDNN's activations turn a NaN into a number. Finite inputs that cannot overflow make none, and
     // looking at the input costs less than a pass over an output that is no smaller.
-    if (magnitude == kUnknown && input.numel() <= activation->numel) {
+    if (boundable && magnitude == kUnknown && input.numel() <= activation->numel) {
       magnitude = bound(measure(input));
     }
     if (magnitude == kUnknown) {

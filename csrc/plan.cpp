@@ -1,6 +1,5 @@
 #include "torch_headers.h"
 
-#include "driver.h"
 #include "plan.h"
 #include "policy.h"
 
@@ -13,6 +12,8 @@ constexpr int64_t kCounters = 1 << 15;
 constexpr int64_t kCounterBytes = kCounters * sizeof(int32_t);
 constexpr int64_t kPartialBytes = 8 << 20;
 constexpr int64_t kMaxChunks = 65535;
+// GROUP_SIZE in eagerlayout/kernels/row_sums.py.
+constexpr int64_t kGroupSize = 16;
 constexpr int kInterpretedMultiprocessors = 2;
 
 struct Plans {
@@ -43,18 +44,42 @@ uintptr_t workspace_of(c10::Device device) {
   return address;
 }
 
+const Function& function_of(const Kernel& kernel, c10::DeviceIndex index) {
+  if (kernel.functions.size() <= static_cast<size_t>(index)) {
+    kernel.functions.resize(index + 1);
+  }
+  if (!kernel.functions[index].handle) {
+    kernel.functions[index] =
+        Gpu::get(index).load(kernel.cubin, kernel.name, kernel.warps, kernel.shared_bytes);
+  }
+  return kernel.functions[index];
+}
+
+// Programs that share a reduction do equal work, so any that had to wait for room would double its time.
+int64_t programs_wanted(const Kernel& kernel, c10::Device device) {
+  int64_t each = kernel.programs_per_multiprocessor;
+  if (!device.is_cuda()) {
+    return each * kInterpretedMultiprocessors;
+  }
+  if (kernel.partials > 0) {
+    each = std::min<int64_t>(each, function_of(kernel, device.index()).occupancy);
+  }
+  return each * Gpu::get(device.index()).multiprocessors;
+}
+
+// The programs' totals, and those of their groups, must fit the workspace.
+int64_t programs_for_rows(const Kernel& kernel, Extents extents, c10::Device device) {
+  const int64_t room = kPartialBytes / (kernel.partials * extents.r * sizeof(float));
+  const int64_t most = std::min(programs_wanted(kernel, device), (room - 1) * kGroupSize / (kGroupSize + 1));
+  const int64_t blocks = divide_up(extents.x, kernel.x_block);
+  return divide_up(blocks, divide_up(blocks, std::max<int64_t>(most, 1)));
+}
+
 void launch_cubin(
     const Kernel& kernel,
     std::array<int64_t, 2> grid,
     Arguments& arguments,
     c10::DeviceIndex index) {
-  Gpu& gpu = Gpu::get(index);
-  if (kernel.functions.size() <= static_cast<size_t>(index)) {
-    kernel.functions.resize(index + 1, nullptr);
-  }
-  if (!kernel.functions[index]) {
-    kernel.functions[index] = gpu.load(kernel.cubin, kernel.name, kernel.shared_bytes);
-  }
   arguments.append(kernel.extra_pointers, 0);
   // A 32-bit parameter reads the low half of its slot.
   static_assert(std::endian::native == std::endian::little);
@@ -62,7 +87,8 @@ void launch_cubin(
   for (int64_t& argument : arguments) {
     parameters.push_back(&argument);
   }
-  gpu.launch(kernel.functions[index], grid, kernel.warps, kernel.shared_bytes, parameters.data());
+  Gpu::get(index).launch(
+      function_of(kernel, index).handle, grid, kernel.warps, kernel.shared_bytes, parameters.data());
 }
 
 } // namespace
@@ -74,11 +100,8 @@ std::shared_ptr<Plan> find_plan(IntArrayRef structure, c10::Device device, const
   if (const auto found = plans.by_key.find(IntArrayRef(key)); found != plans.by_key.end()) {
     return found->second;
   }
-  if (static_cast<int64_t>(plans.by_key.size()) >= limits.plans) {
-    plans.by_key.clear();
-  }
   const std::shared_ptr<Plan> plan(new Plan{structure.vec(), device});
-  plans.by_key.emplace(IntArrayRef(key).vec(), plan);
+  remember(plans.by_key, key, plan, limits.plans);
   ++counters.plans_built;
   if (device.is_cpu() && !policy.interprets) {
     plan->settled = true;
@@ -100,10 +123,10 @@ const Kernel* kernel_of(const std::shared_ptr<Plan>& plan, const Policy& policy)
 
 void launch(const Kernel& kernel, Extents extents, Arguments& arguments, c10::Device device) {
   std::array<int64_t, 2> grid{divide_up(extents.x, kernel.x_block), 1};
-  if (kernel.programs_per_multiprocessor > 0) {
-    const int multiprocessors =
-        device.is_cuda() ? Gpu::get(device.index()).multiprocessors : kInterpretedMultiprocessors;
-    int64_t chunks = kernel.programs_per_multiprocessor * multiprocessors / grid[0];
+  if (kernel.sums_rows) {
+    grid[0] = programs_for_rows(kernel, extents, device);
+  } else if (kernel.programs_per_multiprocessor > 0) {
+    int64_t chunks = programs_wanted(kernel, device) / grid[0];
     if (kernel.partials > 0) {
       const int64_t bytes_per_chunk = kernel.partials * extents.x * sizeof(double);
       TORCH_INTERNAL_ASSERT(grid[0] <= kCounters && bytes_per_chunk <= kPartialBytes);

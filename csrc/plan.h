@@ -1,6 +1,7 @@
 // The plan cache: from a schedule's key to a compiled kernel, and launching it.
 #pragma once
 
+#include "driver.h"
 #include "schedule.h"
 
 namespace eagerlayout {
@@ -13,13 +14,15 @@ struct Kernel {
   py::object interpreter;
   int warps, shared_bytes, extra_pointers;
   int64_t x_block, r_block;
-  // How many programs to aim for on each multiprocessor by cutting r into chunks; 0 if it is never cut.
+  // How many programs to aim for on each multiprocessor; 0 for one program for each block of x. They cut r
+  // into chunks, or, if the kernel `sums_rows`, share out the blocks of x.
   int64_t programs_per_multiprocessor;
-  // How many partial results each chunk leaves for each x.
+  bool sums_rows;
+  // How many partial results each program leaves: for each x, or, if it `sums_rows`, for each r.
   int64_t partials;
   int64_t ops;
   // The loaded function, by device.
-  mutable c10::SmallVector<void*, 8> functions;
+  mutable c10::SmallVector<Function, 8> functions;
 };
 
 struct Plan {

@@ -45,8 +45,8 @@ struct Primitive {
     ScalarType dtype = ScalarType::Undefined; // Of a HostTensor.
     c10::IValue value; // Of a Fixed argument.
   };
-  // What folding needs to recognise.
-  enum class Role { Other, Cast, Sum, Relu, Hardtanh };
+  // What folding and fusion need to recognise. A FloatTotal is a reduction that adds in float32.
+  enum class Role { Other, Cast, Sum, Relu, Hardtanh, FloatTotal };
 
   int64_t id;
   c10::OperatorHandle op;

@@ -41,6 +41,16 @@ Access rename_dims(const Access& access, size_t rank, Rename rename) {
 
 } // namespace
 
+Region Region::of(const Demand& demand) {
+  Region region(demand);
+  if (!region.accompanied_ || (!region.stores.empty() && region.suits_companions())) {
+    return region;
+  }
+  Demand alone = demand;
+  alone.companions = {};
+  return Region(alone);
+}
+
 Region::Region(const Demand& demand) : device(demand.roots[0].node->device) {
   const Dims& sizes = demand.roots[0].node->sizes;
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
@@ -72,6 +82,7 @@ bool Region::walk(const Demand& demand) {
   values.clear();
   visits_.clear();
   root_values_.clear();
+  companions_.clear();
   loads_ = 0;
   for (const Root& root : demand.roots) {
     root_values_.push_back(visit(*root.node, Access(root_access_), -1));
@@ -79,7 +90,7 @@ bool Region::walk(const Demand& demand) {
       return false;
     }
   }
-  return true;
+  return visit_companions(demand);
 }
 
 // Halves a region that is too large for one kernel, along its deepest chain.
@@ -134,11 +145,38 @@ AxisStrides Region::address_strides(const Access& access, IntArrayRef strides) c
   return result;
 }
 
+int64_t Region::extent(bool reduced) const {
+  int64_t product = 1;
+  for (const Axis& axis : axes) {
+    product *= axis.reduced == reduced ? axis.size : 1;
+  }
+  return product;
+}
+
+// The access that has these addresses in a dense tensor, if each axis lies within one of its dimensions.
+std::optional<Access>
+Region::place_axes(const AxisStrides& strides, int64_t offset, Strided dense, Placement& placement) const {
+  Dims sizes;
+  for (const Axis& axis : axes) {
+    sizes.push_back(axis.size);
+  }
+  if (!place({sizes, IntArrayRef(strides.data(), sizes.size())}, offset, dense, placement)) {
+    return std::nullopt;
+  }
+  Access access;
+  std::copy(placement.dims.begin(), placement.dims.end(), access.dims.begin());
+  std::copy(placement.steps.begin(), placement.steps.end(), access.steps.begin());
+  std::copy(placement.offsets.begin(), placement.offsets.end(), access.offsets.begin());
+  return access;
+}
+
 int Region::add(Value value) {
   if (static_cast<int64_t>(values.size()) >= limits.kernel_values || loads_ > limits.kernel_operands) {
     too_large_ = true;
     return kStop;
   }
+  value.after_rows = value.op == Op::SumOfRows ||
+      std::ranges::any_of(value.inputs, [&](int input) { return values[input].after_rows; });
   values.push_back(std::move(value));
   return values.size() - 1;
 }
@@ -250,9 +288,9 @@ int Region::visit_view(Node& node, const Access& access, int guard) {
   Node& base = *node.inputs[0];
   const Strided dense_base{base.sizes, node.base_strides};
   Placement placement;
-  Access inner;
   // Best: each of the view's dimensions lies within one of the base's, so any index carries over.
   if (place({node.sizes, node.strides}, node.offset, dense_base, placement)) {
+    Access inner;
     std::copy(placement.offsets.begin(), placement.offsets.end(), inner.offsets.begin());
     for (size_t dim = 0; dim < node.sizes.size(); ++dim) {
       if (placement.dims[dim] >= 0) {
@@ -273,17 +311,10 @@ int Region::visit_view(Node& node, const Access& access, int guard) {
   }
   // The view merges dimensions, so each axis must lie within one of the base's instead.
   if (guard < 0) {
-    Dims sizes;
-    for (const Axis& axis : axes) {
-      sizes.push_back(axis.size);
-    }
-    const AxisStrides strides = address_strides(access, node.strides);
     const int64_t offset = node.offset + address_offset(access, node.strides);
-    if (place({sizes, IntArrayRef(strides.data(), sizes.size())}, offset, dense_base, placement)) {
-      std::copy(placement.dims.begin(), placement.dims.end(), inner.dims.begin());
-      std::copy(placement.steps.begin(), placement.steps.end(), inner.steps.begin());
-      std::copy(placement.offsets.begin(), placement.offsets.end(), inner.offsets.begin());
-      return visit(base, inner, guard);
+    if (const auto placed =
+            place_axes(address_strides(access, node.strides), offset, dense_base, placement)) {
+      return visit(base, *placed, guard);
     }
     if (placement.split_dim >= 0 && split_axis(placement.split_dim, placement.split_size)) {
       return kStop;
@@ -299,11 +330,14 @@ int Region::visit_reduction(Node& node, const Access& access, int guard) {
   // The axes along which the result is broadcast are free to run over the reduced dimensions.
   int64_t free_extent = 1;
   bool free_are_reduced = true;
+  bool sums_rows = reduces && !companions_.empty() && node.primitive->role == Primitive::Role::FloatTotal;
   for (size_t axis = 0; axis < axes.size(); ++axis) {
     free_extent *= access.dims[axis] < 0 ? axes[axis].size : 1;
     free_are_reduced &= axes[axis].reduced == (access.dims[axis] < 0);
+    sums_rows &= axes[axis].reduced == (access.dims[axis] >= 0);
   }
-  if (guard >= 0 || (reduces && !free_are_reduced)) {
+  sums_rows &= !free_are_reduced;
+  if (guard >= 0 || (reduces && !free_are_reduced && !sums_rows)) {
     return require(node);
   }
   if (!reduces && free_extent == 1 && axes.size() + std::popcount(node.dims) <= kMaxAxes) {
@@ -333,7 +367,7 @@ int Region::visit_reduction(Node& node, const Access& access, int guard) {
     if (access.dims[axis] >= 0) {
       continue;
     }
-    axes[axis].reduced = true;
+    axes[axis].reduced = !sums_rows;
     while (left == 1) {
       --dim;
       left = is_reduced(dim) ? input.sizes[dim] : 1;
@@ -341,7 +375,7 @@ int Region::visit_reduction(Node& node, const Access& access, int guard) {
     }
     if (left % axes[axis].size != 0) {
       for (size_t earlier = 0; earlier < axis; ++earlier) {
-        axes[earlier].reduced = access.dims[earlier] < 0;
+        axes[earlier].reduced = (access.dims[earlier] < 0) != sums_rows;
       }
       return axes[axis].size % left == 0 && split_axis(axis, left) ? kStop : require(node);
     }
@@ -351,7 +385,9 @@ int Region::visit_reduction(Node& node, const Access& access, int guard) {
     left /= axes[axis].size;
   }
   const int operand = visit(input, inner, guard);
-  return operand == kStop ? kStop : add({.op = Op::Reduce, .node = &node, .inputs = {operand}});
+  return operand == kStop
+      ? kStop
+      : add({.op = sums_rows ? Op::SumOfRows : Op::Reduce, .node = &node, .inputs = {operand}});
 }
 
 int Region::visit_concat(Node& node, const Access& access, int guard) {

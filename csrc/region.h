@@ -35,12 +35,12 @@ struct Access {
 
 // One instruction. The opcodes are those of eagerlayout/fusion/program.py.
 struct Value {
-  enum class Op { Load, Index, Constant, Apply, Reduce, Within, Select };
+  enum class Op { Load, Index, Constant, Apply, Reduce, Within, Select, SumOfRows };
 
   Op op;
   // Null for what a concatenation adds: an Index, a Within and all but the last Select.
   Node* node = nullptr;
-  // Apply, Reduce: the operands. Within: an Index. Select: a Within and the two choices.
+  // Apply, Reduce, SumOfRows: the operands. Within: an Index. Select: a Within and the two choices.
   c10::SmallVector<int, 3> inputs = {};
   // The Within that must hold for a Load to be made or for this Within to hold, or -1.
   int guard = -1;
@@ -49,6 +49,8 @@ struct Value {
   int64_t offset = 0;
   // Within: low <= index < high.
   int64_t low = 0, high = 0;
+  // Whether it is, or reads, a SumOfRows: a sum along the axes that the region does not reduce.
+  bool after_rows = false;
 };
 
 struct Store {
@@ -64,9 +66,12 @@ struct Store {
 
 class Region {
  public:
-  explicit Region(const Demand& demand);
+  // With all the companions that share an input with the roots, or with none if they do not fit one kernel.
+  static Region of(const Demand& demand);
 
   AxisStrides address_strides(const Access& access, IntArrayRef strides) const;
+  // The product of the reduced axes, or of the others.
+  int64_t extent(bool reduced) const;
 
   const c10::Device device;
   c10::SmallVector<Axis, kMaxAxes> axes;
@@ -101,9 +106,12 @@ class Region {
   // prerequisites.
   static constexpr int kStop = -1;
 
+  explicit Region(const Demand& demand);
   bool walk(const Demand& demand);
   int visit(Node& node, const Access& access, int guard);
   bool stays_inside(const Node& node, const Access& access) const;
+  std::optional<Access>
+  place_axes(const AxisStrides& strides, int64_t offset, Strided dense, Placement& placement) const;
   int visit_view(Node& node, const Access& access, int guard);
   int visit_pointwise(Node& node, const Access& access, int guard);
   int visit_reduction(Node& node, const Access& access, int guard);
@@ -121,11 +129,21 @@ class Region {
   Dims natural_strides(const Node& node, const Access& access) const;
   int64_t elements_read(const Value& load) const;
 
+  bool visit_companions(const Demand& demand);
+  const Access* shared_access(const Node& node, int levels) const;
+  std::optional<Access> access_to(Node& companion) const;
+  bool suits_companions() const;
+  bool suits_sums_of_rows() const;
+
   Access root_access_;
   c10::SmallVector<Visit, 48> visits_;
   c10::SmallVector<int, 4> root_values_;
+  // Those that this walk has met. Only while there are any may it sum rows.
+  c10::SmallVector<Visit, 4> companions_;
   int loads_ = 0;
   bool too_large_ = false;
+  // Whether any walk has met a companion, and so may have changed the axes for it.
+  bool accompanied_ = false;
 };
 
 // Replaces the buffer that holds a node by one with `strides`, if it has others.

@@ -48,10 +48,7 @@ bool Region::check_split() {
   if (!reduces) {
     return true;
   }
-  int64_t results = 1, length = 1;
-  for (const Axis& axis : axes) {
-    (axis.reduced ? length : results) *= axis.size;
-  }
+  const int64_t results = extent(false), length = extent(true);
   reduces_rows = axes.empty() || axes[axis_order[0]].reduced;
   split = reduces_rows ? results < limits.split_rows_below && length >= limits.split_row_length
                        : results < limits.split_columns_below && length >= limits.split_column_length;
@@ -104,7 +101,7 @@ bool Region::covers(const Visit& visit) const {
     if (axes[axis].reduced) {
       any_reduced |= moves;
       all_reduced &= moves;
-    } else if (!moves) {
+    } else if (!moves && !values[visit.value].after_rows) {
       return false;
     }
   }
@@ -134,6 +131,11 @@ void Region::choose_stores(const Demand& demand) {
     return std::any_of(stores.begin(), stores.end(), [&](const Store& store) {
       return store.node.get() == node && !store.destination;
     });
+  };
+  const auto store = [&](const Visit& visit) {
+    NodePtr owner = NodePtr::unsafe_reclaim_from_nonowning(visit.node);
+    stores.push_back(
+        {std::move(owner), visit.value, visit.access, natural_strides(*visit.node, visit.access)});
   };
   // A value's sources are the buffers it is computed from: a bit each, which indexes `source_bytes`.
   c10::SmallVector<std::pair<const Node*, int64_t>, 32> source_bytes;
@@ -169,6 +171,11 @@ void Region::choose_stores(const Demand& demand) {
            std::move(strides),
            root.destination,
            static_cast<int>(i)});
+    }
+  }
+  for (const Visit& companion : companions_) {
+    if (!is_stored(companion.node)) {
+      store(companion);
     }
   }
   const auto is_root = [&](const Node* node) {
@@ -220,8 +227,7 @@ void Region::choose_stores(const Demand& demand) {
     const bool wanted =
         (demand.store_live && node.cells > 0) || outweighed || node.times_computed >= kFreeRecomputations;
     if (wanted && static_cast<int64_t>(stores.size()) < limits.kernel_operands && covers(visit)) {
-      NodePtr owner = NodePtr::unsafe_reclaim_from_nonowning(&node);
-      stores.push_back({std::move(owner), visit.value, visit.access, natural_strides(node, visit.access)});
+      store(visit);
       sources[visit.value] = source(&node, node.bytes());
     }
   }

@@ -70,6 +70,7 @@ ask_python(const Policy& policy, const Key& key, ConvBackend backend, ScalarType
       flag("channels_last"),
       flag("deferred"),
       flag("as_matmul"),
+      flag("unfolds"),
       flag("fuses_relu"),
       flag("fuses_residual"),
       flag("prepacks"),
@@ -108,10 +109,7 @@ std::shared_ptr<const Route> find_route(
   for (std::shared_ptr<const Route> fresh;; fresh = ask_python(policy, key, backend, input.scalar_type())) {
     Lock lock;
     if (fresh) {
-      if (static_cast<int64_t>(policy.routes.size()) >= limits.plans) {
-        policy.routes.clear();
-      }
-      return policy.routes[IntArrayRef(key).vec()] = fresh;
+      return remember(policy.routes, key, fresh, limits.plans);
     }
     key[key.size() - 3] = is_hidden(input);
     if (const auto found = policy.routes.find(IntArrayRef(key)); found != policy.routes.end()) {
@@ -149,11 +147,9 @@ bool read_arguments(
     }
   }
   // In 1d, eager copies an input that is not contiguous. Any other odd strides could choose the format.
-  const auto is_canonical = [](const at::Tensor& tensor) {
-    return tensor.strides().equals(row_major_strides(tensor.sizes()));
-  };
   return conv.groups >= 1 &&
-      (dims > 1 || (is_canonical(weight) && (!input.is_contiguous() || is_canonical(input))));
+      (dims > 1 ||
+       (weight.is_contiguous() && !has_odd_contiguous_strides(weight) && !has_odd_contiguous_strides(input)));
 }
 
 // Finds the output's shape and the route.
@@ -252,10 +248,7 @@ std::shared_ptr<const ConvolutionCall> route_convolution(
     if (input.suggest_memory_format() == at::MemoryFormat::Contiguous &&
         weight.suggest_memory_format() == at::MemoryFormat::Contiguous) {
       Lock lock;
-      if (std::ssize(remembered) >= limits.exact_shapes) {
-        remembered.clear();
-      }
-      remembered.emplace(IntArrayRef(key).vec(), routed);
+      remember(remembered, key, routed, limits.exact_shapes);
     }
   }
   if (reporting && !routed->route->managed) {
@@ -263,6 +256,10 @@ std::shared_ptr<const ConvolutionCall> route_convolution(
         "convolution", routed->route->label, c10::multiply_integers(routed->output_sizes) * input.itemsize());
   }
   return routed->route->managed ? routed : nullptr;
+}
+
+bool has_odd_contiguous_strides(const at::Tensor& tensor) {
+  return tensor.is_contiguous() && !tensor.strides().equals(row_major_strides(tensor.sizes()));
 }
 
 const char* backend_name(ConvBackend backend) {
@@ -311,8 +308,7 @@ at::Tensor ConvolutionCall::lift(const at::Tensor& operand) const {
     return operand;
   }
   const Dims sizes = lifted_sizes(operand.sizes());
-  return make_tensor(
-      operand.storage(), operand.scalar_type(), {sizes, layout(sizes)}, operand.storage_offset());
+  return restride(operand, sizes, layout(sizes));
 }
 
 } // namespace eagerlayout

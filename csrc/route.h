@@ -16,6 +16,8 @@ struct Route {
   bool deferred;
   // Whether an unpadded one is run as a matrix product, which costs the host less.
   bool as_matmul;
+  // Whether one that waits is run as unfolding.h describes.
+  bool unfolds;
   // What the backend's own epilogue should take.
   bool fuses_relu, fuses_residual, prepacks;
   // Where set, the bias and its gradient are left to fusion.
@@ -58,6 +60,9 @@ struct ConvolutionCall {
   at::MemoryFormat visible_format = at::MemoryFormat::Contiguous;
   std::shared_ptr<const Route> route;
 };
+
+// Contiguous, but with a stride in a size-1 dimension that could make a backend choose another format.
+bool has_odd_contiguous_strides(const at::Tensor& tensor);
 
 // Torch's Python enum lacks some of these names.
 const char* backend_name(at::native::ConvBackend backend);

@@ -62,7 +62,7 @@ struct Limits {
   int64_t chain_depth, kernel_values, kernel_operands, fused_slices, pinned_bytes, young_ops, sweep_ops;
   int64_t decisions_per_op, plans, exact_shapes, constant_bytes;
   int64_t split_rows_below, split_row_length, split_columns_below, split_column_length, tile_extent;
-  int64_t held_row_length, padded_matmul_extent;
+  int64_t held_row_length, summed_row_elements, waiting_ops, padded_matmul_extent;
 };
 inline Limits limits;
 
@@ -86,6 +86,16 @@ struct KeyEqual {
 };
 template <class Value>
 using KeyMap = std::unordered_map<std::vector<int64_t>, Value, KeyHash, KeyEqual>;
+
+// Adds an entry to a cache, which is emptied first if it has reached its limit.
+template <class Value>
+const Value&
+remember(KeyMap<Value>& cache, IntArrayRef key, std::type_identity_t<Value> value, int64_t limit) {
+  if (std::ssize(cache) >= limit) {
+    cache.clear();
+  }
+  return cache.emplace(key.vec(), std::move(value)).first->second;
+}
 
 // Runs our own ATen calls with no autograd, autocast, functorch or dispatch mode, whatever the caller had.
 class CleanDispatch {

@@ -125,6 +125,7 @@ void Schedule::add_value(const Value& value) {
       break;
     case Op::Apply:
     case Op::Reduce:
+    case Op::SumOfRows:
       key.push_back(node->primitive->id);
       for (size_t i = 0; i < node->scalars.size(); ++i) {
         add_scalar(*node, i, node->primitive->scalar_types[i]);

@@ -111,8 +111,7 @@ at::Tensor stand_in(const at::Tensor& tensor, const Rule& rule, bool channels_la
 
 bool may_alias(const at::Tensor& result, c10::ArrayRef<const c10::StorageImpl*> storages) {
   const c10::StorageImpl* storage = result.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
-  return result.layout() != at::kStrided || result.is_nested() ||
-      std::find(storages.begin(), storages.end(), storage) != storages.end();
+  return result.layout() != at::kStrided || result.is_nested() || contains(storages, storage);
 }
 
 void wrap_results(const Call& call, const Policy& policy, bool channels_last) {
@@ -210,6 +209,7 @@ void run_on_stand_ins(const Call& call, const Rule& rule, const char* reason) {
         return other;
       });
     }
+    settle_waiting_sums();
     limit_pinned_memory();
   }
   const bool functional = !call.op.schema().is_mutable();

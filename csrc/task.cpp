@@ -38,7 +38,7 @@ Node* source_of_relu(const Region& region) {
 }
 
 std::shared_ptr<const Task> make_task(Graph& graph, const Demand& demand, const Policy& policy) {
-  const Region region(demand);
+  const Region region = Region::of(demand);
   auto task = std::make_shared<Task>();
   task->unplannable = region.unplannable;
   for (const Root& root : region.prerequisites) {
@@ -95,10 +95,7 @@ std::shared_ptr<const Task> find_task(Graph& graph, const Demand& demand, const 
   if (const auto found = tasks.find(key); found != tasks.end()) {
     return found->second;
   }
-  if (std::ssize(tasks) >= limits.exact_shapes) {
-    tasks.clear();
-  }
-  return tasks.emplace(key.vec(), make_task(graph, demand, policy)).first->second;
+  return remember(tasks, key, make_task(graph, demand, policy), limits.exact_shapes);
 }
 
 } // namespace eagerlayout

@@ -19,6 +19,8 @@ class Limits:
     pinned_bytes: int = 64 << 20
     sweep_ops: int = 2048
     young_ops: int = 24
+    # A sum over outer dimensions waits for a kernel to join until the next op that runs, or for this many.
+    waiting_ops: int = 48
 
     # A cache that reaches its limit is emptied, except that of constants, which takes no more.
     decisions_per_op: int = 1024
@@ -35,6 +37,8 @@ class Limits:
     split_column_length: int = 256
     # A row up to this long is held in registers, and so read once.
     held_row_length: int = 8192
+    # A kernel that holds rows also adds them up, if its running totals have at most this many elements.
+    summed_row_elements: int = 8192
     # Operands in different layouts are read in tiles if both their innermost axes are this long.
     tile_extent: int = 16
     # A half-precision matmul gets padded rows if they are unaligned and its three sizes are all this large.

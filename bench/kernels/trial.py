@@ -40,6 +40,8 @@ class _Pass:
             with variant.scope():
                 results = [function(*self._inputs)]
                 if self._leaves:
+                    # As the next layer would, so that no variant merges the two passes.
+                    results[0].detach().as_strided((1,), (1,)).flip(0)
                     results += torch.autograd.grad(results[0], self._leaves, self._output_gradient)
             return results
 

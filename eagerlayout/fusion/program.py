@@ -53,6 +53,11 @@ class Primitive:
     dtype: torch.dtype
 
 
+# Expressions that code generation looks for. Only the recipes of softmax and cross entropy use them.
+FAST_EXP = "tl.exp({0})"
+PICK = "tl.where({0}, {1}, 0)"
+
+
 class Kind(enum.IntEnum):
     # Pointwise, over x alone.
     FLAT = 0
@@ -113,6 +118,14 @@ class Reduce:
 
 
 @dataclass(frozen=True)
+class SumOfRows:
+    """A float32 sum along x, in a kernel that holds each row. What reads it does not vary along x."""
+
+    primitive: Primitive
+    input: int
+
+
+@dataclass(frozen=True)
 class Within:
     """Whether `guard` holds and an index lies between two bounds."""
 
@@ -128,7 +141,7 @@ class Select:
     otherwise: int
 
 
-Instruction = Load | Index | Constant | Apply | Reduce | Within | Select
+Instruction = Load | Index | Constant | Apply | Reduce | Within | Select | SumOfRows
 
 
 @dataclass(frozen=True)
@@ -160,12 +173,16 @@ class Program:
     instructions: tuple[Instruction, ...]
     stores: tuple[Store, ...]
 
+    @property
+    def row_sums(self) -> dict[int, SumOfRows]:
+        return {number: each for number, each in enumerate(self.instructions) if isinstance(each, SumOfRows)}
+
 
 def inputs_of(instruction: Instruction) -> tuple[int, ...]:
     match instruction:
         case Apply(inputs=inputs):
             return inputs
-        case Reduce(input=input):
+        case Reduce(input=input) | SumOfRows(input=input):
             return (input,)
         case Select(condition, chosen, otherwise):
             return (condition, chosen, otherwise)
@@ -219,4 +236,6 @@ def _read_instruction(
             return Reduce(primitives[next(words)], next(words))
         case 5:
             return Within(guard(), bool(next(words)), next(words))
-    return Select(next(words), next(words), next(words))
+        case 6:
+            return Select(next(words), next(words), next(words))
+    return SumOfRows(primitives[next(words)], next(words))

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..fusion.program import Apply, Group, Kind, Program, Reduce, inputs_of
+from ..fusion.program import Apply, Group, Kind, Program, Reduce, SumOfRows, inputs_of
+from . import row_sums
 from .reductions import Reducer, Variance, reducer_for
-from .source import KernelSource, Parameter
+from .shortcuts import shortcut_for
+from .source import KernelSource
 from .tuning import Launch
-from .writer import VECTOR_BYTES, Writer
+from .writer import Writer
 
 # The workspace in csrc/plan.cpp has room for this many partial results for each x.
 MAX_PARTIALS = 32
@@ -20,6 +22,7 @@ MAX_NAMED_OPS = 8
 class Generated:
     source: KernelSource
     launch: Launch
+    sums_rows: bool
     partials: int
     ops: int
 
@@ -27,42 +30,48 @@ class Generated:
 def generate(program: Program, launch: Launch) -> Generated:
     writer = Writer(program)
     reducers = [
-        reducer_for(writer, launch, number, instruction)
+        shortcut_for(writer, launch, number, instruction) or reducer_for(writer, launch, number, instruction)
         for number, instruction in enumerate(program.instructions)
         if isinstance(instruction, Reduce)
     ]
-    partials = sum(len(reducer.fields) for reducer in reducers) if program.split else 0
+    sums = program.row_sums
+    partials = sum(len(reducer.fields) for reducer in reducers) if program.split else len(sums)
     if partials > MAX_PARTIALS:
         raise ValueError(f"a kernel may split {MAX_PARTIALS} reductions, but this one has {partials}")
-    _write_indices(writer, launch, partials)
-    if program.kind == Kind.FLAT:
+    if sums:
+        row_sums.write(writer, launch, sums, lambda: _write_passes(writer, launch, reducers))
+    elif program.kind == Kind.FLAT:
+        _write_indices(writer, launch)
         for number in range(len(program.stores)):
             writer.store(number)
     else:
+        _write_indices(writer, launch)
         _write_passes(writer, launch, reducers)
+    if partials:
+        writer.add_workspace()
 
-    ops = [each.primitive.name for each in program.instructions if isinstance(each, Apply | Reduce)]
+    ops = [
+        each.primitive.name for each in program.instructions if isinstance(each, Apply | Reduce | SumOfRows)
+    ]
     name = "_".join(["fused", *(list(dict.fromkeys(ops))[:MAX_NAMED_OPS] or ["copy"])])
     header = f"@triton.jit\ndef {name}({', '.join(parameter.name for parameter in writer.parameters)}):"
     text = "\n".join([header, *writer.lines, ""])
-    return Generated(
-        KernelSource(name, text, tuple(writer.parameters), launch.warps), launch, partials, len(ops) or 1
-    )
+    source = KernelSource(name, text, tuple(writer.parameters), launch.warps)
+    return Generated(source, launch, bool(sums), partials, len(ops) or 1)
 
 
 def _is_held(program: Program) -> bool:
     return program.kind == Kind.ROWS and program.width > 0
 
 
-def _write_indices(writer: Writer, launch: Launch, partials: int) -> None:
+def _write_indices(writer: Writer, launch: Launch) -> None:
     program = writer.program
-    widen = ".to(tl.int64)" if program.wide else ""
     shape = "" if program.kind == Kind.FLAT else "[:, None]"
-    writer.line(f"x = tl.program_id(0){widen} * {launch.x_block} + tl.arange(0, {launch.x_block}){shape}")
+    writer.line(f"x = {writer.program_id()} * {launch.x_block} + tl.arange(0, {launch.x_block}){shape}")
     writer.split_index("x")
     if program.kind == Kind.FLAT:
         return
-    lanes = f"tl.arange(0, {launch.r_block}){widen}[None, :]"
+    lanes = f"{writer.lanes(launch.r_block)}[None, :]"
     if _is_held(program):
         writer.line(f"r = {lanes}")
         writer.split_index("r")
@@ -75,22 +84,21 @@ def _write_indices(writer: Writer, launch: Launch, partials: int) -> None:
     else:
         writer.line("start = 0")
         writer.line("stop = r_extent")
-    if partials:
-        writer.parameters.append(Parameter("counters", "*i32", VECTOR_BYTES))
-        writer.parameters.append(Parameter("partials", "*i64", VECTOR_BYTES))
 
 
 def _write_passes(writer: Writer, launch: Launch, reducers: Sequence[Reducer]) -> None:
     """Passes over r, each of which does all that the reductions of the passes before allow."""
     program = writer.program
+    read_by = {reducer.number: reducer.input for reducer in reducers}
     passes_before: list[int] = []
-    for instruction in program.instructions:
-        before = max((passes_before[input] for input in inputs_of(instruction)), default=0)
-        passes_before.append(before + isinstance(instruction, Reduce))
-    along_r = [number for number in range(len(program.stores)) if writer.store_varies_along_r(number)]
+    for number, instruction in enumerate(program.instructions):
+        inputs = [read_by[number]] if number in read_by else inputs_of(instruction)
+        passes_before.append(max((passes_before[input] for input in inputs), default=0) + (number in read_by))
+    by_row = [number for number, store in enumerate(program.stores) if not writer.after_rows[store.value]]
+    along_r = [number for number in by_row if writer.store_varies_along_r(number)]
 
     def finish_stores() -> None:
-        for number in range(len(program.stores)):
+        for number in by_row:
             if number not in along_r:
                 writer.store(number)
 
@@ -102,11 +110,11 @@ def _write_passes(writer: Writer, launch: Launch, reducers: Sequence[Reducer]) -
                 writer.store(number)
             for reducer in active:
                 reducer.held()
-        elif active or stores:
-            _write_loop(writer, launch, active, stores)
+        elif (looping := [reducer for reducer in active if reducer.loops]) or stores:
+            _write_loop(writer, launch, looping, stores)
         if program.split:
             _leave_partials(writer, active)
-            with writer.block("if arrived == chunks - 1:"):
+            with writer.block("if rt.is_last(counters + tl.program_id(0), chunks):"):
                 _merge_partials(writer, launch, active)
                 finish_stores()
             return
@@ -151,7 +159,7 @@ def _write_loop(writer: Writer, launch: Launch, reducers: Sequence[Reducer], sto
 
 
 def _leave_partials(writer: Writer, reducers: Sequence[Reducer]) -> None:
-    """Each chunk stores its result and checks in. The last to do so merges them, always in the same order."""
+    """Each chunk stores its result. The last to do so merges them, always in the same order."""
     writer.line("chunks = tl.num_programs(1)")
     fields = [(reducer, field) for reducer in reducers for field in reducer.fields]
     for slot, (reducer, field) in enumerate(fields):
@@ -160,8 +168,6 @@ def _leave_partials(writer: Writer, reducers: Sequence[Reducer]) -> None:
             f"{name}_slots = (partials + {slot} * chunks * x_extent).to(tl.pointer_type({reducer.type}))"
         )
         writer.line(f"tl.store({name}_slots + (tl.program_id(1) * x_extent + x), {name}, x_mask)")
-    writer.line("tl.debug_barrier()")
-    writer.line('arrived = tl.atomic_add(counters + tl.program_id(0), 1, sem="acq_rel")')
 
 
 def _merge_partials(writer: Writer, launch: Launch, reducers: Sequence[Reducer]) -> None:
@@ -171,7 +177,6 @@ def _merge_partials(writer: Writer, launch: Launch, reducers: Sequence[Reducer])
             for field in reducer.fields
         }
 
-    writer.line("tl.store(counters + tl.program_id(0), 0)")
     for reducer in reducers:
         reducer.before_merge(partials(reducer, "x", "x_mask"))
     with writer.block(f"for first_chunk in range(0, chunks, {launch.r_block}):"):

@@ -91,6 +91,38 @@ def min_over(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def is_last(counter: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Checks a program in. The last of `count` sees what the others stored, and zeroes the counter."""
+    tl.debug_barrier()
+    last = tl.atomic_add(counter, 1, sem="acq_rel") == count - 1
+    tl.store(counter, 0, last)
+    return last
+
+
+@triton.jit
+def add_rows(first_row: tl.tensor, count: tl.tensor, stride: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Adds float32 rows that other programs stored. Unrolled, so that several loads are in flight."""
+    total = tl.zeros(first_row.shape, tl.float32)
+    for start in range(0, count, 8):
+        for step in tl.static_range(8):
+            row = start + step
+            total += tl.load(first_row + row * stride, mask & (row < count), 0, cache_modifier=".cg")
+    return total
+
+
+@triton.jit
+def coarse_erf(x: tl.tensor) -> tl.tensor:
+    """Within 5e-7 of erf, in half the instructions. The polynomial is a fit of log2(erfc) from 0 to 4."""
+    z = tl.minimum(tl.abs(x), 4.0)
+    power = tl.fma(z, 0.000228352554, -0.00404768158)
+    power = tl.fma(z, power, 0.0314957798)
+    power = tl.fma(z, power, -0.150100037)
+    power = tl.fma(z, power, -0.918056309)
+    power = tl.fma(z, power, -1.62793398)
+    return libdevice.copysign(1 - tl.exp2(z * power), x)
+
+
+@triton.jit
 def fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """The remainder that has the dividend's sign. An integer divisor must not be 0 or -1."""
     dividend, divisor = _match(a, b)

@@ -133,6 +133,7 @@ class KernelService:
                 launch.x_block,
                 launch.r_block,
                 launch.programs_per_multiprocessor,
+                generated.sums_rows,
                 generated.partials,
                 generated.ops,
             )

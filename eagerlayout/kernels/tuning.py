@@ -20,7 +20,7 @@ class Launch:
     x_block: int
     r_block: int
     warps: int
-    # How many programs to aim for on each multiprocessor by cutting r into chunks; 0 if it is never cut.
+    # How many programs to aim for on each multiprocessor; 0 for one program for each block of x.
     programs_per_multiprocessor: int = 0
 
 
@@ -35,6 +35,9 @@ def choose(program: Program) -> Launch:
         return Launch(1, 4096, 8, 4)
     if not program.width:
         return Launch(1, 4096, 16)
+    if program.row_sums:
+        elements = max(program.width, 2048)
+        return Launch(elements // program.width, program.width, elements // 256, 4)
     elements = max(program.width, 1024)
     return Launch(elements // program.width, program.width, max(elements // 512, 4))
 
@@ -54,5 +57,8 @@ def _for_columns(program: Program) -> Launch:
 
 def for_interpreter(launch: Launch, program: Program) -> Launch:
     """The interpreter pays for each program and each turn of a loop, whatever its size."""
+    if program.row_sums:
+        # Enough programs for two groups.
+        return Launch(launch.x_block, launch.r_block, launch.warps, 10)
     x_block = launch.x_block * (4 if program.split else 16)
     return Launch(x_block, launch.r_block, launch.warps, launch.programs_per_multiprocessor)

@@ -19,6 +19,7 @@ from ..fusion.program import (
     Reduce,
     Select,
     Stride,
+    SumOfRows,
     Within,
     inputs_of,
     parameter_dtype,
@@ -43,6 +44,8 @@ class Writer:
         self.dtypes: list[torch.dtype] = []
         self.groups: list[frozenset[str]] = []
         self.scalars: list[list[str]] = []
+        # By instruction: whether it is, or reads, a sum of rows.
+        self.after_rows: list[bool] = []
         # By store: the address, and the groups that it varies along.
         self._targets: list[tuple[str, frozenset[str]]] = []
         self._indent = 1
@@ -74,6 +77,16 @@ class Writer:
     def integer(self, name: str, vector: bool = False) -> str:
         self.parameters.append(Parameter(name, self.index_type, VECTOR if vector else 1))
         return name
+
+    def program_id(self) -> str:
+        return "tl.program_id(0)" + (".to(tl.int64)" if self.program.wide else "")
+
+    def lanes(self, count: int) -> str:
+        return f"tl.arange(0, {count})" + (".to(tl.int64)" if self.program.wide else "")
+
+    def add_workspace(self) -> None:
+        self.parameters.append(Parameter("counters", "*i32", VECTOR_BYTES))
+        self.parameters.append(Parameter("partials", "*i64", VECTOR_BYTES))
 
     def split_index(self, name: str) -> None:
         """Defines the mask and each loop's index from a group's flat index."""
@@ -112,7 +125,7 @@ class Writer:
     def store(self, number: int) -> None:
         store = self.program.stores[number]
         address, varying = self._targets[number]
-        groups = varying | self.groups[store.value] | {"x"}
+        groups = varying | self.groups[store.value] | {"r" if self.after_rows[store.value] else "x"}
         value = casts.to_store(self.value(store.value), store.dtype)
         self.line(f"tl.store({_spread(address, groups - varying)}, {value}, {_mask(groups, None)})")
 
@@ -167,6 +180,8 @@ class Writer:
                 expression = primitive.expression.format(*operands, *scalars)
             case Reduce():
                 expression, groups = "", frozenset("x")
+            case SumOfRows(primitive):
+                expression, dtype, groups = "", primitive.dtype, frozenset("r")
             case Within(guard, aligned, index):
                 low, high = (self.integer(f"{bound}{number}", aligned) for bound in ("low", "high"))
                 expression = f"(v{index} >= {low}) & (v{index} < {high})" + (
@@ -179,6 +194,9 @@ class Writer:
         self.dtypes.append(dtype)
         self.groups.append(groups)
         self.scalars.append(scalars)
+        self.after_rows.append(
+            isinstance(instruction, SumOfRows) or any(self.after_rows[i] for i in inputs_of(instruction))
+        )
 
 
 def _spread(pointer: str, groups: frozenset[str]) -> str:

@@ -35,7 +35,7 @@ _SLOW = ("Slow2d", "Slow3d", "SlowDilated2d", "SlowDilated3d", "SlowTranspose2d"
 
 @dataclass(frozen=True)
 class Convolution:
-    """All that a route may depend on. csrc/convolution.cpp passes the fields in this order."""
+    """All that a route may depend on. csrc/route.cpp passes the fields in this order."""
 
     backend: str
     dtype: torch.dtype

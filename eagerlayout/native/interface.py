@@ -72,6 +72,7 @@ class Extension(Protocol):
         x_block: int,
         r_block: int,
         programs_per_multiprocessor: int,
+        sums_rows: bool,
         partials: int,
         ops: int,
     ) -> object: ...

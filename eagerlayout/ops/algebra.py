@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
-from ..fusion.program import Primitive, widened
+from ..fusion.program import FAST_EXP, PICK, Primitive, widened
 from . import elementwise
-from .primitives import Replay, Source
+from .primitives import Replay, Role, Source
 from .symbols import Scalar, Tensor, Value
 from .trace import Trace
 
@@ -29,7 +29,10 @@ def reduction(
         replay = Replay(getattr(aten, f"a{kind}").default, (*first, keepdim))
     else:
         op = aten.sum.dim_IntList if kind == "sum" else aten.mean.dim
-        replay = Replay(op, (*first, keepdim, (Source.FIXED, 0, None if dtype == source else dtype)))
+        role = Role.FLOAT_TOTAL if (kind, widened(dtype)) == ("sum", torch.float32) else Role.OTHER
+        replay = Replay(
+            op, (*first, keepdim, (Source.FIXED, 0, None if dtype == source else dtype)), role=role
+        )
     return Primitive(kind, kind, (dtype,), (widened(dtype),) if kind == "var" else (), dtype), replay
 
 
@@ -75,7 +78,7 @@ class Algebra:
         if a.dtype != torch.float32:
             return self.apply(aten.exp.default, a)
         replay = Replay(aten.exp.default, ((Source.INPUT, 0, None),), aten.exp_.default)
-        return self.trace.apply(Primitive("exp", "tl.exp({0})", (a.dtype,), (), a.dtype), replay, [a], [])
+        return self.trace.apply(Primitive("exp", FAST_EXP, (a.dtype,), (), a.dtype), replay, [a], [])
 
     def rsqrt(self, a: Value) -> Value:
         return self.apply(aten.rsqrt.default, a)
@@ -83,6 +86,12 @@ class Algebra:
     def where(self, condition: Value, a: Value, b: Value | float) -> Value:
         otherwise = b if isinstance(b, Value) else self.trace.constant(b, [], a.dtype)
         return self.apply(aten.where.self, condition, a, otherwise)
+
+    def pick(self, condition: Value, a: Value) -> Value:
+        """Zero where the condition fails. Unlike with `where`, the kernel's author knows that it is zero."""
+        arguments = ((Source.INPUT, 0, None), (Source.INPUT, 1, None), (Source.FIXED, 0, 0))
+        primitive = Primitive("pick", PICK, (torch.bool, a.dtype), (), a.dtype)
+        return self.trace.apply(primitive, Replay(aten.where.ScalarOther, arguments), [condition, a], [])
 
     def reduce(
         self, kind: str, value: Value, dims: Sequence[int], *, keep: bool = False, correction: Scalar = 0

@@ -17,22 +17,36 @@ aten = torch.ops.aten
 
 # Up to here the launch costs more than the kernel, whatever its alignment.
 MAX_UNALIGNED_MATMUL_ELEMENTS = 1 << 16
+# Unfolding an image costs a pass over several times its size, which only a large stem repays.
+MIN_UNFOLDED_TAPS = 25
+MIN_UNFOLDED_ELEMENTS = 1 << 20
+MIN_UNFOLDED_OUT_CHANNELS = 32
 
 
 @dataclass(frozen=True)
 class Lowering:
-    """Mirrors `Route` in csrc/convolution.h, which says what each field means."""
+    """Mirrors `Route` in csrc/route.h, which says what each field means."""
 
     label: str
     managed: bool = False
     channels_last: bool = False
     deferred: bool = False
     as_matmul: bool = False
+    unfolds: bool = False
     fuses_relu: bool = False
     fuses_residual: bool = False
     prepacks: bool = False
     add_bias: object = None
     sum_bias: object = None
+
+
+def _is_worth_unfolding(conv: routing.Convolution, forced: bool) -> bool:
+    plain = conv.dims == 2 and conv.groups == 1 and not (conv.dilated or conv.transposed or conv.trains)
+    stem = (
+        conv.dtype in HALVES and conv.in_channels <= routing.IMAGE_CHANNELS and conv.taps >= MIN_UNFOLDED_TAPS
+    )
+    large = conv.elements >= MIN_UNFOLDED_ELEMENTS and conv.out_channels >= MIN_UNFOLDED_OUT_CHANNELS
+    return plain and stem and (forced or (large and conv.backend == "Cudnn"))
 
 
 def lower(conv: routing.Convolution, target: Target) -> Lowering:
@@ -58,22 +72,26 @@ def lower(conv: routing.Convolution, target: Target) -> Lowering:
         add_bias = trace.steps()[-1].payload
         dims = [0, *range(2, conv.dims + 2)]
         sum_bias = target.primitives.handle(*reduction("sum", conv.dtype, conv.dtype, dims, False))
+    unfolds = (
+        channels_last and target.compiles and settings.folding and _is_worth_unfolding(conv, settings.force)
+    )
     has_epilogue = conv.backend == "Cudnn" and channels_last and conv.dims == 2 and conv.groups == 1
-    aligned = conv.in_channels % 8 == conv.out_channels % 8 == 0
+    aligned = (unfolds or conv.in_channels % 8 == 0) and conv.out_channels % 8 == 0
     has_epilogue &= conv.dtype != torch.float64 and aligned
     # cuDNN hands these to cuBLAS itself. In float32 the two follow different TF32 switches.
     as_matmul = conv.taps == conv.stride == conv.groups == 1 and not conv.transposed and conv.dtype in HALVES
     as_matmul &= channels_last and (settings.force or bool(conv.on_gpu))
     as_matmul &= aligned or conv.elements <= MAX_UNALIGNED_MATMUL_ELEMENTS
     return Lowering(
-        label,
+        f"{label}; its few channels are unfolded" if unfolds else label,
         managed=True,
         channels_last=channels_last,
         deferred=settings.folding,
         as_matmul=as_matmul,
+        unfolds=unfolds,
         fuses_relu=has_epilogue,
         fuses_residual=has_epilogue,
-        prepacks=conv.backend == "Mkldnn" and channels_last and conv.dims == 2 and not as_matmul,
+        prepacks=conv.backend == "Mkldnn" and channels_last and conv.dims == 2 and not (as_matmul or unfolds),
         add_bias=add_bias,
         sum_bias=sum_bias,
     )

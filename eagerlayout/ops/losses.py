@@ -79,7 +79,7 @@ def nll_loss(
     trace.require(self.is_pending())
     math = Algebra(trace)
     classes, picks = _targets(trace, self, target, weight)
-    picked = math.reduce("sum", math.where(picks, math.widen(self), 0), [1])
+    picked = math.reduce("sum", math.pick(picks, math.widen(self)), [1])
     trace.force(picked)
     counted = math.apply(aten.ne.Scalar, classes, ignore_index)
     loss = math.reduce("sum", math.where(counted, math.neg(picked), 0), [0])
@@ -121,4 +121,4 @@ def nll_loss_backward(
     if reduction == _MEAN:
         grad = math.apply(aten.div.Tensor, grad, trace.value(total_weight))
     by_row = math.where(math.apply(aten.ne.Scalar, classes, ignore_index), math.neg(grad), 0)
-    trace.give(math.where(picks, trace.reshape(by_row, [self.size(0), 1]), 0))
+    trace.give(math.pick(picks, trace.reshape(by_row, [self.size(0), 1])))

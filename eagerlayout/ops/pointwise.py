@@ -255,10 +255,16 @@ def _gelu_tanh(site: Site) -> tuple[str, str]:
     return f"libdevice.tanh({inner})", f"{beta} * (1 + {site.literal(3 * kappa)} * ({{self}} * {{self}}))"
 
 
+def _one_plus_erf(site: Site) -> str:
+    # Adding one leaves only the absolute error, which a half-precision result cannot show.
+    erf = "rt.coarse_erf" if site.dtype in HALVES else "libdevice.erf"
+    return f"(1 + {erf}({{self}} * {site.literal(math.sqrt(0.5))}))"
+
+
 def _gelu(site: Site) -> str:
     if site.arguments["approximate"] == "tanh":
         return f"0.5 * {{self}} * (1 + {_gelu_tanh(site)[0]})"
-    return f"{{self}} * 0.5 * (1 + libdevice.erf({{self}} * {site.literal(math.sqrt(0.5))}))"
+    return f"{{self}} * 0.5 * {_one_plus_erf(site)}"
 
 
 def _gelu_backward(site: Site) -> str:
@@ -268,7 +274,7 @@ def _gelu_backward(site: Site) -> str:
             f"{{grad_output}} * (0.5 * (1 + {tanh}) + 0.5 * {{self}} * {_one_minus_square(tanh)} * ({slope}))"
         )
     exp = "tl.exp" if site.dtype in HALVES else "libdevice.exp"
-    cdf = f"0.5 * (1 + libdevice.erf({{self}} * {site.literal(math.sqrt(0.5))}))"
+    cdf = f"0.5 * {_one_plus_erf(site)}"
     pdf = f"{exp}(-0.5 * {{self}} * {{self}}) * {site.literal(1 / math.sqrt(2 * math.pi))}"
     return f"{{grad_output}} * tl.fma({{self}}, {pdf}, {cdf})"
 

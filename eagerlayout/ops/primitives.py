@@ -25,13 +25,15 @@ class Source(enum.IntEnum):
 
 
 class Role(enum.IntEnum):
-    """What folding needs to recognise."""
+    """What folding and fusion need to recognise."""
 
     OTHER = 0
     CAST = 1
     SUM = 2
     RELU = 3
     HARDTANH = 4
+    # A reduction that adds in float32.
+    FLOAT_TOTAL = 5
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,13 @@ def _dims(trace: Trace, tensor: Tensor, dim: Sequence[int] | None) -> list[int]:
 
 
 def _give(trace: Trace, tensor: Tensor, dims: Sequence[int], *results: Value) -> None:
-    """A reduction of each row waits for the ops that use it. Any other would only keep its input alive."""
-    if dims[0] == 0 or len(dims) != tensor.rank - dims[0]:
+    """A reduction of each row waits for the ops that use it, and a sum of rows for a kernel to join.
+
+    Any other would only keep its input alive.
+    """
+    of_each_row = dims[0] > 0 and len(dims) == tensor.rank - dims[0]
+    of_rows = trace.op is aten.sum.dim_IntList and dims[0] == 0 and len(dims) < tensor.rank
+    if not of_each_row and not of_rows:
         trace.force(*results)
     for result in results:
         trace.give(result)

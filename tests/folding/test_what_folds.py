@@ -183,6 +183,18 @@ def test_output_with_a_second_reader_is_convolved_once(device):
     check(program, expect={"folds": 0, "hidden_convs": 1}, tolerance=CLOSE)
 
 
+def test_folds_though_a_local_variable_holds_the_result_during_the_next_convolution(device):
+    first, norm, x = conv(device), eval_norm(device), images(device)
+    second = nn.Conv2d(CHANNELS, x.shape[1], 1).to(device)
+
+    def layer(x, keep=False):
+        hidden = first(x)
+        return second(norm(hidden).relu()), hidden if keep else None
+
+    check(lambda: layer(layer(x)[0]), expect={"folds": 2, "hidden_convs": 4}, tolerance=CLOSE)
+    check(lambda: layer(layer(x)[0], keep=True), expect={"folds": 1, "hidden_convs": 4}, tolerance=CLOSE)
+
+
 def test_shared_weight_folds_apart_at_each_call_site(device):
     layer, left, right, x = conv(device), eval_norm(device), eval_norm(device), images(device)
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import eagerlayout
 from tests.support import CLOSE, LOOSE, check
 
 FUSED = {"launches": bool, "replays": 0, "restores": 0}
@@ -70,7 +71,33 @@ def test_channels_last_program(name, dtype, device):
 def test_softmax_of_masked_rows(device):
     x = torch.randn(4, 20, device=device) * 50
     x[0], x[1, 3:], x[2, 0] = float("-inf"), float("-inf"), float("nan")
-    check(lambda: (x.softmax(1), x.log_softmax(1)), expect={"launches": 2}, tolerance=CLOSE)
+    check(lambda: (x.softmax(1), x.log_softmax(1)), expect={"launches": 1}, tolerance=CLOSE)
+
+
+@pytest.mark.parametrize("length", [9001, 12288])
+def test_long_rows_find_their_maximum_and_their_sum_in_one_pass(length, device):
+    x = torch.randn(7, length, device=device) * 20
+    x[0], x[1, 3:], x[2, :-1], x[3, 77] = float("-inf"), float("-inf"), float("-inf"), float("nan")
+    x[4, 5000], x[5], x[6] = float("inf"), torch.finfo(x.dtype).min, x[6].sort().values + 1e4
+    for function in (torch.softmax, torch.log_softmax):
+        with eagerlayout.explain() as report:
+            check(lambda: function(x, 1), expect={"launches": 1}, tolerance=CLOSE)  # noqa: B023
+        assert any("peaks" in source for source in report.kernels.values())
+
+
+def test_plain_group_norm_is_one_kernel(device):
+    norm, x = nn.GroupNorm(4, 16).to(device), torch.randn(3, 16, 6, 7, device=device)
+    check(lambda: F.silu(norm(x)), expect={"launches": 1}, tolerance=CLOSE)
+
+
+def test_group_norm_of_a_hidden_layout(device):
+    conv, norm = nn.Conv2d(8, 16, 3).to(device), nn.GroupNorm(4, 16).to(device)
+    x, upstream = torch.randn(3, 8, 8, 9, device=device), torch.randn(3, 16, 6, 7, device=device)
+    check(
+        lambda: step(nn.Sequential(conv, norm), x, upstream),
+        expect={**FUSED, "hidden_convs": 2},
+        tolerance=LOOSE,
+    )
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
@@ -80,14 +107,18 @@ def test_cross_entropy(reduction, classes, device):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-def test_cross_entropy_as_written_for_the_gpu(reduction, gpu_recipes):
-    check_cross_entropy(reduction, 10, "cpu")
+@pytest.mark.parametrize("classes", [10, 9001])
+def test_cross_entropy_as_written_for_the_gpu(reduction, classes, gpu_recipes):
+    with eagerlayout.explain() as report:
+        check_cross_entropy(reduction, classes, "cpu")
+    assert classes == 10 or any("if r_extent > 0" in source for source in report.kernels.values())
 
 
 def check_cross_entropy(reduction, classes, device):
     logits = torch.randn(2, 6, classes, device=device).bfloat16()
     target = torch.randint(classes, (12,), device=device)
     target[::5] = -100
+    target[1], target[2] = 0, classes - 1
 
     def program():
         x = logits.clone().requires_grad_()

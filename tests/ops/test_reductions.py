@@ -51,7 +51,7 @@ def test_other_float_dtypes(dtype, device):
             x.max(),
             x.sum(1, dtype=torch.promote_types(dtype, torch.float32)),
         ),
-        expect={"launches": 5},
+        expect={"launches": 3, "replays": 0},
         tolerance={"rtol": 1e-12, "atol": 1e-12} if dtype == torch.float64 else HALF,
     )
 
@@ -60,7 +60,7 @@ def test_integers_and_booleans_are_exact(device):
     x = torch.randint(-(2**40), 2**40, (600, 40), device=device)
     check(
         lambda: (x.sum(0), (x > 0).sum(), x.amax(1), x.int().amin(0), x.int().sum(1)),
-        expect={"launches": 5},
+        expect={"launches": 3, "replays": 0},
         tolerance=EXACT,
     )
 
@@ -84,4 +84,6 @@ def test_variance_survives_a_large_mean(shape, dim, device):
 
 def test_split_reduction_is_reproducible(device):
     x = torch.randn(20000 if device == "cuda" else 2000, 64, device=device)
-    check(lambda: [torch.equal(x.sum(0), x.sum(0)) for _ in range(5)], expect={"launches": 10})
+    check(
+        lambda: [torch.equal(x.sum(0).flip(0), x.sum(0).flip(0)) for _ in range(5)], expect={"launches": 10}
+    )

@@ -1,4 +1,4 @@
-"""Layer norm and RMS norm. Everything but the parameters' gradients is deferred, to fuse row by row."""
+"""Layer norm and RMS norm. Everything is deferred, to fuse row by row."""
 
 from __future__ import annotations
 
@@ -87,9 +87,6 @@ def backward(
     trace.require_sizes(grad_out, input.sizes)
     check_operands(trace, input, [mean, rstd], [*input.sizes[: dims[0]], *[1] * len(dims)])
 
-    if mean and (mean.is_pending() & rstd.is_pending()):
-        # Nothing has read the forward pass's result yet. One pass gives both.
-        trace.force(trace.value(mean), trace.value(rstd))
     math = Algebra(trace)
     grad, x, scale = math.widen(grad_out), math.widen(input), math.widen(rstd)
     normal = math.mul(math.sub(x, math.widen(mean)) if mean else x, scale)
@@ -101,8 +98,6 @@ def backward(
             )
         else:
             gradients.append(None)
-    if any(gradients):
-        trace.force(*filter(None, gradients), read_again=[x])
     input_grad = None
     if output_mask[0]:
         weighted = math.mul(grad, math.parameter(weight))

@@ -1,7 +1,7 @@
 #include "torch_headers.h"
 
 #include "call.h"
-#include "list_writers.h"
+#include "hidden_writers.h"
 #include "tripwire.h"
 #include "watch.h"
 
@@ -33,7 +33,7 @@ void release_written(const c10::OperatorHandle& op, c10::DispatchKeySet keys, to
 
 } // namespace
 
-void guard_list_writers() {
+void guard_hidden_writers() {
   static auto* const library =
       new torch::Library(torch::Library::IMPL, "aten", kGuardKey, __FILE__, __LINE__);
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();

@@ -1,0 +1,56 @@
+"""Stems, which run with each window's row laid along the channels."""
+
+import pytest
+import torch
+from torch import nn
+
+import eagerlayout
+from tests.support import HALF, check
+
+STEMS = {
+    "7x7": {"kernel_size": 7, "stride": 2, "padding": 3},
+    "patches": {"kernel_size": 8, "stride": 8},
+    "uneven": {"kernel_size": (3, 11), "stride": (1, 4), "padding": (0, 2)},
+    "one window": {"kernel_size": (2, 29), "stride": 3},
+    "one wide": {"kernel_size": (25, 1), "padding": (1, 1)},
+}
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+def check_unfolded(program, **expect):
+    with eagerlayout.explain() as report:
+        check(program, expect={"hidden_convs": 1, "replays": 0, **expect}, tolerance=HALF)
+    assert any("unfolded" in entry.detail for entry in report.entries if entry.kind == "convolution")
+
+
+@pytest.mark.parametrize("name", STEMS)
+@pytest.mark.parametrize("channels", [2, 3])
+def test_gives_eagers_result(name, channels, device):
+    stem = nn.Conv2d(channels, 16, **STEMS[name]).to(device, torch.bfloat16)
+    x = torch.randn(2, channels, 27, 30, device=device)
+    check_unfolded(lambda: stem(x.bfloat16()))
+
+
+def test_folds_a_norm_and_takes_its_input_in_one_kernel(device):
+    model = nn.Sequential(nn.Conv2d(3, 16, **STEMS["7x7"]), nn.BatchNorm2d(16), nn.ReLU()).to(device).eval()
+    x = torch.randn(2, 3, 32, 32, device=device)
+
+    def program():
+        with torch.autocast(device, torch.bfloat16):
+            return model(x)
+
+    # The image, the weight, and on the CPU the bias and the activation.
+    check_unfolded(program, folds=1, launches=lambda count: count <= 3)
+
+
+def test_a_nan_reaches_only_the_windows_that_hold_it(device):
+    stem = nn.Conv2d(3, 16, **STEMS["7x7"]).to(device, torch.bfloat16)
+    x = torch.randn(1, 3, 32, 32, device=device).bfloat16()
+    x[0, 1, 16, 16] = float("nan")
+    assert stem(x)[0, 0].isnan().sum() == 9
+    check_unfolded(lambda: stem(x))
