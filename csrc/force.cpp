@@ -68,7 +68,7 @@ void launch_task(const Task& task, const Kernel& kernel, const Graph& graph, con
   for (size_t i = 0; i < buffers.size(); ++i) {
     const Task::Output& output = task.outputs[i];
     if (output.root < 0) {
-      buffers[i] = allocate_storage(output.bytes, device);
+      buffers[i] = task.storage_for(output, graph);
     }
     const void* address =
         output.root < 0 ? buffers[i].data() : roots[output.root].destination->const_data_ptr();

@@ -37,6 +37,36 @@ Node* source_of_relu(const Region& region) {
   return source;
 }
 
+size_t readers_of(const Node& node, const Region& region) {
+  size_t readers = 0;
+  for (const Node* reader : region.computed) {
+    readers += std::ranges::count(reader->inputs, &node, &NodePtr::get);
+  }
+  return readers;
+}
+
+void find_donors(Task& task, const Region& region, Graph& graph) {
+  const Store& root = region.stores[0];
+  // One that stays pending may read the inputs again.
+  const auto outlives_kernel = [&](Node* node) {
+    return node != root.node.get() && node->numel >= root.node->numel &&
+        c10::raw::intrusive_ptr::use_count(node) != readers_of(*node, region);
+  };
+  if (region.reduces || region.stores.size() > 1 || root.destination ||
+      std::ranges::any_of(region.computed, outlives_kernel)) {
+    return;
+  }
+  const AxisStrides written = region.address_strides(root.access, root.strides);
+  for (const Value& load : region.values) {
+    if (load.op == Value::Op::Load && load.guard < 0 && load.strides == written &&
+        load.offset == load.node->offset &&
+        c10::elementSize(load.node->dtype) == c10::elementSize(root.node->dtype) &&
+        std::ranges::count(region.values, load.node, &Value::node) == 1) {
+      task.donors.push_back({graph.number_of(*load.node), readers_of(*load.node, region)});
+    }
+  }
+}
+
 std::shared_ptr<const Task> make_task(Graph& graph, const Demand& demand, const Policy& policy) {
   const Region region = Region::of(demand);
   auto task = std::make_shared<Task>();
@@ -70,6 +100,7 @@ std::shared_ptr<const Task> make_task(Graph& graph, const Demand& demand, const 
   if (Node* source = source_of_relu(region)) {
     task->relu_source = graph.number_of(*source);
   }
+  find_donors(*task, region, graph);
   return task;
 }
 
@@ -84,6 +115,19 @@ Arguments Task::bind(const Graph& graph) const {
         : reinterpret_cast<int64_t>(node.storage.data()) + node.offset * c10::elementSize(node.dtype);
   }
   return bound;
+}
+
+c10::Storage Task::storage_for(const Output& output, const Graph& graph) const {
+  for (const Donor& donor : donors) {
+    Node& buffer = graph[donor.node];
+    if (c10::raw::intrusive_ptr::use_count(&buffer) == donor.readers && buffer.is_private() &&
+        buffer.storage.use_count() == 1 && buffer.storage.resizable() && buffer.offset == 0 &&
+        static_cast<int64_t>(buffer.storage.nbytes()) == output.bytes &&
+        reinterpret_cast<uintptr_t>(buffer.storage.data()) % kVectorBytes == 0) {
+      return buffer.storage;
+    }
+  }
+  return allocate_storage(output.bytes, graph[output.node].device);
 }
 
 std::shared_ptr<const Task> find_task(Graph& graph, const Demand& demand, const Policy& policy) {

@@ -28,8 +28,17 @@ struct Task {
     size_t slot;
   };
 
+  // A buffer that the kernel reads just where it writes, and only on the way to its one output.
+  struct Donor {
+    int node;
+    // How many of the kernel's nodes hold it. If nothing else does, it dies with them.
+    size_t readers;
+  };
+
   // The kernel's arguments for this graph, but for the outputs' addresses.
   Arguments bind(const Graph& graph) const;
+  // Memory for an output: a donor's, if nothing could read that afterwards.
+  c10::Storage storage_for(const Output& output, const Graph& graph) const;
 
   // If any, they must be stored first, and nothing below `unplannable` is set.
   std::vector<Prerequisite> prerequisites;
@@ -45,6 +54,7 @@ struct Task {
   std::vector<int> computed;
   // If the one output is a ReLU with one large input: that input. Else -1.
   int relu_source = -1;
+  c10::SmallVector<Donor, 2> donors;
 };
 
 std::shared_ptr<const Task> find_task(Graph& graph, const Demand& demand, const Policy& policy);

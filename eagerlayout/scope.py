@@ -11,7 +11,6 @@ from typing import Any, TypeVar, cast, overload
 
 import torch
 from torch.utils._contextlib import context_decorator
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from . import runtime, selfcheck
 from .mode import Mode
@@ -26,6 +25,8 @@ on_enable: list[Callable[[Mode | None], None]] = []
 
 
 def _mode_for(settings: Settings, interpret: bool) -> Mode | None:
+    if (mode := _modes.get((settings, interpret))) is not None and runtime.current() is not None:
+        return mode
     with _lock:
         if not _modes and runtime.start() is not None:
             _on_first_use()
@@ -45,8 +46,9 @@ def _on_first_use() -> None:
 
 def find_mode() -> tuple[Mode | None, int]:
     """Our mode on this thread's stack, and how many modes lie above it."""
-    for above, mode in enumerate(reversed(_get_current_dispatch_mode_stack())):
-        if isinstance(mode, Mode):
+    count = torch._C._len_torch_dispatch_stack()
+    for above in range(count):
+        if isinstance(mode := torch._C._get_dispatch_stack_at(count - 1 - above), Mode):
             return mode, above
     return None, 0
 
@@ -57,6 +59,9 @@ def _swap_mode(mode: Mode | None, beneath: int) -> None:
         torch._C._push_on_torch_dispatch_stack(mode)
         return
     current, above = find_mode()
+    if mode is None and current is not None and not above and not beneath:
+        torch._C._pop_torch_dispatch_stack(None)
+        return
     lifted = [torch._C._pop_torch_dispatch_stack(None) for _ in range(above + (current is not None))]
     others = [other for other in lifted if other is not current]
     while len(others) < beneath and torch._C._len_torch_dispatch_stack():
@@ -83,7 +88,8 @@ class Scope:
     def __init__(self, options: dict[str, object] | None) -> None:
         # None turns eagerlayout off.
         self._options = options
-        self._entries = threading.local()
+        # For each thread, what each unfinished entry found and put on. A `threading.local` is slow to make.
+        self._entries: dict[int, list[tuple[Mode | None, int, Mode | None]]] = {}
 
     @_untraced
     def __enter__(self) -> None:
@@ -99,11 +105,14 @@ class Scope:
             if outer is not None:
                 outer.runtime.extension.flush("the block was left")
             _swap_mode(mode, 0)
-        vars(self._entries).setdefault("stack", []).append((outer, above, mode))
+        self._entries.setdefault(threading.get_ident(), []).append((outer, above, mode))
 
     @_untraced
     def __exit__(self, *exception: object) -> None:
-        outer, above, mode = self._entries.stack.pop()
+        thread = threading.get_ident()
+        outer, above, mode = self._entries[thread].pop()
+        if not self._entries[thread]:
+            del self._entries[thread]
         if mode is not outer:
             _swap_mode(outer, above)
             if mode is not None:
