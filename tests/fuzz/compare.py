@@ -1,6 +1,7 @@
 """Finds the first thing that a program sees differently with eagerlayout."""
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ ROUNDINGS = 4
 # ...or this many times what other rounding does to stock eager, in one of so many trials.
 MARGIN = 4
 TRIALS = 40
+# How often stock eager is run again, to see whether it agrees with itself.
+RERUNS = 3
 
 
 class Difference(NamedTuple):
@@ -65,14 +68,24 @@ def first_difference(program, device):
     def rounded_otherwise(trial):
         return machine.run(program, device, around=functools.partial(OtherRounding, trial))
 
-    def is_rounding(excess, position):
+    @functools.cache
+    def run_again(trial):
+        return machine.run(program, device)
+
+    def counterparts(position, rerun, trials):
+        """The same value in other runs of stock eager, if they got as far as computing it."""
         stock = want[position]
         earlier = len(_values_at(want[:position], stock.where))
-        return any(
-            excess <= MARGIN * _distance(other, stock.seen)
-            for trial in range(TRIALS)
-            for other in _values_at(rounded_otherwise(trial), stock.where)[earlier : earlier + 1]
+        for trial in range(trials):
+            found = _values_at(rerun(trial), stock.where)[earlier : earlier + 1]
+            yield from (other for other in found if other.shape == stock.seen.shape)
+
+    def is_excused(excess, position):
+        """Whether other rounding, or merely running again, moves stock eager's value about as far."""
+        others = itertools.chain(
+            counterparts(position, rounded_otherwise, TRIALS), counterparts(position, run_again, RERUNS)
         )
+        return any(excess <= MARGIN * _distance(other, want[position].seen) for other in others)
 
     def is_any_modes_doing(mine, position):
         """Under any dispatch mode, torch names some autograd nodes otherwise and sums gradients out of place.
@@ -94,7 +107,7 @@ def first_difference(program, device):
             if mine[:2] != stock[:2]:
                 return Difference("error", f"{run} run: {_describe(mine, stock)}")
             if stock.kind == "values":
-                if (excess := _excess(mine.seen, stock.seen)) > 0 and not is_rounding(excess, position):
+                if (excess := _excess(mine.seen, stock.seen)) > 0 and not is_excused(excess, position):
                     return Difference("values", f"{where}: off by {excess:.3g}, more than rounding explains")
             elif mine.seen != stock.seen and not is_any_modes_doing(mine, position):
                 return Difference(stock.kind, f"{where}: {_describe(mine.seen, stock.seen)}")

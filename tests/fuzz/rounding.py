@@ -6,6 +6,7 @@ into a large error. So the ops whose rounding may differ are run on operands tha
 
 import math
 import re
+import weakref
 
 import torch
 from torch.utils import _pytree
@@ -18,6 +19,8 @@ _INEXACT = re.compile(
     "|sigmoid|tanh|silu|gelu|^elu|mish|softplus|hardswish|^exp_?$|log1p|^sin|^cos|erf|sqrt|pow|lerp|addc"
     "|(pool.d_with_indices|pad.d|unfold)_backward"
 )
+# Exact by themselves, but after a convolution they may be folded into its weights, in another order.
+_FOLDS = re.compile("(add|r?sub|mul|div)_?$|.*batch_norm")
 
 
 def _is_float(value):
@@ -28,6 +31,8 @@ class OtherRounding(TorchDispatchMode):
     def __init__(self, seed):
         super().__init__()
         self._generator = torch.Generator().manual_seed(seed)
+        # The storages of convolutions' results, and of what may fold into them.
+        self._foldable = weakref.WeakSet()
 
     def _nudged(self, tensor, terms=1):
         # The error of a long sum grows with its length, but half precision is summed in float32.
@@ -35,9 +40,17 @@ class OtherRounding(TorchDispatchMode):
         noise = torch.randn(tensor.shape, generator=self._generator, dtype=torch.float64).to(tensor.device)
         return (tensor * (1 + noise * growth * ROUNDINGS * torch.finfo(tensor.dtype).eps)).to(tensor.dtype)
 
+    def _may_fold(self, name, args):
+        follows = any(_is_float(each) and each.untyped_storage() in self._foldable for each in args[:2])
+        return name == "convolution" or (follows and _FOLDS.match(name))
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if not _INEXACT.search(func._opname):
+        name, kwargs = func._opname, kwargs or {}
+        if name.startswith("_foreach_") and name.endswith("_"):
+            # A Python handler hides the write from the version counter, and a view would lose its gradient.
+            torch.autograd.graph.increment_version(args[0])
+        folds = self._may_fold(name, args)
+        if not folds and not _INEXACT.search(name):
             return func(*args, **kwargs)
         other_args, other_kwargs = _pytree.tree_map_only(
             torch.Tensor, lambda t: self._nudged(t) if _is_float(t) else t.clone(), (args, kwargs)
@@ -45,11 +58,16 @@ class OtherRounding(TorchDispatchMode):
         # The real call decides strides, aliasing and errors; the other one gives the values.
         results, others = func(*args, **kwargs), func(*other_args, **other_kwargs)
         pairs = list(zip(_pytree.tree_leaves(results), _pytree.tree_leaves(others), strict=True))
+        sizes = [real.numel() for real, _ in pairs if _is_float(real) and real.numel()]
         for argument, real, other in zip(func._schema.arguments, args, other_args, strict=False):
             if argument.name.startswith("running_"):
                 pairs.append((real, other))
         largest = max(leaf.numel() for leaf in _pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor))
+        pairs = [(real, other) for real, other in pairs if _is_float(real) and real.numel()]
         for real, other in pairs:
-            if _is_float(real) and real.numel():
-                real.data.copy_(self._nudged(other, max(1, largest // real.numel())))
+            # A norm's result inherits the error of its statistics, which it also returns.
+            sums = min(sizes) if name.endswith("norm") else real.numel()
+            real.data.copy_(self._nudged(other, max(1, largest // sums)))
+        if folds and pairs:
+            self._foldable.add(pairs[0][0].untyped_storage())
         return results

@@ -70,6 +70,43 @@ def test_a_planted_fault_is_found_and_shrunk(forced, fault, kind):
     assert "unrelated = x.sin()" not in shrink(program, lambda shorter: first_difference(shorter, "cpu"))
 
 
+ROUNDED_OTHERWISE = {
+    "shifts that all but cancel are folded": """
+        x = data(402, (2, 2, 1, 1), torch.float64).div(2).relu()
+        y = F.conv2d(x, data(708, (2, 2, 3, 3), torch.float64).div(5), padding=1)
+        y = y + data(651, (2, 1, 1), torch.float64)
+        y = y - data(599, (2, 1, 1), torch.float64, positive=True)
+        y.relu_()
+    """,
+    "a norm sums many equal terms": """
+        x = F.conv2d(data(0, (3, 1, 4, 4), torch.float64), data(1, (3, 1, 1, 1), torch.float64))
+        y = F.batch_norm(F.pad(x + 3, (16, 16, 16, 16)), None, None, training=True)
+    """,
+    "a gradient is summed through a foreach write to a view": """
+        shift = data(663, (), torch.float64).requires_grad_()
+        x = data(505, (2, 8, 3, 6), torch.float64)[1:, 4:, 1]
+        torch._foreach_add_([x], [shift])
+        x.backward(data(151, (1, 4, 6), torch.float64))
+        y = shift.grad
+    """,
+}
+
+
+@pytest.mark.parametrize("name", ROUNDED_OTHERWISE)
+def test_rounding_is_excused_but_an_error_in_the_tenth_digit_is_not(forced, name):
+    program = ["enter(enable())", *(line.strip() for line in ROUNDED_OTHERWISE[name].strip().splitlines())]
+    assert first_difference(program, "cpu") is None
+    fault = "if enable.__module__.startswith('eagerlayout'): y.data.mul_(1 + 1e-10)"
+    assert first_difference([*program, fault], "cpu").kind == "values"
+
+
+def test_a_value_on_which_eager_disagrees_with_itself_excuses_no_other(forced):
+    program = ["enter(enable())", "import time", "see(time.monotonic_ns())", "y = torch.ones(3) * 2"]
+    assert first_difference(program, "cpu") is None
+    fault = "if enable.__module__.startswith('eagerlayout'): y = y * 1.001"
+    assert "y at the end" in first_difference([*program, fault], "cpu").text
+
+
 def test_a_worker_outlives_its_process():
     worker = Worker("forced")
     try:
