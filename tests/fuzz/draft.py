@@ -11,6 +11,9 @@ MAX_MAGNITUDE = 2e3
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
+# Eager raises this for an inference tensor that requires grad, and under any dispatch mode does not.
+_ABS_OF_INFERENCE_TENSOR = "RuntimeError: abs(): functions with out=... arguments"
+
 
 class Unsuitable(Exception):
     """No live tensor suits the statement that was drawn."""
@@ -108,8 +111,11 @@ class Draft(random.Random):
         return self.choice(found)
 
     def emit(self, statement):
+        problem = self.machine.execute(statement)
+        if problem and problem.startswith(_ABS_OF_INFERENCE_TENSOR):
+            raise Unsuitable
         self.statements.append(statement)
-        return self.machine.execute(statement)
+        return problem is None
 
     def name(self, prefix="v"):
         self._count += 1

@@ -134,7 +134,7 @@ class Machine(contextlib.ExitStack):
         return {name: _version(tensor) for name, tensor in self.tensors().items()}
 
     def execute(self, statement):
-        """Returns whether the statement ran without raising."""
+        """Returns what the statement raised, as text, or None."""
         self._statement, problem, before = statement, None, self._versions()
         assigned = statement.partition(" = ")[0]
         try:
@@ -150,7 +150,7 @@ class Machine(contextlib.ExitStack):
         self.observations.append(Observation("versions", statement, changed))
         if isinstance(result := self.names.get(assigned), torch.Tensor):
             self.observations.append(Observation("metadata", statement, metadata(result)))
-        return problem is None
+        return problem
 
     def finish(self):
         """Leaves every block, then looks at all that is still alive."""

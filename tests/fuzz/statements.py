@@ -18,6 +18,14 @@ def _has_history(tensor):
         return False
 
 
+def _may_assign_data(target, source_is_inference):
+    """An inference tensor that is given normal data claims a version counter that it lacks.
+
+    Eager then raises wherever a kernel happens to take a view of it, and under any dispatch mode does not.
+    """
+    return source_is_inference or not target.is_inference()
+
+
 def image(draft):
     dims = draft.one_of(2, 2, 2, 2, 1, 3)
     if draft.large:
@@ -85,11 +93,12 @@ def layer_again(draft):
         changes = [
             f"{name}.data.mul_(2)",
             f"with torch.no_grad(): {name}.add_(1)",
-            f"{name}.data = {draft.data(tensor.shape, tensor.dtype, positive=True)}",
             f"torch._foreach_mul_([{name}.detach()], 0.5)",
             f"on_threads(lambda: {name}.data.add_(1))",
             f"zero_address({name})",
         ]
+        if _may_assign_data(tensor, torch.is_inference_mode_enabled()):
+            changes.append(f"{name}.data = {draft.data(tensor.shape, tensor.dtype, positive=True)}")
         if draft.chance(0.7) and not may_overlap_itself(tensor):
             draft.emit(draft.choice(changes))
 
@@ -166,8 +175,12 @@ def change_metadata(draft):
 def assign_data(draft):
     name, tensor = draft.pick()
     # Autograd trusts that what it saved keeps its shape.
-    other, _ = draft.pick(lambda t: t is not tensor and t.dtype == tensor.dtype and t.shape == tensor.shape)
-    draft.emit(f"{name}.data = {other}{draft.one_of('', '', ' * 2', '.clone()')}")
+    other, source = draft.pick(
+        lambda t: t is not tensor and t.dtype == tensor.dtype and t.shape == tensor.shape
+    )
+    suffix = draft.one_of("", "", " * 2", ".clone()")
+    if _may_assign_data(tensor, torch.is_inference_mode_enabled() if suffix else source.is_inference()):
+        draft.emit(f"{name}.data = {other}{suffix}")
 
 
 def resize(draft):
@@ -238,7 +251,8 @@ def export(draft):
             draft.emit(f"{draft.name()} = {name} * 2")
             draft.emit(f"{array}[0] = 1")
     elif draft.chance(0.5):
-        draft.let(f"torch.from_dlpack({plain})")
+        # DLPack holds the tensor, not its storage, which `set_` or `.data =` on that tensor would free.
+        draft.let(f"torch.from_dlpack({name}.detach())")
     else:
         draft.emit(f"zero_address({name})")
 
