@@ -29,23 +29,23 @@ def _memory_format(draft, tensor):
     return f"memory_format=torch.{draft.one_of(special, 'contiguous_format')}"
 
 
-def unary(draft):
-    name, _ = draft.pick()
+def unary(draft, *tests):
+    name, _ = draft.pick(*tests)
     if draft.chance(0.35):
         return _template(draft, _WITH_SCALAR).format(name, draft.scalar())
     return _template(draft, _UNARY).format(name)
 
 
-def binary(draft):
-    name, tensor = draft.pick()
+def binary(draft, *tests):
+    name, tensor = draft.pick(*tests)
     # Any other tensor seldom fits, which tests the errors.
     names = [name, draft.partner(tensor) if draft.chance(0.95) else draft.pick()[0]]
     draft.shuffle(names)
     return _template(draft, _BINARY).format(*names)
 
 
-def copy(draft):
-    name, tensor = draft.pick()
+def copy(draft, *tests):
+    name, tensor = draft.pick(*tests)
     memory_format = _memory_format(draft, tensor)
     return name + draft.one_of(
         f".to({draft.choice(FLOATS)})",
@@ -86,6 +86,16 @@ def batch_norm(draft, name, training):
     return f"F.batch_norm({name}, {running}, {_affine(draft, shape, dtype)}, training={training})"
 
 
+def group_norm(draft, name):
+    tensor = draft.tensor(name)
+    channels = tensor.size(1)
+    groups = draft.choice([count for count in range(1, 9) if channels % count == 0])
+    # Stock eager's channels-last backward crashes on the CPU if the input needs no gradient.
+    learns = not tensor.is_cpu or (tensor.is_contiguous() and min(tensor.shape[1:]) > 1)
+    affine = [draft.constant([channels], tensor.dtype, learns=learns) for _ in range(draft.one_of(0, 2, 2))]
+    return f"F.group_norm({', '.join([name, str(groups), *affine])})"
+
+
 def norm(draft):
     name, tensor = draft.pick(is_float, has_dims, lambda t: t.dim() > 1)
     channels, last = tensor.size(1), tuple(tensor.shape[-draft.one_of(1, 1, 2) :])
@@ -93,13 +103,7 @@ def norm(draft):
         case "batch":
             return batch_norm(draft, name, draft.chance(0.7))
         case "group":
-            groups = draft.choice([count for count in range(1, 9) if channels % count == 0])
-            # Stock eager's channels-last backward crashes on the CPU if the input needs no gradient.
-            learns = not tensor.is_cpu or (tensor.is_contiguous() and min(tensor.shape[1:]) > 1)
-            affine = [
-                draft.constant([channels], tensor.dtype, learns=learns) for _ in range(draft.one_of(0, 2, 2))
-            ]
-            return f"F.group_norm({', '.join([name, str(groups), *affine])})"
+            return group_norm(draft, name)
         case "instance":
             return f"F.instance_norm({name}, None, None, {_affine(draft, [channels], tensor.dtype)})"
         case "layer":
@@ -107,8 +111,8 @@ def norm(draft):
     return f"F.rms_norm({name}, {last}, {draft.constant(last, tensor.dtype)}, 1e-5)"
 
 
-def convolution(draft):
-    name, tensor = draft.pick(is_image, lambda t: t.size(1) <= 32)
+def convolution(draft, *tests):
+    name, tensor = draft.pick(is_image, lambda t: t.size(1) <= 32, *tests)
     dims, channels = tensor.dim() - 2, tensor.size(1)
     groups = draft.one_of(1, 1, 1, channels, 2 - channels % 2)
     width = draft.one_of(8, 8, 16, 5) if draft.large else draft.one_of(1, 2, 3, 4, 8)
@@ -208,8 +212,8 @@ def _as_strided(draft, tensor):
     return f".as_strided({shape}, {strides}, {draft.one_of(0, draft.randint(0, spare))})"
 
 
-def view(draft):
-    name, tensor = draft.pick(has_dims)
+def view(draft, *tests):
+    name, tensor = draft.pick(has_dims, *tests)
     rank, dim = tensor.dim(), draft.randrange(tensor.dim())
     size, wider = tensor.size(dim), tuple(3 if size == 1 else size for size in tensor.shape)
     if draft.chance(0.08):

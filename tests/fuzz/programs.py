@@ -1,6 +1,6 @@
 """Writes the program for a seed, and cuts a failing one down."""
 
-from . import statements
+from . import patterns, statements
 from .draft import Draft
 from .machine import Machine
 
@@ -10,6 +10,7 @@ MODES = {
     "forced": {"EAGERLAYOUT_FORCE": "1", "TRITON_INTERPRET": "0"},
     "interpreted": {"EAGERLAYOUT_FORCE": "1", "TRITON_INTERPRET": "1"},
 }
+PATTERN_SHARE = 0.08
 
 
 def generate(seed, device, mode):
@@ -21,7 +22,7 @@ def generate(seed, device, mode):
         if draft.chance(0.8):
             statements.add_statement(draft, statements.layer)
         for _ in range(draft.randint(4, 24)):
-            statements.add_statement(draft)
+            statements.add_statement(draft, patterns.any_pattern if draft.chance(PATTERN_SHARE) else None)
         if draft.trains:
             statements.add_statement(draft, statements.backward)
     return draft.statements

@@ -50,9 +50,9 @@ def compute(draft):
         draft.layers.append([draft.statements[-1], f"see({name})"])
 
 
-def layer(draft):
+def layer(draft, convolution=None):
     """A convolution and what folds into it. One name is rebound, so that no other reader remains."""
-    name = draft.let(expressions.convolution(draft))
+    name = draft.let(convolution or expressions.convolution(draft))
     run, tensor = [draft.statements[-1]], draft.tensor(name)
     by_channel = [tensor.size(1)] + [1] * (tensor.dim() - 2)
     for _ in range(draft.one_of(0, 1, 1, 2, 3)):
@@ -116,8 +116,8 @@ def _source(draft, target):
     return draft.partner(target, lambda t: not share_storage(t, target) or (is_dense(t) and is_dense(target)))
 
 
-def _write_text(draft):
-    name, tensor = draft.pick(_is_writable)
+def _write_text(draft, *tests):
+    name, tensor = draft.pick(_is_writable, *tests)
     if tensor.requires_grad and draft.chance(0.2 if _has_history(tensor) else 0.8):
         name += draft.one_of(".data", ".detach()")
     if draft.chance(0.15) and has_dims(tensor) and not may_overlap_itself(tensor):
@@ -144,8 +144,8 @@ def _write_text(draft):
     )
 
 
-def write(draft):
-    draft.emit(_write_text(draft))
+def write(draft, *tests):
+    draft.emit(_write_text(draft, *tests))
 
 
 def write_out(draft):
@@ -203,8 +203,8 @@ def delete(draft):
     draft.emit(f"del {draft.pick()[0]}")
 
 
-def backward(draft):
-    name, tensor = draft.pick(_has_history)
+def backward(draft, *tests):
+    name, tensor = draft.pick(_has_history, *tests)
     keep = f"retain_graph={draft.chance(0.7)}"
     gradient = draft.data(tensor.shape, tensor.dtype)
     other, _ = draft.pick(lambda t: t.requires_grad)
@@ -225,8 +225,8 @@ def backward(draft):
             draft.emit(draft.one_of(f"{leaf}.grad = None", f"{leaf}.grad.zero_()"))
 
 
-def read_raw(draft):
-    name, tensor = draft.pick()
+def read_raw(draft, *tests):
+    name, tensor = draft.pick(*tests)
     options = [name, f"read_address({name})", f"whole_storage({name})", f"{name}.cpu()"]
     options.append(f"{name}.untyped_storage().nbytes()")
     if tensor.dtype != torch.bfloat16:
