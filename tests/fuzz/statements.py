@@ -18,6 +18,14 @@ def _has_history(tensor):
         return False
 
 
+def _may_assign_data(target, source_is_inference):
+    """An inference tensor that is given normal data claims a version counter that it lacks.
+
+    Eager then raises wherever a kernel happens to take a view of it, and under any dispatch mode does not.
+    """
+    return source_is_inference or not target.is_inference()
+
+
 def image(draft):
     dims = draft.one_of(2, 2, 2, 2, 1, 3)
     if draft.large:
@@ -42,9 +50,9 @@ def compute(draft):
         draft.layers.append([draft.statements[-1], f"see({name})"])
 
 
-def layer(draft):
+def layer(draft, convolution=None):
     """A convolution and what folds into it. One name is rebound, so that no other reader remains."""
-    name = draft.let(expressions.convolution(draft))
+    name = draft.let(convolution or expressions.convolution(draft))
     run, tensor = [draft.statements[-1]], draft.tensor(name)
     by_channel = [tensor.size(1)] + [1] * (tensor.dim() - 2)
     for _ in range(draft.one_of(0, 1, 1, 2, 3)):
@@ -85,11 +93,12 @@ def layer_again(draft):
         changes = [
             f"{name}.data.mul_(2)",
             f"with torch.no_grad(): {name}.add_(1)",
-            f"{name}.data = {draft.data(tensor.shape, tensor.dtype, positive=True)}",
             f"torch._foreach_mul_([{name}.detach()], 0.5)",
             f"on_threads(lambda: {name}.data.add_(1))",
             f"zero_address({name})",
         ]
+        if _may_assign_data(tensor, torch.is_inference_mode_enabled()):
+            changes.append(f"{name}.data = {draft.data(tensor.shape, tensor.dtype, positive=True)}")
         if draft.chance(0.7) and not may_overlap_itself(tensor):
             draft.emit(draft.choice(changes))
 
@@ -107,8 +116,8 @@ def _source(draft, target):
     return draft.partner(target, lambda t: not share_storage(t, target) or (is_dense(t) and is_dense(target)))
 
 
-def _write_text(draft):
-    name, tensor = draft.pick(_is_writable)
+def _write_text(draft, *tests):
+    name, tensor = draft.pick(_is_writable, *tests)
     if tensor.requires_grad and draft.chance(0.2 if _has_history(tensor) else 0.8):
         name += draft.one_of(".data", ".detach()")
     if draft.chance(0.15) and has_dims(tensor) and not may_overlap_itself(tensor):
@@ -135,8 +144,8 @@ def _write_text(draft):
     )
 
 
-def write(draft):
-    draft.emit(_write_text(draft))
+def write(draft, *tests):
+    draft.emit(_write_text(draft, *tests))
 
 
 def write_out(draft):
@@ -166,8 +175,12 @@ def change_metadata(draft):
 def assign_data(draft):
     name, tensor = draft.pick()
     # Autograd trusts that what it saved keeps its shape.
-    other, _ = draft.pick(lambda t: t is not tensor and t.dtype == tensor.dtype and t.shape == tensor.shape)
-    draft.emit(f"{name}.data = {other}{draft.one_of('', '', ' * 2', '.clone()')}")
+    other, source = draft.pick(
+        lambda t: t is not tensor and t.dtype == tensor.dtype and t.shape == tensor.shape
+    )
+    suffix = draft.one_of("", "", " * 2", ".clone()")
+    if _may_assign_data(tensor, torch.is_inference_mode_enabled() if suffix else source.is_inference()):
+        draft.emit(f"{name}.data = {other}{suffix}")
 
 
 def resize(draft):
@@ -190,8 +203,8 @@ def delete(draft):
     draft.emit(f"del {draft.pick()[0]}")
 
 
-def backward(draft):
-    name, tensor = draft.pick(_has_history)
+def backward(draft, *tests):
+    name, tensor = draft.pick(_has_history, *tests)
     keep = f"retain_graph={draft.chance(0.7)}"
     gradient = draft.data(tensor.shape, tensor.dtype)
     other, _ = draft.pick(lambda t: t.requires_grad)
@@ -212,8 +225,8 @@ def backward(draft):
             draft.emit(draft.one_of(f"{leaf}.grad = None", f"{leaf}.grad.zero_()"))
 
 
-def read_raw(draft):
-    name, tensor = draft.pick()
+def read_raw(draft, *tests):
+    name, tensor = draft.pick(*tests)
     options = [name, f"read_address({name})", f"whole_storage({name})", f"{name}.cpu()"]
     options.append(f"{name}.untyped_storage().nbytes()")
     if tensor.dtype != torch.bfloat16:
@@ -238,7 +251,8 @@ def export(draft):
             draft.emit(f"{draft.name()} = {name} * 2")
             draft.emit(f"{array}[0] = 1")
     elif draft.chance(0.5):
-        draft.let(f"torch.from_dlpack({plain})")
+        # DLPack holds the tensor, not its storage, which `set_` or `.data =` on that tensor would free.
+        draft.let(f"torch.from_dlpack({name}.detach())")
     else:
         draft.emit(f"zero_address({name})")
 
