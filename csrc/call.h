@@ -24,6 +24,9 @@ struct Rule {
   uint64_t image_ranks;
   // Where its channels-last GPU kernel is faulty: for these dtypes, and unless these arguments are all zeros.
   uint64_t faulty_dtypes, faulty_unless_zero;
+  // Lists of amounts, one of which must be positive for the op to make a new tensor and not a clone of a
+  // slice.
+  uint64_t clones_unless_positive;
   bool has_recipes;
   // By the structure of the arguments, under the Lock.
   mutable KeyMap<std::shared_ptr<const Decision>> decisions = {};

@@ -1,5 +1,7 @@
 #include "torch_headers.h"
 
+#include <torch/csrc/autograd/engine.h>
+
 #include "cell.h"
 #include "companions.h"
 #include "constants.h"
@@ -34,6 +36,8 @@ std::vector<Pending> find_pending(Predicate wanted, int64_t since = 0) {
       found.push_back({cell->node, cell->policy});
     }
   }
+  // So that they get to join the others' kernels.
+  std::stable_partition(found.begin(), found.end(), [](const Pending& value) { return !value.node->waits; });
   return found;
 }
 
@@ -108,6 +112,26 @@ bool pins_too_much(const Cell& cell) {
       : pinned.total > kBuffersWhileYoung * std::max(pinned.largest, cell.node->bytes());
 }
 
+// No op may follow, and what is still pending then is a gradient that the program asked for.
+void settle_after_backward() {
+  Lock lock;
+  const auto is_wanted = [](const Cell& cell) {
+    return cell.node->waits || !waiting_companions(*cell.node).empty();
+  };
+  if (cells.waiting_since != Cells::kNever) {
+    force_each(find_pending(is_wanted, cells.waiting_since - limits.young_ops), nullptr);
+    cells.waiting_since = Cells::kNever;
+  }
+}
+
+void watch_for_end_of_backward() {
+  static int watched_pass = -1;
+  if (const int pass = torch::autograd::get_current_graph_task_id();
+      pass >= 0 && std::exchange(watched_pass, pass) != pass) {
+    torch::autograd::Engine::get_default_engine().queue_callback(settle_after_backward);
+  }
+}
+
 } // namespace
 
 void flush(const char* reason) {
@@ -140,6 +164,8 @@ void settle_waiting_sums() {
 void limit_pinned_memory() {
   if (cells.clock - limits.waiting_ops >= cells.waiting_since) {
     settle_waiting_sums();
+  } else if (cells.waiting_since != Cells::kNever) {
+    watch_for_end_of_backward();
   }
   // What the last scan left. Short-lived buffers count too, so that only growth sets off the next scan early.
   static int64_t accepted_bytes = 0;

@@ -183,7 +183,16 @@ bool complete(
   if (*std::min_element(output_sizes.begin(), output_sizes.end()) < 1) {
     return false;
   }
+  // That kernel leaves its result in a storage as large as its input.
+  if (*backend == ConvBackend::SlowTranspose3d && c10::multiply_integers(output_sizes) < input.numel()) {
+    return false;
+  }
   conv.visible_format = at::native::_determine_backend_memory_format(seen_input, seen_weight, *backend);
+  // Such an operand may suggest channels-last until it is converted, and the backend then chooses again.
+  const auto is_column = [](const at::Tensor& operand) { return operand.numel() == operand.size(0); };
+  if (conv.visible_format != at::MemoryFormat::Contiguous && (is_column(input) || is_column(weight))) {
+    return false;
+  }
   conv.route = find_route(policy, conv, *backend, input, weight);
   conv.channels_last = conv.route->channels_last;
   conv.hidden = conv.channels_last && conv.visible_format == at::MemoryFormat::Contiguous;

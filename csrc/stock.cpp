@@ -75,9 +75,11 @@ bool may_run_channels_last(const Call& call, const Rule& rule) {
       call.op.schema().name().starts_with("aten::")) {
     return false;
   }
+  const auto is_positive = [](const c10::IValue& item) { return item.isInt() && item.toInt() > 0; };
   bool wanted = false;
   for (size_t index = 0; index < call.count; ++index) {
-    bool allowed = true;
+    bool allowed = !has_bit(rule.clones_unless_positive, index) ||
+        std::ranges::any_of(call.argument(index).toListRef(), is_positive);
     for_each_tensor(call.argument(index), [&](const at::Tensor& tensor) {
       if (is_image(tensor)) {
         allowed &= has_bit(rule.image_ranks, tensor.dim()) && !has_bit(rule.written, index) &&

@@ -51,6 +51,7 @@ class Rule:
     # Where its channels-last GPU kernel is faulty: a mask of dtypes, and one of arguments that must be zeros.
     faulty_dtypes: int = 0
     faulty_unless_zero: int = 0
+    clones_unless_positive: int = 0
     has_recipes: bool = False
 
 
@@ -142,5 +143,8 @@ def classify(name: str, overload: str, settings: Settings) -> Rule:
         image_ranks=sum(1 << rank for rank in constraints.image_ranks(name)),
         faulty_dtypes=sum(1 << code for code, dtype in DTYPES.items() if dtype == fault.dtype),
         faulty_unless_zero=_mask(op, lambda argument: argument.name == fault.unless_zero),
+        clones_unless_positive=_mask(
+            op, lambda each: (name, each.name) in constraints.CLONES_UNLESS_POSITIVE
+        ),
         has_recipes=(name, overload) in table.ROWS,
     )

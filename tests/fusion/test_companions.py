@@ -28,9 +28,7 @@ def backward_of(norm, x, parameters, upstream):
     output = leaves[0] + norm(*leaves)
     read(output)
     eagerlayout.reset_stats()
-    gradients = torch.autograd.grad(output, leaves, upstream)
-    read(gradients[0])
-    return gradients
+    return torch.autograd.grad(output, leaves, upstream)
 
 
 # One program, one group of them, and several groups; odd rows; rows that fill several warps.
@@ -44,6 +42,17 @@ def test_a_norms_whole_backward_pass_is_one_kernel(norm, shape, device):
         expect={"launches": 1, "replays": 0},
         tolerance=LOOSE,
     )
+
+
+def test_a_norm_between_matmuls_needs_no_kernel_for_its_parameters(device):
+    x, upstream = torch.randn(2, 90, 32, device=device)
+    parameters, matrix = torch.randn(2, 32, device=device), torch.randn(32, 32, device=device)
+
+    def block(x, weight, bias):
+        return layer_norm(x @ matrix, weight, bias) @ matrix
+
+    # The norm, and the residual.
+    check(lambda: backward_of(block, x, parameters, upstream), expect={"launches": 2}, tolerance=LOOSE)
 
 
 def test_replay_gives_the_same(forced):

@@ -135,6 +135,18 @@ def siblings(draft):
         draft.emit("enter(enable())")
 
 
+def dying_input(draft):
+    """A stored value that only pending ones read, some of which outlive the first to be computed."""
+    source = draft.let(f"{_rows(draft)}.flip(0)")
+    cut = draft.randint(0, len(draft.tensor(source)))
+    parts = [f"{source}[:{cut}]", f"{source}[{cut}:]"] if draft.chance(0.6) else [source]
+    pieces = [draft.let(f"{part} * 2" if draft.chance(0.7) else f"{part}.relu()") for part in parts]
+    joined = _pointwise(draft, draft.let(f"torch.cat([{', '.join(pieces)}])"))
+    for name in (source, *(piece for piece in pieces if draft.chance(0.6))):
+        draft.emit(f"del {name}")
+    draft.let(f"{joined}.flip(0)")
+
+
 def softmax(draft):
     name = _rows(draft)
     if draft.chance(0.6):
@@ -204,7 +216,7 @@ def stem(draft):
     statements.layer(draft, f"F.conv{dims}d({name}, {weight}, {bias}, {stride}, {padding})")
 
 
-ALL = (unread_sum, residual_norm, siblings, softmax, plain_group_norm, held_convolution, stem)
+ALL = (unread_sum, residual_norm, siblings, dying_input, softmax, plain_group_norm, held_convolution, stem)
 
 
 def any_pattern(draft):

@@ -14,6 +14,19 @@ PROGRAMS = {
         x = F.conv3d(data(0, (2, 2, 4, 3, 3), torch.float32), data(1, (3, 2, 1, 1, 1), torch.float32))
         y = F.pixel_shuffle(x, 2)
     """,
+    "a pad that only crops keeps the strides of the slice": """
+        x = F.conv2d(data(0, (1, 4, 6, 6), torch.float32), data(1, (4, 4, 3, 3), torch.float32))
+        y = F.pad(x, (0, 0, 0, 0, 0, -2))
+    """,
+    "the slow 3d transposed kernel keeps a storage as large as its input": """
+        x = data(0, (2, 6, 3, 3, 3), torch.float64)
+        y = F.conv_transpose3d(x, data(1, (6, 1, 1, 1, 1), torch.float64))
+        see(y.untyped_storage().nbytes())
+    """,
+    "a column of images suggests channels-last only until it is converted": """
+        x = data(0, (4,), torch.float32).as_strided((2, 1, 1, 1), (2, 1, 2, 2))
+        y = F.conv2d(x, data(1, (3, 1, 1, 1), torch.float32), stride=2)
+    """,
     "max_pool1d without a gradient is contiguous": """
         y = F.max_pool1d(data(0, (8, 5, 6), torch.float32).mT, 3, 1, 1)
     """,

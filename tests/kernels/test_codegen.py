@@ -89,10 +89,7 @@ def fused_ceil_sum(x_extent, r_extent, in0, in0_r_stride, out0, r_chunk, counter
     chunks = tl.num_programs(1)
     total2_slots = (partials + 0 * chunks * x_extent).to(tl.pointer_type(tl.float32))
     tl.store(total2_slots + (tl.program_id(1) * x_extent + x), total2, x_mask)
-    tl.debug_barrier()
-    arrived = tl.atomic_add(counters + tl.program_id(0), 1, sem="acq_rel")
-    if arrived == chunks - 1:
-        tl.store(counters + tl.program_id(0), 0)
+    if rt.is_last(counters + tl.program_id(0), chunks):
         tile2 = tl.full([256, 64], 0, tl.float32)
         for first_chunk in range(0, chunks, 64):
             chunk = first_chunk + lanes
