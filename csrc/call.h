@@ -22,8 +22,9 @@ struct Rule {
   uint64_t written, structural, weights, unread;
   // A mask of the ranks that the op takes channels-last.
   uint64_t image_ranks;
-  // Where its channels-last GPU kernel is faulty: for these dtypes, and unless these arguments are all zeros.
-  uint64_t faulty_dtypes, faulty_unless_zero;
+  // Where its channels-last GPU kernel is faulty: for these dtypes, unless these arguments are all zeros, and
+  // without these tensors.
+  uint64_t faulty_dtypes, faulty_unless_zero, faulty_without;
   // Lists of amounts, one of which must be positive for the op to make a new tensor and not a clone of a
   // slice.
   uint64_t clones_unless_positive;

@@ -177,6 +177,7 @@ class Front final : public c10::OperatorKernel {
         field("image_ranks"),
         field("faulty_dtypes"),
         field("faulty_unless_zero"),
+        field("faulty_without"),
         field("clones_unless_positive"),
         field("has_recipes") != 0};
     rule->next = rules_;

@@ -352,6 +352,9 @@ int Region::visit_reduction(Node& node, const Access& access, int guard) {
     return require(node);
   }
   reduces = true;
+  for (size_t axis = 0; !sums_rows && axis < axes.size(); ++axis) {
+    axes[axis].reduced = access.dims[axis] < 0;
+  }
 
   Dims kept;
   for (size_t dim = 0; dim < rank; ++dim) {
@@ -360,34 +363,44 @@ int Region::visit_reduction(Node& node, const Access& access, int guard) {
     }
   }
   Access inner = rename_dims(access, kept.size(), [&](size_t dim) { return kept[dim]; });
-  // Deal the free axes out to the reduced dimensions, from the last of each.
-  size_t dim = rank;
-  int64_t left = 1, step = 1;
-  for (size_t axis = axes.size(); axis-- > 0;) {
-    if (access.dims[axis] >= 0) {
-      continue;
-    }
-    axes[axis].reduced = !sums_rows;
-    while (left == 1) {
-      --dim;
-      left = is_reduced(dim) ? input.sizes[dim] : 1;
-      step = 1;
-    }
-    if (left % axes[axis].size != 0) {
-      for (size_t earlier = 0; earlier < axis; ++earlier) {
-        axes[earlier].reduced = (access.dims[earlier] < 0) != sums_rows;
-      }
-      return axes[axis].size % left == 0 && split_axis(axis, left) ? kStop : require(node);
-    }
-    inner.dims[axis] = dim;
-    inner.steps[axis] = step;
-    step *= axes[axis].size;
-    left /= axes[axis].size;
+  if (const Access* shared = companions_.empty() ? nullptr : shared_access_under(node, inner)) {
+    inner = *shared;
+  } else if (!deal_free_axes(node, inner)) {
+    return kStop;
   }
   const int operand = visit(input, inner, guard);
   return operand == kStop
       ? kStop
       : add({.op = sums_rows ? Op::SumOfRows : Op::Reduce, .node = &node, .inputs = {operand}});
+}
+
+// Lets the axes that `access` leaves free run over the reduced dimensions, from the last of each. False if
+// the walk must stop.
+bool Region::deal_free_axes(Node& reduction, Access& access) {
+  const Dims& sizes = reduction.inputs[0]->sizes;
+  size_t dim = sizes.size();
+  int64_t left = 1, step = 1;
+  for (size_t axis = axes.size(); axis-- > 0;) {
+    if (access.dims[axis] >= 0) {
+      continue;
+    }
+    while (left == 1) {
+      --dim;
+      left = reduction.dims >> dim & 1 ? sizes[dim] : 1;
+      step = 1;
+    }
+    if (left % axes[axis].size != 0) {
+      if (axes[axis].size % left != 0 || !split_axis(axis, left)) {
+        require(reduction);
+      }
+      return false;
+    }
+    access.dims[axis] = dim;
+    access.steps[axis] = step;
+    step *= axes[axis].size;
+    left /= axes[axis].size;
+  }
+  return true;
 }
 
 int Region::visit_concat(Node& node, const Access& access, int guard) {

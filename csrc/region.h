@@ -73,6 +73,13 @@ class Region {
   // The product of the reduced axes, or of the others.
   int64_t extent(bool reduced) const;
 
+  // Whether the kernel leaves the node a buffer.
+  bool is_stored(const Node* node) const;
+  // How many of the computed nodes hold it.
+  size_t readers_of(const Node& node) const;
+  // The computed nodes that outlive the kernel without being stored, and all that they then hold.
+  c10::SmallVector<const Node*, 32> survivors() const;
+
   const c10::Device device;
   c10::SmallVector<Axis, kMaxAxes> axes;
   // Each after its inputs.
@@ -115,6 +122,7 @@ class Region {
   int visit_view(Node& node, const Access& access, int guard);
   int visit_pointwise(Node& node, const Access& access, int guard);
   int visit_reduction(Node& node, const Access& access, int guard);
+  bool deal_free_axes(Node& reduction, Access& access);
   int visit_concat(Node& node, const Access& access, int guard);
   int add(Value value);
   int add_load(Node& buffer, const AxisStrides& strides, int64_t offset, int guard);
@@ -125,12 +133,15 @@ class Region {
   void order_axes();
   bool check_split();
   void choose_stores(const Demand& demand);
+  void store(const Visit& visit);
+  void store_reductions_still_needed();
   bool covers(const Visit& visit) const;
   Dims natural_strides(const Node& node, const Access& access) const;
   int64_t elements_read(const Value& load) const;
 
   bool visit_companions(const Demand& demand);
   const Access* shared_access(const Node& node, int levels) const;
+  const Access* shared_access_under(const Node& reduction, const Access& kept) const;
   std::optional<Access> access_to(Node& companion) const;
   bool suits_companions() const;
   bool suits_sums_of_rows() const;

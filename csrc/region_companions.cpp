@@ -29,6 +29,33 @@ const Access* Region::shared_access(const Node& node, int levels) const {
   return nullptr;
 }
 
+// A shared access to a reduction's input that moves as `kept` does, and whose other axes meet each element of
+// the reduced dimensions once, in whatever order.
+const Access* Region::shared_access_under(const Node& reduction, const Access& kept) const {
+  const Node& input = *reduction.inputs[0];
+  const Access* shared = shared_access(input, kLevelsSearched);
+  if (!shared || shared->offsets != kept.offsets) {
+    return nullptr;
+  }
+  Dims reduced_sizes = input.sizes, sizes, strides;
+  for (size_t dim = 0; dim < reduced_sizes.size(); ++dim) {
+    reduced_sizes[dim] = reduction.dims >> dim & 1 ? reduced_sizes[dim] : 1;
+  }
+  const AxisStrides addresses = address_strides(*shared, row_major_strides(reduced_sizes));
+  for (size_t axis = 0; axis < axes.size(); ++axis) {
+    const int dim = shared->dims[axis];
+    if (kept.dims[axis] >= 0 ? dim != kept.dims[axis] || shared->steps[axis] != kept.steps[axis]
+                             : dim < 0 || !(reduction.dims >> dim & 1)) {
+      return nullptr;
+    }
+    if (kept.dims[axis] < 0) {
+      sizes.push_back(axes[axis].size);
+      strides.push_back(addresses[axis]);
+    }
+  }
+  return is_dense(sizes, strides) ? shared : nullptr;
+}
+
 // The access that meets a shared input where the region does. Any access would give the right value.
 std::optional<Access> Region::access_to(Node& companion) const {
   const Node* reduction = reduction_under(companion);

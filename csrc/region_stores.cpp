@@ -1,6 +1,8 @@
 // Decides what a region stores, and in which layouts.
 #include "torch_headers.h"
 
+#include <ranges>
+
 #include "region.h"
 
 namespace eagerlayout {
@@ -124,19 +126,55 @@ Dims Region::natural_strides(const Node& node, const Access& access) const {
   return dense_strides(node.sizes, order);
 }
 
+bool Region::is_stored(const Node* node) const {
+  return std::ranges::any_of(
+      stores, [&](const Store& store) { return store.node.get() == node && !store.destination; });
+}
+
+size_t Region::readers_of(const Node& node) const {
+  size_t readers = 0;
+  for (const Node* reader : computed) {
+    readers += std::ranges::count(reader->inputs, &node, &NodePtr::get);
+  }
+  return readers;
+}
+
+c10::SmallVector<const Node*, 32> Region::survivors() const {
+  c10::SmallVector<const Node*, 32> found;
+  for (Node* node : computed) {
+    if (!is_stored(node) && c10::raw::intrusive_ptr::use_count(node) != readers_of(*node)) {
+      found.push_back(node);
+    }
+  }
+  for (size_t next = 0; next < found.size(); ++next) {
+    for (const NodePtr& input : found[next]->inputs) {
+      if (!is_stored(input.get()) && !contains(found, input.get())) {
+        found.push_back(input.get());
+      }
+    }
+  }
+  return found;
+}
+
+void Region::store(const Visit& visit) {
+  NodePtr owner = NodePtr::unsafe_reclaim_from_nonowning(visit.node);
+  stores.push_back({std::move(owner), visit.value, visit.access, natural_strides(*visit.node, visit.access)});
+}
+
+// A value that stays pending, such as a saved softmax, is cheap to recompute only if its reductions are
+// stored. The last go first, since they may hide earlier ones.
+void Region::store_reductions_still_needed() {
+  for (const Visit& visit : std::views::reverse(visits_)) {
+    if (visit.node->kind == Node::Kind::Reduction && std::ssize(stores) < limits.kernel_operands &&
+        covers(visit) && contains(survivors(), visit.node)) {
+      store(visit);
+    }
+  }
+}
+
 // Besides the roots, stores each value that something else still needs, if recomputing it would read more
 // than the value itself.
 void Region::choose_stores(const Demand& demand) {
-  const auto is_stored = [&](const Node* node) {
-    return std::any_of(stores.begin(), stores.end(), [&](const Store& store) {
-      return store.node.get() == node && !store.destination;
-    });
-  };
-  const auto store = [&](const Visit& visit) {
-    NodePtr owner = NodePtr::unsafe_reclaim_from_nonowning(visit.node);
-    stores.push_back(
-        {std::move(owner), visit.value, visit.access, natural_strides(*visit.node, visit.access)});
-  };
   // A value's sources are the buffers it is computed from: a bit each, which indexes `source_bytes`.
   c10::SmallVector<std::pair<const Node*, int64_t>, 32> source_bytes;
   const auto source = [&](const Node* node, int64_t bytes) {
@@ -149,13 +187,9 @@ void Region::choose_stores(const Demand& demand) {
     return uint64_t{1} << bit % 64;
   };
 
-  c10::SmallVector<Node*, 64> edges;
   for (const Visit& visit : visits_) {
     if (!visit.node->is_buffer() && !contains(computed, visit.node)) {
       computed.push_back(visit.node);
-      for (const NodePtr& input : visit.node->inputs) {
-        edges.push_back(input.get());
-      }
     }
   }
   for (size_t i = 0; i < demand.roots.size(); ++i) {
@@ -212,8 +246,7 @@ void Region::choose_stores(const Demand& demand) {
     if (node.is_buffer() || node.inputs.empty() || is_root(&node) || is_stored(&node)) {
       continue;
     }
-    const int64_t other_users =
-        c10::raw::intrusive_ptr::use_count(&node) - std::count(edges.begin(), edges.end(), &node);
+    const int64_t other_users = c10::raw::intrusive_ptr::use_count(&node) - readers_of(node);
     if (other_users <= (node.times_computed == 0 && contains(demand.arguments, &node) ? 1 : 0) ||
         (node.kind == Node::Kind::View && locate(node))) {
       continue;
@@ -230,6 +263,9 @@ void Region::choose_stores(const Demand& demand) {
       store(visit);
       sources[visit.value] = source(&node, node.bytes());
     }
+  }
+  if (std::ranges::none_of(stores, &Store::destination)) {
+    store_reductions_still_needed();
   }
 }
 

@@ -59,6 +59,8 @@ bool meets_faulty_kernel(const Call& call, const Rule& rule) {
   for (size_t index = 0; index < call.count; ++index) {
     faulty |= has_bit(rule.faulty_unless_zero, index) &&
         !std::ranges::all_of(call.argument(index).toListRef(), is_zero);
+    faulty |= has_bit(rule.faulty_without, index) &&
+        !(call.argument(index).isTensor() && call.argument(index).toTensor().defined());
   }
   return faulty;
 }

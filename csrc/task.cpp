@@ -37,46 +37,19 @@ Node* source_of_relu(const Region& region) {
   return source;
 }
 
-size_t readers_of(const Node& node, const Region& region) {
-  size_t readers = 0;
-  for (const Node* reader : region.computed) {
-    readers += std::ranges::count(reader->inputs, &node, &NodePtr::get);
-  }
-  return readers;
-}
-
-// The nodes that the kernel's pending nodes still hold once its root is stored.
-c10::SmallVector<const Node*, 32> survivors_of(const Region& region) {
-  c10::SmallVector<const Node*, 32> survivors;
-  for (Node* node : region.computed) {
-    if (node != region.stores[0].node.get() &&
-        c10::raw::intrusive_ptr::use_count(node) != readers_of(*node, region)) {
-      survivors.push_back(node);
-    }
-  }
-  for (size_t next = 0; next < survivors.size(); ++next) {
-    for (const NodePtr& input : survivors[next]->inputs) {
-      if (!contains(survivors, input.get())) {
-        survivors.push_back(input.get());
-      }
-    }
-  }
-  return survivors;
-}
-
 void find_donors(Task& task, const Region& region, Graph& graph) {
   const Store& root = region.stores[0];
   if (region.reduces || region.stores.size() > 1 || root.destination) {
     return;
   }
-  const auto survivors = survivors_of(region);
+  const auto survivors = region.survivors();
   const AxisStrides written = region.address_strides(root.access, root.strides);
   for (const Value& load : region.values) {
     if (load.op == Value::Op::Load && load.guard < 0 && load.strides == written &&
         load.offset == load.node->offset && !contains(survivors, load.node) &&
         c10::elementSize(load.node->dtype) == c10::elementSize(root.node->dtype) &&
         std::ranges::count(region.values, load.node, &Value::node) == 1) {
-      task.donors.push_back({graph.number_of(*load.node), readers_of(*load.node, region)});
+      task.donors.push_back({graph.number_of(*load.node), region.readers_of(*load.node)});
     }
   }
 }

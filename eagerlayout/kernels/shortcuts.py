@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from ..fusion.program import FAST_EXP, PICK, Address, Apply, Index, Kind, Program, Reduce, Stride
@@ -32,7 +34,7 @@ class SumOfPowers(Reducer):
         line = self._writer.line
         sample, peaks, ratio, tile = map(self.name, ("sample", "peaks", "ratio", "tile"))
         line(f'{sample} = tl.where(r_mask, {self._operand()}, float("-inf"))')
-        line(f"{ratio} = tl.exp(-tl.abs({sample} - {peaks}))")
+        line(f"{ratio} = tl.exp2(tl.abs({sample} - {peaks}) * {-math.log2(math.e)})")
         line(f"{tile} = tl.where({sample} > {peaks}, tl.fma({tile}, {ratio}, 1.0), {tile} + {ratio})")
         line(f"{peaks} = tl.maximum({peaks}, {sample})")
 

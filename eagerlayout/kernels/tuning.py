@@ -11,8 +11,6 @@ from ..fusion.program import Kind, Program, Reduce
 
 # Enough that every tile gets a program of its own.
 UNLIMITED = 1 << 20
-# A load, a sum and a cast or two.
-LIGHT_INSTRUCTIONS = 4
 
 
 @dataclass(frozen=True)
@@ -22,22 +20,29 @@ class Launch:
     warps: int
     # How many programs to aim for on each multiprocessor; 0 for one program for each block of x.
     programs_per_multiprocessor: int = 0
+    # How many turns of the main loop have their loads under way at once.
+    stages: int = 1
+
+    def loop(self, start: str, stop: str, step: object) -> str:
+        if self.stages == 1:
+            return f"range({start}, {stop}, {step})"
+        return f"tl.range({start}, {stop}, {step}, num_stages={self.stages})"
 
 
 def choose(program: Program) -> Launch:
     if program.kind == Kind.FLAT:
         return Launch(1024, 1, 4)
     if program.kind == Kind.TILED:
-        return Launch(64, 64, 8, UNLIMITED)
+        return Launch(64, 128, 8, UNLIMITED)
     if program.kind == Kind.COLUMNS:
         return _for_columns(program)
     if program.split:
         return Launch(1, 4096, 8, 4)
     if not program.width:
-        return Launch(1, 4096, 16)
+        return Launch(1, 2048, 8)
     if program.row_sums:
         elements = max(program.width, 2048)
-        return Launch(elements // program.width, program.width, elements // 256, 4)
+        return Launch(elements // program.width, program.width, elements // 512, 8)
     elements = max(program.width, 1024)
     return Launch(elements // program.width, program.width, max(elements // 512, 4))
 
@@ -52,7 +57,7 @@ def _for_columns(program: Program) -> Launch:
     # Variances are slow to merge, so they get few chunks. Several sums at once need the registers.
     if "var" in reductions:
         return Launch(width, 4096 // width, 8, 2)
-    return Launch(width, (4096 if len(program.instructions) <= LIGHT_INSTRUCTIONS else 2048) // width, 8, 4)
+    return Launch(width, (4096 if len(reductions) == 1 else 2048) // width, 8, 8)
 
 
 def for_interpreter(launch: Launch, program: Program) -> Launch:

@@ -51,11 +51,15 @@ class Fault(NamedTuple):
     dtype: torch.dtype | None = None
     # The name of a list argument.
     unless_zero: str | None = None
+    # The name of an optional tensor.
+    without: str | None = None
 
 
 _GPU_FAULTS = {
     # It leaves the padding out of its coordinates, and so gives wrong gradients.
     "aten::avg_pool2d_backward": Fault(unless_zero="padding"),
+    # It gives the bias an empty gradient.
+    "aten::native_batch_norm_backward": Fault(without="weight"),
     # Its shared memory can be misaligned, which loses the CUDA context.
     "aten::max_pool2d_with_indices": Fault(dtype=torch.float64),
 }

@@ -48,9 +48,10 @@ class Rule:
     unread: int = 0
     # A bit mask of the ranks that the op takes channels-last.
     image_ranks: int = 1 << 4 | 1 << 5
-    # Where its channels-last GPU kernel is faulty: a mask of dtypes, and one of arguments that must be zeros.
+    # Where its channels-last GPU kernel is faulty: masks for the fields of `constraints.Fault`.
     faulty_dtypes: int = 0
     faulty_unless_zero: int = 0
+    faulty_without: int = 0
     clones_unless_positive: int = 0
     has_recipes: bool = False
 
@@ -143,6 +144,7 @@ def classify(name: str, overload: str, settings: Settings) -> Rule:
         image_ranks=sum(1 << rank for rank in constraints.image_ranks(name)),
         faulty_dtypes=sum(1 << code for code, dtype in DTYPES.items() if dtype == fault.dtype),
         faulty_unless_zero=_mask(op, lambda argument: argument.name == fault.unless_zero),
+        faulty_without=_mask(op, lambda argument: argument.name == fault.without),
         clones_unless_positive=_mask(
             op, lambda each: (name, each.name) in constraints.CLONES_UNLESS_POSITIVE
         ),

@@ -55,7 +55,8 @@ def test_a_sample(where, shard):
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=gpu)])
 @pytest.mark.parametrize("fusion", [True, False], ids=["fusion", "layout"])
 def test_every_sample(fusion, where, shard):
-    compare(shard, where, torch.float64, None, fusion=fusion)
+    # No float64 convolution gets a hidden layout on the GPU.
+    compare(shard, where, torch.float64 if where == "cpu" else torch.float32, None, fusion=fusion)
 
 
 @slow

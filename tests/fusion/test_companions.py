@@ -93,6 +93,16 @@ def test_a_norm_between_permutations(device):
     )
 
 
+def test_a_gradient_that_is_read_with_its_rows_in_another_order(device):
+    x = torch.randn(5, 7, 32, device=device)
+
+    def program():
+        total = (x * x).sum((0, 1))
+        return read((x - x.amax(2, keepdim=True)).transpose(0, 1).contiguous()), total
+
+    check(program, expect={"launches": 1}, tolerance=CLOSE)
+
+
 @pytest.mark.parametrize("rows", [20, 700])
 def test_a_bias_gradient_joins_the_activations_backward_kernel(rows, device):
     x, upstream = torch.randn(2, rows, 64, device=device)

@@ -72,6 +72,18 @@ def test_a_flush_stores_no_value_that_only_other_pending_ones_read(device):
     assert sum(entry.bytes for entry in report.entries if entry.kind == "fusion") == len(kept) * x.nbytes
 
 
+def test_a_value_that_stays_pending_keeps_its_reductions(device):
+    x = torch.randn(40, 64, device=device)
+    with eagerlayout.enable():
+        saved = x.softmax(1)
+        (saved * 2).flip(0)
+        assert state_of(saved) == "pending"
+        with eagerlayout.explain() as report:
+            saved.flip(0)
+    assert list(report.kernels) == ["fused_sub_exp_reciprocal_mul"]
+    torch.testing.assert_close(saved, x.softmax(1))
+
+
 def test_rotary_backward_is_one_kernel(device):
     x, upstream, angle = torch.randn(3, 4, 8, 32, device=device)
 

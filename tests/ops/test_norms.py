@@ -85,11 +85,6 @@ def test_long_rows_find_their_maximum_and_their_sum_in_one_pass(length, device):
         assert any("peaks" in source for source in report.kernels.values())
 
 
-def test_plain_group_norm_is_one_kernel(device):
-    norm, x = nn.GroupNorm(4, 16).to(device), torch.randn(3, 16, 6, 7, device=device)
-    check(lambda: F.silu(norm(x)), expect={"launches": 1}, tolerance=CLOSE)
-
-
 def test_group_norm_of_a_hidden_layout(device):
     conv, norm = nn.Conv2d(8, 16, 3).to(device), nn.GroupNorm(4, 16).to(device)
     x, upstream = torch.randn(3, 8, 8, 9, device=device), torch.randn(3, 16, 6, 7, device=device)

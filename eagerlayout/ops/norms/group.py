@@ -1,4 +1,4 @@
-"""Group norm. Channels-last, each channel is reduced first and the groups after."""
+"""Group norm. Each channel is reduced first and the groups after, which suits channels-last as well."""
 
 from __future__ import annotations
 
@@ -70,28 +70,19 @@ def group_norm(
 
     math = Algebra(trace)
     x = math.widen(input)
-    by_channel: list[Scalar] = [C, *[1] * len(shapes.spatial)]
-    if input.is_hidden():
-        means, variances = math.reduce("mean", x, shapes.spatial), math.reduce("var", x, shapes.spatial)
-        trace.force(means, variances)
-        means, variances = shapes.grouped(means), shapes.grouped(variances)
-        mean = math.reduce("mean", means, [2])
-        rstd = math.rsqrt(
-            math.add(math.add(math.reduce("mean", variances, [2]), math.reduce("var", means, [2])), eps)
-        )
-        centre = shapes.spread(math, shapes.per_group(mean))
-        scale = shapes.spread(
-            math, math.mul(shapes.per_group(rstd), shapes.grouped(math.widen(weight)) if weight else None)
-        )
-        trace.force(centre, scale)
-    else:
-        # Each group is a row of memory, so one kernel does it all.
-        rows = trace.reshape(x, [N, group, C // group * HxW])
-        mean = math.reduce("mean", rows, [2])
-        rstd = math.rsqrt(math.add(math.reduce("var", rows, [2]), eps))
-        centre, scale = (shapes.spread(math, shapes.per_group(each)) for each in (mean, rstd))
-        scale = math.mul(scale, trace.reshape(math.widen(weight), by_channel) if weight else None)
-    offset = trace.reshape(math.widen(bias), by_channel) if bias else None
+    means, variances = math.reduce("mean", x, shapes.spatial), math.reduce("var", x, shapes.spatial)
+    trace.force(means, variances)
+    means, variances = shapes.grouped(means), shapes.grouped(variances)
+    mean = math.reduce("mean", means, [2])
+    rstd = math.rsqrt(
+        math.add(math.add(math.reduce("mean", variances, [2]), math.reduce("var", means, [2])), eps)
+    )
+    centre = shapes.spread(math, shapes.per_group(mean))
+    scale = shapes.spread(
+        math, math.mul(shapes.per_group(rstd), shapes.grouped(math.widen(weight)) if weight else None)
+    )
+    trace.force(centre, scale)
+    offset = trace.reshape(math.widen(bias), [C, *[1] * len(shapes.spatial)]) if bias else None
     trace.give(math.cast(math.mul_add(math.sub(x, centre), scale, offset), input.dtype))
     trace.give(math.cast(mean, saved.dtype))
     trace.give(math.cast(rstd, saved.dtype))
