@@ -140,7 +140,7 @@ def _write_loop(writer: Writer, launch: Launch, reducers: Sequence[Reducer], sto
         writer.line(f"whole = stop // {launch.r_block} * {launch.r_block}")
         spans = [("start", "whole", False), ("whole", "stop", True)]
     for start, stop, masked in spans:
-        with writer.block(f"for r_start in {launch.loop(start, stop, launch.r_block)}:"):
+        with writer.loop("r_start", start, stop, launch.r_block, launch.stages):
             writer.line("r = r_start + lanes")
             if masked:
                 writer.split_index("r")

@@ -52,7 +52,7 @@ def _write_loop(
     for number in sums:
         writer.line(f"tile{number} = tl.zeros([{launch.x_block}, {launch.r_block}], tl.float32)")
     first, step = f"{writer.program_id()} * {launch.x_block}", f"tl.num_programs(0) * {launch.x_block}"
-    with writer.block(f"for x_start in {launch.loop(first, 'x_extent', step)}:"):
+    with writer.loop("x_start", first, "x_extent", step, launch.stages):
         writer.line(f"x = x_start + tl.arange(0, {launch.x_block})[:, None]")
         writer.split_index("x")
         write_rows()

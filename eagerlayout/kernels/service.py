@@ -8,6 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from typing import Any
 
 import torch
 
@@ -104,8 +105,8 @@ class KernelService:
             if not on_gpu:
                 settle(lambda: self._kernel(generated, 0, None))
                 return done
-            major, minor = torch.cuda.get_device_capability(plan.device)
-            capability = 10 * major + minor
+            gpu: Any = torch.cuda.get_device_properties(plan.device)
+            capability, room = 10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin
             binary = self._compiler.submit(generated.source, capability)
         except Exception as error:
             binary.set_exception(error)
@@ -113,6 +114,10 @@ class KernelService:
 
         def compiled_kernel() -> object:
             result = binary.result()
+            if result.shared_bytes > room:
+                raise ValueError(
+                    f"it needs {result.shared_bytes} bytes of shared memory, but the GPU has {room}"
+                )
             return self._kernel(generated, capability, result)
 
         binary.add_done_callback(lambda _: settle(compiled_kernel))

@@ -72,14 +72,10 @@ class SumOfOne(Reducer):
 
 def shortcut_for(writer: Writer, launch: Launch, number: int, instruction: Reduce) -> Reducer | None:
     program = writer.program
-    if (
-        program.kind != Kind.ROWS
-        or program.width
-        or program.split
-        or instruction.primitive.expression != "sum"
-    ):
+    loops_over_whole_rows = program.kind == Kind.ROWS and not program.width and not program.split
+    if not loops_over_whole_rows or instruction.primitive.expression != "sum":
         return None
-    if powers := _powers_below_peak(program, instruction):
+    if instruction.primitive.dtype == torch.float32 and (powers := _powers_below_peak(program, instruction)):
         return SumOfPowers(writer, launch, number, instruction, *powers)
     if pick := _pick(writer, instruction):
         return SumOfOne(writer, launch, number, instruction, *pick)
@@ -106,9 +102,7 @@ def _powers_below_peak(program: Program, total: Reduce) -> tuple[int, int] | Non
             case (x, peak):
                 match program.instructions[peak]:
                     case Reduce(primitive, input) if (primitive.expression, input) == ("max", x):
-                        return (
-                            (x, peak) if primitive.dtype == total.primitive.dtype == torch.float32 else None
-                        )
+                        return x, peak
     return None
 
 

@@ -5,12 +5,15 @@ Nothing is timed at run time, so the same program always sums in the same order.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..fusion.program import Kind, Program, Reduce
+from ..fusion.program import Kind, Load, Program, Reduce
 
 # Enough that every tile gets a program of its own.
 UNLIMITED = 1 << 20
+# Loads that are under way wait in shared memory, of which every GPU has this much to give.
+STAGES = 3
+MAX_STAGED_BYTES = 48 << 10
 
 
 @dataclass(frozen=True)
@@ -23,28 +26,32 @@ class Launch:
     # How many turns of the main loop have their loads under way at once.
     stages: int = 1
 
-    def loop(self, start: str, stop: str, step: object) -> str:
-        if self.stages == 1:
-            return f"range({start}, {stop}, {step})"
-        return f"tl.range({start}, {stop}, {step}, num_stages={self.stages})"
-
 
 def choose(program: Program) -> Launch:
     if program.kind == Kind.FLAT:
         return Launch(1024, 1, 4)
     if program.kind == Kind.TILED:
-        return Launch(64, 128, 8, UNLIMITED)
+        return Launch(64, 64, 8, UNLIMITED)
     if program.kind == Kind.COLUMNS:
         return _for_columns(program)
     if program.split:
         return Launch(1, 4096, 8, 4)
     if not program.width:
-        return Launch(1, 2048, 8)
+        return _pipelined(Launch(1, 2048, 8), program)
     if program.row_sums:
         elements = max(program.width, 2048)
-        return Launch(elements // program.width, program.width, elements // 512, 8)
+        return _pipelined(Launch(elements // program.width, program.width, elements // 512, 8), program)
     elements = max(program.width, 1024)
     return Launch(elements // program.width, program.width, max(elements // 512, 4))
+
+
+def _pipelined(launch: Launch, program: Program) -> Launch:
+    tile_bytes = sum(
+        launch.x_block * launch.r_block * each.dtype.itemsize
+        for each in program.instructions
+        if isinstance(each, Load) and any(each.address.r) and (any(each.address.x) or not program.row_sums)
+    )
+    return replace(launch, stages=STAGES) if (STAGES - 1) * tile_bytes <= MAX_STAGED_BYTES else launch
 
 
 def _for_columns(program: Program) -> Launch:
@@ -56,8 +63,8 @@ def _for_columns(program: Program) -> Launch:
     reductions = [each.primitive.expression for each in program.instructions if isinstance(each, Reduce)]
     # Variances are slow to merge, so they get few chunks. Several sums at once need the registers.
     if "var" in reductions:
-        return Launch(width, 4096 // width, 8, 2)
-    return Launch(width, (4096 if len(reductions) == 1 else 2048) // width, 8, 8)
+        return _pipelined(Launch(width, 4096 // width, 8, 2), program)
+    return Launch(width, (4096 if len(reductions) == 1 else 2048) // width, 8, 4)
 
 
 def for_interpreter(launch: Launch, program: Program) -> Launch:

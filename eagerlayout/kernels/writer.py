@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
@@ -73,6 +73,13 @@ class Writer:
         yield
         self._indent -= 1
         self._written = outside
+
+    def loop(
+        self, name: str, start: str, stop: str, step: object, stages: int
+    ) -> AbstractContextManager[None]:
+        bounds = f"{start}, {stop}, {step}"
+        turns = f"range({bounds})" if stages == 1 else f"tl.range({bounds}, num_stages={stages})"
+        return self.block(f"for {name} in {turns}:")
 
     def integer(self, name: str, vector: bool = False) -> str:
         self.parameters.append(Parameter(name, self.index_type, VECTOR if vector else 1))

@@ -41,7 +41,7 @@ _BUILT_IN = {
     **{f"aten::{name}": Constraint.DENSE for name in ("any", "all", "_local_scalar_dense")},
     **{f"aten::{name}": Constraint.ALIGNED for name in ("mm", "addmm")},
 }
-# With no positive amount in this argument the op clones a slice, whose strides can differ from contiguous ones.
+# With no positive amount in this argument the op clones a slice, which can have strides of its own.
 CLONES_UNLESS_POSITIVE = {("aten::constant_pad_nd", "pad")}
 
 

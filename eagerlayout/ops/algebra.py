@@ -88,7 +88,7 @@ class Algebra:
         return self.apply(aten.where.self, condition, a, otherwise)
 
     def pick(self, condition: Value, a: Value) -> Value:
-        """Zero where the condition fails. Unlike with `where`, the kernel's author knows that it is zero."""
+        """Zero where the condition fails. Unlike `where`'s constant, code generation knows this zero."""
         arguments = ((Source.INPUT, 0, None), (Source.INPUT, 1, None), (Source.FIXED, 0, 0))
         primitive = Primitive("pick", PICK, (torch.bool, a.dtype), (), a.dtype)
         return self.trace.apply(primitive, Replay(aten.where.ScalarOther, arguments), [condition, a], [])

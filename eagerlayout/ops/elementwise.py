@@ -293,6 +293,9 @@ def _functional(row: Pointwise, trace: Trace, /, **arguments: Any) -> None:
 
 def _in_place(row: Pointwise, trace: Trace, /, **arguments: Any) -> None:
     probe(trace, trace.op, arguments)
+    # Some GPU kernels, such as the maximum's, narrow their operands to an integer destination's dtype first.
+    if not (dtype := arguments["self"].dtype).is_floating_point:
+        trace.insist(probe(trace, row.op, arguments).dtype in (dtype, torch.bool), Reason.DTYPE)
     write(trace, arguments["self"], _device_tensors(arguments), lambda: _evaluate(trace, row, arguments))
 
 

@@ -73,6 +73,9 @@ class Comparison:
         exception = self._exceptions.get(name)
         if name in self._failures or (exception and exception.compares == "nothing"):
             return
+        if dtype == torch.float64 and any(each.dtype == torch.float32 for each in tensors_in(operands)):
+            # Its gradient is a float32 sum.
+            dtype = torch.float32
         for state in STATES:
             reference = IdleMode() if exception and exception.compares == "idle mode" else torch.enable_grad()
             want = self._outcome(call, operands, state, reference)

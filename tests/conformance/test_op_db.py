@@ -111,7 +111,9 @@ def test_every_sample(fusion, where, shard):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=gpu)])
 def test_other_floats(where, dtype, shard):
-    compare(shard_of(shard), where, dtype, 4).finish()
+    # No float64 convolution gets a hidden layout on the GPU.
+    state = "pending" if (where, dtype) == ("cuda", torch.float64) else "hidden"
+    compare(shard_of(shard), where, dtype, 4).finish(state)
 
 
 @slow

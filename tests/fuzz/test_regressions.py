@@ -35,7 +35,8 @@ PROGRAMS = {
         y.data.add_(1)
     """,
     "batch norm with a bias and no weight": """
-        x = F.conv2d(data(0, (2, 2, 5, 3), torch.float32), data(1, (4, 2, 1, 1), torch.float32).requires_grad_())
+        x = data(0, (2, 2, 5, 3), torch.float32).requires_grad_()
+        x = F.conv2d(x, data(1, (4, 2, 1, 1), torch.float32))
         mean, bias = data(2, (4,), torch.float32), data(3, (4,), torch.float32).requires_grad_()
         y = F.batch_norm(x, mean, mean.abs(), None, bias)
         y.backward(data(4, (2, 4, 5, 3), torch.float32))

@@ -66,6 +66,40 @@ def fused_trunc_min_sub(x_extent, r_extent, in0, in0_x_stride, out0, out0_x_stri
     )
 
 
+def test_rows_added_up_by_the_kernel_that_reduces_them(source_of):
+    x = torch.randn(40, 64)
+    assert_expected_inline(
+        source_of(lambda: (x.sum(0), x.amax(1, keepdim=True) * x)),
+        """\
+@triton.jit
+def fused_max_mul_sum(x_extent, r_extent, in0, in0_x_stride, out0, out0_x_stride, out1, counters, partials):
+    r = tl.arange(0, 64)[None, :]
+    r_mask = r < r_extent
+    tile3 = tl.zeros([32, 64], tl.float32)
+    for x_start in range(tl.program_id(0) * 32, x_extent, tl.num_programs(0) * 32):
+        x = x_start + tl.arange(0, 32)[:, None]
+        x_mask = x < x_extent
+        v0 = tl.load(in0 + (x * in0_x_stride + r), x_mask & r_mask)
+        total1 = rt.max_over(tl.where(r_mask, v0, float("-inf")), 1)
+        v1 = total1
+        v2 = v1 * v0
+        tl.store(out0 + (x * out0_x_stride + r), v2, x_mask & r_mask)
+        tile3 += tl.where(x_mask, v0, 0)
+    programs = tl.num_programs(0)
+    groups = (programs + 15) // 16
+    group = tl.program_id(0) // 16
+    members = tl.minimum(programs - group * 16, 16)
+    slots3 = partials.to(tl.pointer_type(tl.float32)) + 0 * (programs + groups) * r_extent + r
+    tl.store(slots3 + tl.program_id(0) * r_extent, tl.sum(tile3, 0, keep_dims=True), r_mask)
+    if rt.is_last(counters + 1 + group, members):
+        tl.store(slots3 + (programs + group) * r_extent, rt.add_rows(slots3 + group * 16 * r_extent, members, r_extent, r_mask), r_mask)
+        if rt.is_last(counters, groups):
+            v3 = rt.add_rows(slots3 + programs * r_extent, groups, r_extent, r_mask)
+            tl.store(out1 + r, v3, r_mask)
+""",
+    )
+
+
 def test_column_reduction_split_among_programs(source_of):
     x = torch.randn(512, 64)
     assert_expected_inline(

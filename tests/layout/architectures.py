@@ -74,15 +74,18 @@ _TORCHVISION = """
     efficientnet_v2_s regnet_x_400mf regnet_y_400mf shufflenet_v2_x0_5 squeezenet1_1 convnext_tiny
 """
 _TIMM = """
-    resnet10t seresnet18 ecaresnet26t resnest14d res2net50_26w_4s skresnet18 resnetv2_50 resnetblur18
-    nf_resnet26 dla34 cspresnet50 ghostnet_050 repvgg_a0 rexnet_100 mixnet_s tf_efficientnet_lite0 lcnet_050
+    resnet10t seresnet18 ecaresnet26t res2net50_26w_4s resnetv2_50 resnetblur18
+    nf_resnet26 dla34 cspresnet50 ghostnet_050 repvgg_a0 mixnet_s tf_efficientnet_lite0 lcnet_050
     ese_vovnet19b_dw hrnet_w18_small legacy_xception convnextv2_atto inception_next_atto poolformer_s12
     mobilevit_xxs
 """
+# These normalise globally pooled features. With two values to a channel, rounding decides their gradients.
+_TIMM_WITH_POOLED_NORMS = "resnest14d skresnet18 rexnet_100"
 
 ARCHITECTURES = {
     **{name: Architecture(partial(_torchvision, name)) for name in _TORCHVISION.split()},
     **{name: Architecture(partial(_timm, name)) for name in _TIMM.split()},
+    **{name: Architecture(partial(_timm, name), (16, 3, 64, 64)) for name in _TIMM_WITH_POOLED_NORMS.split()},
     "googlenet": Architecture(partial(_torchvision, "googlenet", init_weights=False, aux_logits=False)),
     "lraspp": Architecture(partial(_torchvision, "lraspp_mobilenet_v3_large", weights_backbone=None)),
     "unet": Architecture(UNet, (2, 3, 32, 32)),

@@ -222,6 +222,16 @@ def test_type_promotion(left, device):
     check(program, expect="launches", tolerance=EXACT, repeats=1)
 
 
+def test_narrow_integers_clamped_in_place_by_wider_ones(device):
+    x = torch.arange(10, device=device, dtype=torch.uint8)
+    bounds = torch.arange(-5, 5, device=device, dtype=torch.int32) * 100 + 7
+
+    def program():
+        return (x * 1).clamp_(min=bounds), (x * 1).clamp_(max=bounds), (x * 1).remainder_(bounds)
+
+    check(program, expect={"launches": 3, "fused_ops": 3}, tolerance=EXACT)
+
+
 def test_errors_that_depend_on_a_scalar(device):
     def program():
         half, small = (
