@@ -48,9 +48,25 @@ bool is_image(const at::Tensor& tensor) {
 }
 
 // Some kernels lay out their result as a clone of the input, even in its size-1 dimensions.
-bool looks_row_major(const at::Tensor& tensor) {
-  return is_row_major(tensor.sizes(), tensor.strides()) &&
-      preserved_strides({tensor.sizes(), tensor.strides()}) == row_major_strides(tensor.sizes());
+bool looks_row_major(Strided tensor) {
+  return is_row_major(tensor.sizes, tensor.strides) &&
+      preserved_strides(tensor) == row_major_strides(tensor.sizes);
+}
+
+// `amounts` go in pairs, from the last dimension. If none is positive, the result is a clone of a slice.
+bool pads_to_row_major(const at::Tensor& input, c10::ArrayRef<c10::IValue> amounts) {
+  Dims sizes(input.sizes());
+  if (sizes.empty() || amounts.size() > 2 * sizes.size() ||
+      !std::ranges::all_of(amounts, &c10::IValue::isInt)) {
+    return false;
+  }
+  for (size_t i = 0; i < amounts.size(); ++i) {
+    if (amounts[i].toInt() > 0) {
+      return true;
+    }
+    sizes[sizes.size() - 1 - i / 2] += amounts[i].toInt();
+  }
+  return std::ranges::min(sizes) > 0 && looks_row_major({sizes, input.strides()});
 }
 
 bool meets_faulty_kernel(const Call& call, const Rule& rule) {
@@ -77,15 +93,14 @@ bool may_run_channels_last(const Call& call, const Rule& rule) {
       call.op.schema().name().starts_with("aten::")) {
     return false;
   }
-  const auto is_positive = [](const c10::IValue& item) { return item.isInt() && item.toInt() > 0; };
   bool wanted = false;
   for (size_t index = 0; index < call.count; ++index) {
     bool allowed = !has_bit(rule.clones_unless_positive, index) ||
-        std::ranges::any_of(call.argument(index).toListRef(), is_positive);
+        pads_to_row_major(*call.tensors[0], call.argument(index).toListRef());
     for_each_tensor(call.argument(index), [&](const at::Tensor& tensor) {
       if (is_image(tensor)) {
         allowed &= has_bit(rule.image_ranks, tensor.dim()) && !has_bit(rule.written, index) &&
-            is_representable(tensor) && looks_row_major(tensor) &&
+            is_representable(tensor) && looks_row_major({tensor.sizes(), tensor.strides()}) &&
             tensor.suggest_memory_format() == at::MemoryFormat::Contiguous;
         wanted |= allowed && (rule.constraint == Constraint::ChannelsLast || is_hidden(tensor));
       }

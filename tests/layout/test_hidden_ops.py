@@ -1,5 +1,7 @@
 """The hidden layout passes from one convolution to the next through all that conv nets put between them."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -125,6 +127,17 @@ def between_convolutions(make_layer, device, *, channels=8, sizes=(6, 8), memory
 
 
 SURVIVES = {"restores": 0, "hidden_convs": lambda count: count >= 2}
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_pad_that_only_crops_has_eagers_strides(forced, batch):
+    layer, x = nn.Conv2d(4, 3, 1), torch.randn(batch, 4, 3, 3)
+
+    def program():
+        crops = itertools.product((0, -1, -2, -3), repeat=3)
+        return [nn.functional.pad(layer(x), (0, w, h, 0, 0, c)) for w, h, c in crops]
+
+    check(program, expect={"hidden_convs": 64, "restores": lambda count: count < 64}, tolerance=TOLERANCE)
 
 
 @pytest.mark.parametrize("name", LAYERS)
