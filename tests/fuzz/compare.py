@@ -47,11 +47,6 @@ def _excess(got, want):
     return _distance(got, want) - ROUNDINGS * limits.eps * max(largest, limits.tiny)
 
 
-def _without_unused_strides(metadata):
-    pairs = zip(metadata["shape"], metadata["strides"], strict=True)
-    return metadata | {"strides": [stride for size, stride in pairs if size != 1]}
-
-
 def _describe(got, want):
     if isinstance(want, dict):
         keys = [key for key in want | got if got.get(key) != want.get(key)]
@@ -88,13 +83,13 @@ def first_difference(program, device):
         return any(excess <= MARGIN * _distance(other, want[position].seen) for other in others)
 
     def is_any_modes_doing(mine, position):
-        """Under any dispatch mode, torch names some autograd nodes otherwise and sums gradients out of place.
+        """Under any dispatch mode, torch names some autograd nodes otherwise and takes other backward paths.
 
-        That may change the wording of an error, or the stride of a size-1 dimension, but nothing else.
+        That may change the wording of an error, or a gradient's strides, but nothing else.
         """
         stock = want[position]
         if stock.kind == "metadata":
-            harmless = _without_unused_strides(mine.seen) == _without_unused_strides(stock.seen)
+            harmless = mine.seen | {"strides": None} == stock.seen | {"strides": None}
         else:
             harmless = stock.kind == "error" and None not in (mine.seen, stock.seen)
         return harmless and machine.run(program, device, around=IdleMode)[position] == mine

@@ -1,9 +1,12 @@
 """A program being written. It runs in stock eager meanwhile, so each statement can suit its operands."""
 
+import contextlib
 import math
 import random
 
 import torch
+
+from .eager_faults import EagerFault, StopAtFaults
 
 # Larger results are deleted at once: they are slow, or overflow half precision.
 MAX_ELEMENTS = 1 << 16
@@ -111,8 +114,10 @@ class Draft(random.Random):
         return self.choice(found)
 
     def emit(self, statement):
-        problem = self.machine.execute(statement)
-        if problem and problem.startswith(_ABS_OF_INFERENCE_TENSOR):
+        differentiates = ".backward(" in statement or "autograd.grad(" in statement
+        with StopAtFaults() if differentiates else contextlib.nullcontext():
+            problem = self.machine.execute(statement)
+        if problem and problem.startswith((_ABS_OF_INFERENCE_TENSOR, EagerFault.__name__)):
             raise Unsuitable
         self.statements.append(statement)
         return problem is None

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import sys
 
@@ -6,6 +7,8 @@ import pytest
 import eagerlayout
 from tests import processes
 from tests.fuzz.compare import first_difference
+from tests.fuzz.draft import Draft, Unsuitable
+from tests.fuzz.machine import Machine
 from tests.fuzz.programs import MODES, generate, shrink
 from tests.fuzz.worker import Crash, Worker
 
@@ -105,6 +108,41 @@ def test_a_value_on_which_eager_disagrees_with_itself_excuses_no_other(forced):
     assert first_difference(program, "cpu") is None
     fault = "if enable.__module__.startswith('eagerlayout'): y = y * 1.001"
     assert "y at the end" in first_difference([*program, fault], "cpu").text
+
+
+def test_strides_are_excused_only_if_an_idle_mode_gives_the_same(forced):
+    program = [
+        "enter(enable())",
+        "x = data(0, (3, 3, 2, 3), torch.float32).requires_grad_().movedim(1, -1)",
+        "y = torch.autograd.grad(x.max(), x)[0]",
+    ]
+    assert first_difference(program, "cpu") is None
+    fault = "if enable.__module__.startswith('eagerlayout'): y = y.mT.contiguous().mT"
+    assert first_difference([*program, fault], "cpu").kind == "metadata"
+
+
+@pytest.mark.parametrize(
+    ("layer", "faulty"),
+    [
+        ("F.conv2d(last(x), weight, stride=2)", True),
+        ("F.conv2d(last(x), weight.detach(), stride=2)", False),
+        ("F.conv2d(last(x), weight)", False),
+        ("F.conv2d(x, weight, stride=2)", False),
+        ("F.instance_norm(x[:1])", True),
+        ("F.instance_norm(x)", False),
+        ("F.batch_norm(x[:1], None, None, training=True)", False),
+    ],
+)
+def test_a_backward_pass_is_left_out_only_if_eager_gets_it_wrong(layer, faulty):
+    draft = Draft(0)
+    with Machine("cpu") as machine:
+        draft.begin(machine, large=False)
+        draft.emit("last = lambda t: t.contiguous(memory_format=torch.channels_last)")
+        draft.emit("x = data(0, (2, 3, 6, 4), torch.float32).requires_grad_()")
+        draft.emit("weight = data(1, (3, 3, 1, 1), torch.float32).requires_grad_()")
+        draft.emit(f"y = {layer}")
+        with pytest.raises(Unsuitable) if faulty else contextlib.nullcontext():
+            assert draft.emit("y.backward(last(torch.ones_like(y)))")
 
 
 def test_a_worker_outlives_its_process():

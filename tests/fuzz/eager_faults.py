@@ -1,0 +1,54 @@
+"""Backward kernels that stock eager gets wrong on the CPU. A program that reaches one has no reference."""
+
+import math
+
+import torch
+from torch._prims_common import suggest_memory_format
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from eagerlayout.layout.routing import ONEDNN_BLOCK
+
+
+class EagerFault(Exception):
+    pass
+
+
+def _looks_channels_last(tensor):
+    return suggest_memory_format(tensor) != torch.contiguous_format
+
+
+def _overruns_onednn_workspace(_grad, image, weight, _bias, stride, *options):
+    """The channels-last weight gradient of a strided 1x1 convolution of few channels corrupts the heap."""
+    *_, wanted = options
+    return (
+        any(wanted[1:])
+        and image.dtype != torch.float64
+        and math.prod(weight.shape[2:]) == 1 < math.prod(stride)
+        and weight.size(1) < ONEDNN_BLOCK
+        and (_looks_channels_last(image) or _looks_channels_last(weight))
+    )
+
+
+def _misreads_a_layout(grad, image, *_):
+    """Batch norm reads both in one order if they look alike, but a size-1 dimension can disguise one."""
+    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(image.dim(), torch.contiguous_format)
+    return (
+        all(each.is_contiguous() or each.is_contiguous(memory_format=last) for each in (grad, image))
+        and _looks_channels_last(grad) == _looks_channels_last(image)
+        and grad.is_contiguous() != image.is_contiguous()
+    )
+
+
+_FAULTS = {
+    torch.ops.aten.convolution_backward.default: _overruns_onednn_workspace,
+    torch.ops.aten.native_batch_norm_backward.default: _misreads_a_layout,
+}
+
+
+class StopAtFaults(TorchDispatchMode):
+    """Raises instead of running such a kernel. Only the call shows the strides that a gradient arrives in."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func in _FAULTS and args[0].is_cpu and _FAULTS[func](*args):
+            raise EagerFault(func)
+        return func(*args, **(kwargs or {}))
