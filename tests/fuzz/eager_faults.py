@@ -39,9 +39,16 @@ def _misreads_a_layout(grad, image, *_):
     )
 
 
+def _saturates_a_sum(_grad, rows, shape, *options):
+    """Layer norm sums its parameters' gradients in their own dtype, where a long sum stops growing."""
+    *_, wanted = options
+    return any(wanted[1:]) and rows.numel() * torch.finfo(rows.dtype).eps > 2 * math.prod(shape)
+
+
 _FAULTS = {
     torch.ops.aten.convolution_backward.default: _overruns_onednn_workspace,
     torch.ops.aten.native_batch_norm_backward.default: _misreads_a_layout,
+    torch.ops.aten.native_layer_norm_backward.default: _saturates_a_sum,
 }
 
 

@@ -131,6 +131,9 @@ def test_strides_are_excused_only_if_an_idle_mode_gives_the_same(forced):
         ("F.instance_norm(x[:1])", True),
         ("F.instance_norm(x)", False),
         ("F.batch_norm(x[:1], None, None, training=True)", False),
+        ("F.layer_norm(x.repeat(8, 1, 1, 1).bfloat16(), (4,), x[0, 0, 0].bfloat16())", True),
+        ("F.layer_norm(x.bfloat16(), (4,), x[0, 0, 0].bfloat16())", False),
+        ("F.layer_norm(x.repeat(8, 1, 1, 1), (4,), x[0, 0, 0])", False),
     ],
 )
 def test_a_backward_pass_is_left_out_only_if_eager_gets_it_wrong(layer, faulty):
