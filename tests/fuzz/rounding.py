@@ -56,9 +56,13 @@ class OtherRounding(TorchDispatchMode):
             torch.Tensor, lambda t: self._nudged(t) if _is_float(t) else t.clone(), (args, kwargs)
         )
         # The real call decides strides, aliasing and errors; the other one gives the values.
-        results, others = func(*args, **kwargs), func(*other_args, **other_kwargs)
+        results = func(*args, **kwargs)
+        sizes = [real.numel() for real in _pytree.tree_leaves(results) if _is_float(real) and real.numel()]
+        if name.endswith("norm") and sizes:
+            # The mean's error counts as the input's, and is magnified where the values are all but equal.
+            other_args = (self._nudged(args[0], args[0].numel() // min(sizes)), *other_args[1:])
+        others = func(*other_args, **other_kwargs)
         pairs = list(zip(_pytree.tree_leaves(results), _pytree.tree_leaves(others), strict=True))
-        sizes = [real.numel() for real, _ in pairs if _is_float(real) and real.numel()]
         for argument, real, other in zip(func._schema.arguments, args, other_args, strict=False):
             if argument.name.startswith("running_"):
                 pairs.append((real, other))

@@ -85,6 +85,11 @@ ROUNDED_OTHERWISE = {
         x = F.conv2d(data(0, (3, 1, 4, 4), torch.float64), data(1, (3, 1, 1, 1), torch.float64))
         y = F.batch_norm(F.pad(x + 3, (16, 16, 16, 16)), None, None, training=True)
     """,
+    "a norm magnifies the error in the mean of equal values": """
+        x = data(0, (4, 1, 10, 65), torch.float64)
+        x[0] = 1
+        y = F.instance_norm(x - 0.3, None, None, None, data(62, (1,), torch.float64).requires_grad_())
+    """,
     "a gradient is summed through a foreach write to a view": """
         shift = data(663, (), torch.float64).requires_grad_()
         x = data(505, (2, 8, 3, 6), torch.float64)[1:, 4:, 1]
