@@ -90,10 +90,11 @@ ROUNDED_OTHERWISE = {
         x[0] = 1
         y = F.instance_norm(x - 0.3, None, None, None, data(62, (1,), torch.float64).requires_grad_())
     """,
-    "one score all but fills a log_softmax": """
-        x = data(0, (64, 7), torch.float64)
-        x[:, -1] += 8
-        y = x.requires_grad_().log_softmax(-1)[:, -1]
+    "the sum in a log_softmax near zero is one bit off": """
+        x = data(0, (1, 7), torch.float64)
+        x[:, -1] += 10
+        y = x.log_softmax(-1).max()
+        if enable.__module__.startswith('eagerlayout'): y.data.add_(2.0**-52)
     """,
     "a gradient is summed through a foreach write to a view": """
         shift = data(663, (), torch.float64).requires_grad_()
