@@ -190,6 +190,9 @@ def resize(draft):
         draft.emit(f"{name}.resize_({draft.factors(draft.randint(1, min(capacity, tensor.numel())))})")
     elif any(share_storage(tensor, other) for other in draft.exported):
         raise Unsuitable
+    elif tensor.is_inference() and not torch.is_inference_mode_enabled():
+        # Eager raises only after growing it, which leaves the new elements uninitialised.
+        raise Unsuitable
     elif draft.chance(0.6):
         draft.emit(f"{name}.resize_({capacity + draft.randint(1, 64)})[{capacity}:].fill_(1)")
     else:
