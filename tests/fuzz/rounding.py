@@ -62,10 +62,14 @@ class OtherRounding(TorchDispatchMode):
             # The mean's error counts as the input's, and is magnified where the values are all but equal.
             other_args = (self._nudged(args[0], args[0].numel() // min(sizes)), *other_args[1:])
         others = func(*other_args, **other_kwargs)
-        if name == "_log_softmax":
-            # A result near zero is the logarithm of a sum near one, and has that sum's error.
-            sum_dtype = torch.promote_types(others.dtype, torch.float32)
-            others += self._nudged(torch.ones_like(others, dtype=sum_dtype)).log()
+        if name in ("_softmax", "_log_softmax") and others.dim():
+            # A whole row has the error of its sum, which in a logarithm does not shrink with the result.
+            ones = torch.ones_like(others.sum(args[1], keepdim=True))
+            error = self._nudged(
+                ones.to(torch.promote_types(ones.dtype, torch.float32)), others.size(args[1])
+            )
+            others = others * error if name == "_softmax" else others + error.log()
+            others = others.to(results.dtype)
         pairs = list(zip(_pytree.tree_leaves(results), _pytree.tree_leaves(others), strict=True))
         for argument, real, other in zip(func._schema.arguments, args, other_args, strict=False):
             if argument.name.startswith("running_"):

@@ -92,9 +92,13 @@ ROUNDED_OTHERWISE = {
     """,
     "the sum in a log_softmax near zero is one bit off": """
         x = data(0, (1, 7), torch.float64)
-        x[:, -1] += 10
+        x[:, -1] += 8
         y = x.log_softmax(-1).max()
         if enable.__module__.startswith('eagerlayout'): y.data.add_(2.0**-52)
+    """,
+    "a softmax sums many equal terms": """
+        x = data(0, (4000, 2), torch.float64).clamp(min=2)
+        y = (x * 2).softmax(0)
     """,
     "a gradient is summed through a foreach write to a view": """
         shift = data(663, (), torch.float64).requires_grad_()
