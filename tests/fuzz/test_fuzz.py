@@ -98,7 +98,7 @@ ROUNDED_OTHERWISE = {
     """,
     "a softmax sums many equal terms": """
         x = data(0, (4000, 2), torch.float64).clamp(min=2)
-        y = (x * 2).softmax(0)
+        y = (x * 2 - 4).div(8).softmax(0)
     """,
     "a gradient is summed through a foreach write to a view": """
         shift = data(663, (), torch.float64).requires_grad_()
