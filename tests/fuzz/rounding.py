@@ -56,9 +56,21 @@ class OtherRounding(TorchDispatchMode):
             torch.Tensor, lambda t: self._nudged(t) if _is_float(t) else t.clone(), (args, kwargs)
         )
         # The real call decides strides, aliasing and errors; the other one gives the values.
-        results, others = func(*args, **kwargs), func(*other_args, **other_kwargs)
+        results = func(*args, **kwargs)
+        sizes = [real.numel() for real in _pytree.tree_leaves(results) if _is_float(real) and real.numel()]
+        if name.endswith("norm") and sizes:
+            # The mean's error counts as the input's, and is magnified where the values are all but equal.
+            other_args = (self._nudged(args[0], args[0].numel() // min(sizes)), *other_args[1:])
+        others = func(*other_args, **other_kwargs)
+        if name in ("_softmax", "_log_softmax") and others.dim():
+            # A whole row has the error of its sum, which in a logarithm does not shrink with the result.
+            ones = torch.ones_like(others.sum(args[1], keepdim=True))
+            error = self._nudged(
+                ones.to(torch.promote_types(ones.dtype, torch.float32)), others.size(args[1])
+            )
+            others = others * error if name == "_softmax" else others + error.log()
+            others = others.to(results.dtype)
         pairs = list(zip(_pytree.tree_leaves(results), _pytree.tree_leaves(others), strict=True))
-        sizes = [real.numel() for real, _ in pairs if _is_float(real) and real.numel()]
         for argument, real, other in zip(func._schema.arguments, args, other_args, strict=False):
             if argument.name.startswith("running_"):
                 pairs.append((real, other))
