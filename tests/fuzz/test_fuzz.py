@@ -37,9 +37,9 @@ def test_no_program_can_tell(monkeypatch, device, mode, seeds, counters):
     use_mode(monkeypatch, mode)
     for seed in seeds:
         program = generate(seed, device, mode)
-        if first_difference(program, device):
+        if difference := first_difference(program, device):
             program = shrink(program, lambda shorter: first_difference(shorter, device))
-            pytest.fail("\n".join([f"seed {seed}: {first_difference(program, device).text}", *program]))
+            pytest.fail("\n".join([f"seed {seed}: {difference.text}", "Shrunk to:", *program]))
     for name in counters:
         assert getattr(eagerlayout.stats(), name) > 0, name
 
