@@ -26,7 +26,11 @@ OPS = {
     ),
     **_all("linalg.eig", "idle mode", "under any mode, torch does not check that the loss ignores the phase"),
     **_all("ormqr", "idle mode", "under any mode, torch builds the gradient out of place, in other strides"),
-    **_all("prod", "idle mode", "under any mode, torch uses the gradient formula that allows for zeros"),
+    **_all(
+        "prod masked.prod",
+        "idle mode",
+        "under any mode, torch uses the gradient formula that allows for zeros",
+    ),
 }
 
 MODULES = {}
