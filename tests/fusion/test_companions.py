@@ -23,7 +23,7 @@ def read(tensor):
 
 
 def backward_of(norm, x, parameters, upstream):
-    """The gradients of a norm with a residual around it, and how many kernels they took."""
+    """The gradients of a norm with a residual around it. The counters cover the backward pass alone."""
     leaves = [each.detach().requires_grad_() for each in (x, *parameters)]
     output = leaves[0] + norm(*leaves)
     read(output)
