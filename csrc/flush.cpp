@@ -22,6 +22,29 @@ struct Pending {
 int64_t peak_owned_bytes = 0;
 constexpr int64_t kSweepsPerPeak = 32;
 
+// The level of unowned bytes above which growth counts. It includes short-lived buffers, so that a run of
+// them sets off one scan and no more, and it sinks once the program has stayed below it for longer than they
+// live.
+class AcceptedBytes {
+ public:
+  int64_t level() const {
+    return level_;
+  }
+  void accept(int64_t bytes) {
+    level_ = bytes;
+    ops_below_ = most_below_ = 0;
+  }
+  void observe(int64_t bytes) {
+    most_below_ = std::max(most_below_, bytes);
+    if (bytes >= level_ || ++ops_below_ == limits.young_ops) {
+      accept(std::min(level_, most_below_));
+    }
+  }
+
+ private:
+  int64_t level_ = 0, ops_below_ = 0, most_below_ = 0;
+};
+
 // A view that is all of a private buffer is as good as stored.
 bool is_settled(Node& node) {
   const std::optional<Location> location = locate(node);
@@ -59,20 +82,22 @@ Companions neighbours_of(c10::ArrayRef<Pending> values) {
 
 // Newest first, so that one kernel stores a value and the live values that it came from. A value that fails,
 // for want of memory say, stays pending for whatever reads it and is not tried here again. Returns the first
-// error. With no reason, this is the values' ordinary end and no flush.
-std::exception_ptr force_each(c10::ArrayRef<Pending> values, const char* reason) {
+// error.
+std::exception_ptr force_each(c10::ArrayRef<Pending> values, std::optional<const char*> flush_reason) {
   std::exception_ptr first_error;
   for (; !values.empty(); values = values.slice(1)) {
     const Pending& value = values[0];
     if (value.node->failed || is_settled(*value.node)) {
       continue;
     }
-    if (reporting && reason) {
-      report("flush", reason, value.node->bytes());
+    if (reporting && flush_reason) {
+      report("flush", *flush_reason, value.node->bytes());
     }
     try {
       force(
-          {.roots = Root{value.node}, .companions = neighbours_of(values), .store_live = reason != nullptr},
+          {.roots = Root{value.node},
+           .companions = neighbours_of(values),
+           .store_live = flush_reason.has_value()},
           *value.policy);
     } catch (const c10::Error&) {
       value.node->failed = true;
@@ -112,16 +137,22 @@ bool pins_too_much(const Cell& cell) {
       : pinned.total > kBuffersWhileYoung * std::max(pinned.largest, cell.node->bytes());
 }
 
+// For waiting sums this is their ordinary end, and no flush.
+template <class Predicate>
+void end_waiting(Predicate wanted, int64_t ops_earlier) {
+  if (cells.waiting_since != Cells::kNever) {
+    force_each(find_pending(wanted, cells.waiting_since - ops_earlier), std::nullopt);
+    cells.waiting_since = Cells::kNever;
+  }
+}
+
 // No op may follow, and what is still pending then is a gradient that the program asked for.
 void settle_after_backward() {
   Lock lock;
   const auto is_wanted = [](const Cell& cell) {
     return cell.node->waits || !waiting_companions(*cell.node).empty();
   };
-  if (cells.waiting_since != Cells::kNever) {
-    force_each(find_pending(is_wanted, cells.waiting_since - limits.young_ops), nullptr);
-    cells.waiting_since = Cells::kNever;
-  }
+  end_waiting(is_wanted, limits.young_ops);
 }
 
 void watch_for_end_of_backward() {
@@ -155,10 +186,7 @@ void restore_all(const char* reason) {
 }
 
 void settle_waiting_sums() {
-  if (cells.waiting_since != Cells::kNever) {
-    force_each(find_pending([](const Cell& cell) { return cell.node->waits; }, cells.waiting_since), nullptr);
-    cells.waiting_since = Cells::kNever;
-  }
+  end_waiting([](const Cell& cell) { return cell.node->waits; }, 0);
 }
 
 void limit_pinned_memory() {
@@ -167,14 +195,14 @@ void limit_pinned_memory() {
   } else if (cells.waiting_since != Cells::kNever) {
     watch_for_end_of_backward();
   }
-  // What the last scan left. Short-lived buffers count too, so that only growth sets off the next scan early.
-  static int64_t accepted_bytes = 0;
+  static AcceptedBytes accepted;
+  accepted.observe(unowned_bytes);
   const bool due = ++cells.clock % limits.sweep_ops == 0;
   const int64_t owned_bytes = buffer_bytes - unowned_bytes;
   const bool peak_is_old = cells.clock % (kSweepsPerPeak * limits.sweep_ops) == 0;
   peak_owned_bytes = peak_is_old ? owned_bytes : std::max(owned_bytes, peak_owned_bytes);
   const int64_t allowance = std::max(limits.pinned_bytes, (peak_owned_bytes - owned_bytes) / 2);
-  const bool grown = unowned_bytes >= accepted_bytes + allowance;
+  const bool grown = unowned_bytes >= accepted.level() + allowance;
   if (!due && !grown) {
     return;
   }
@@ -186,7 +214,9 @@ void limit_pinned_memory() {
   };
   // The op that got here has taken effect, so an error about some other value must not fail it.
   force_each(find_pending(is_wanted), "it kept larger inputs alive");
-  accepted_bytes = grown ? unowned_bytes : std::min(accepted_bytes, unowned_bytes);
+  if (grown) {
+    accepted.accept(unowned_bytes);
+  }
 }
 
 void sweep() {

@@ -130,11 +130,22 @@ def test_chain_that_doubles_back_on_itself_is_not_exponential(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_unread_results_do_not_keep_their_large_inputs_alive(forced, device):
+@pytest.mark.parametrize("earlier_peak", [None, "in the same block", "in another block"])
+def test_unread_results_do_not_keep_their_large_inputs_alive(forced, device, earlier_peak):
     def in_use():
         return torch.cuda.memory_allocated() if device == "cuda" else host_bytes()
 
+    def read_and_free_256_mb():
+        with eagerlayout.disable():
+            large = torch.ones(64 << 20, device=device)
+        assert (large * 2)[:2].tolist() == [2, 2]
+
+    if earlier_peak == "in another block":
+        with eagerlayout.enable():
+            read_and_free_256_mb()
     with eagerlayout.enable():
+        if earlier_peak == "in the same block":
+            read_and_free_256_mb()
         before, peak, log = in_use(), 0, []
         for _ in range(200):
             # 4 MB each, so 800 MB in all.
