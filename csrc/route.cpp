@@ -58,6 +58,13 @@ select_backend(const ConvolutionCall& conv, const at::Tensor& input, const at::T
   }
 }
 
+bool loops_over_groups(ConvBackend backend) {
+  using enum ConvBackend;
+  return contains(
+      std::array{Slow2d, SlowDilated2d, SlowDilated3d, SlowTranspose2d, SlowTranspose3d, NnpackSpatial},
+      backend);
+}
+
 std::shared_ptr<const Route>
 ask_python(const Policy& policy, const Key& key, ConvBackend backend, ScalarType dtype) {
   ++counters.python_calls;
@@ -185,6 +192,11 @@ bool complete(
   }
   // That kernel leaves its result in a storage as large as its input.
   if (*backend == ConvBackend::SlowTranspose3d && c10::multiply_integers(output_sizes) < input.numel()) {
+    return false;
+  }
+  // Torch runs these a group at a time, and a slice with odd strides may suggest a format that the whole does
+  // not.
+  if (conv.groups > 1 && loops_over_groups(*backend) && has_odd_contiguous_strides(input)) {
     return false;
   }
   conv.visible_format = at::native::_determine_backend_memory_format(seen_input, seen_weight, *backend);

@@ -295,3 +295,17 @@ def test_a_backend_switched_off_before_the_work_is_done(forced, where, kind):
             return deferred.sum().item(), deferred, torch.autograd.grad(output.sum(), call[:3])
 
     check(program, expect={"hidden_convs": 3}, tolerance=LOOSE)
+
+
+@pytest.mark.parametrize("options", [{}, {"dilation": 2}, {"transposed": True}], ids=str)
+@pytest.mark.parametrize(("strides", "hidden"), [((4, 1, 1, 1), 2), ((4, 1, 2, 2), 0)])
+def test_groups_of_one_pixel_whose_slices_look_channels_last(forced, options, strides, hidden):
+    x = torch.empty_strided((1, 4, 1, 1), strides, dtype=torch.float64).normal_()
+    weight, grad = torch.randn(4, 2, 1, 1).double(), torch.randn(1, 4, 1, 1).double()
+    geometry = ([1], [0], [options.get("dilation", 1)], options.get("transposed", False), [0], 2)
+
+    def program():
+        grads = torch.ops.aten.convolution_backward(grad, x, weight, None, *geometry, [True, True, False])
+        return torch.convolution(x, weight, None, *geometry), grads
+
+    check(program, expect={"hidden_convs": hidden})
