@@ -136,6 +136,7 @@ class Region {
   void store(const Visit& visit);
   void store_reductions_still_needed();
   bool covers(const Visit& visit) const;
+  bool moves_along(const Visit& visit, bool reduced_axes) const;
   Dims natural_strides(const Node& node, const Access& access) const;
   int64_t elements_read(const Value& load) const;
 

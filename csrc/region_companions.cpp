@@ -12,6 +12,14 @@ using Op = Value::Op;
 // How far below a companion to look for a value that the region has already.
 constexpr int kLevelsSearched = 6;
 
+// The sizes, with 1 for each dimension outside the mask.
+Dims sizes_within(Dims sizes, uint32_t dims) {
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    sizes[dim] = dims >> dim & 1 ? sizes[dim] : 1;
+  }
+  return sizes;
+}
+
 } // namespace
 
 const Access* Region::shared_access(const Node& node, int levels) const {
@@ -37,11 +45,9 @@ const Access* Region::shared_access_under(const Node& reduction, const Access& k
   if (!shared || shared->offsets != kept.offsets) {
     return nullptr;
   }
-  Dims reduced_sizes = input.sizes, sizes, strides;
-  for (size_t dim = 0; dim < reduced_sizes.size(); ++dim) {
-    reduced_sizes[dim] = reduction.dims >> dim & 1 ? reduced_sizes[dim] : 1;
-  }
-  const AxisStrides addresses = address_strides(*shared, row_major_strides(reduced_sizes));
+  const AxisStrides addresses =
+      address_strides(*shared, row_major_strides(sizes_within(input.sizes, reduction.dims)));
+  Dims sizes, strides;
   for (size_t axis = 0; axis < axes.size(); ++axis) {
     const int dim = shared->dims[axis];
     if (kept.dims[axis] >= 0 ? dim != kept.dims[axis] || shared->steps[axis] != kept.steps[axis]
@@ -63,10 +69,7 @@ std::optional<Access> Region::access_to(Node& companion) const {
   if (!shared || !reduction) {
     return shared ? std::optional(*shared) : std::nullopt;
   }
-  Dims kept = reduction->inputs[0]->sizes;
-  for (size_t dim = 0; dim < kept.size(); ++dim) {
-    kept[dim] = reduction->dims >> dim & 1 ? 1 : kept[dim];
-  }
+  const Dims kept = sizes_within(reduction->inputs[0]->sizes, ~reduction->dims);
   Dims strides = row_major_strides(kept);
   for (size_t dim = 0; dim < kept.size(); ++dim) {
     strides[dim] = kept[dim] == 1 ? 0 : strides[dim];
@@ -114,12 +117,7 @@ bool Region::suits_sums_of_rows() const {
     return true;
   }
   const auto reads_total_by_row = [&](const Visit& visit) {
-    for (size_t axis = 0; values[visit.value].after_rows && axis < axes.size(); ++axis) {
-      if (!axes[axis].reduced && visit.access.dims[axis] >= 0) {
-        return true;
-      }
-    }
-    return false;
+    return values[visit.value].after_rows && moves_along(visit, false);
   };
   const auto sums = std::ranges::count(values, Op::SumOfRows, &Value::op);
   return reduces_rows && !split && extent(false) > 1 && sums * extent(true) <= limits.summed_row_elements &&

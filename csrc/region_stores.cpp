@@ -44,6 +44,16 @@ void Region::order_axes() {
   });
 }
 
+// Whether the visit moves along any reduced axis, or else along any of the others.
+bool Region::moves_along(const Visit& visit, bool reduced_axes) const {
+  for (size_t axis = 0; axis < axes.size(); ++axis) {
+    if (axes[axis].reduced == reduced_axes && visit.access.dims[axis] >= 0) {
+      return true;
+    }
+  }
+  return false;
+}
+
 // A reduction with too few results to fill the GPU is split among programs. Only the last of those to finish
 // knows the result, so what reads it along the reduced axes needs a kernel of its own.
 bool Region::check_split() {
@@ -65,12 +75,7 @@ bool Region::check_split() {
         }));
   }
   const auto reads_result_along_reduction = [&](const Visit& visit) {
-    for (size_t axis = 0; after_reduction[visit.value] && axis < axes.size(); ++axis) {
-      if (axes[axis].reduced && visit.access.dims[axis] >= 0) {
-        return true;
-      }
-    }
-    return false;
+    return after_reduction[visit.value] && moves_along(visit, true);
   };
   if (std::none_of(visits_.begin(), visits_.end(), reads_result_along_reduction)) {
     return true;
