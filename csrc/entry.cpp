@@ -3,35 +3,83 @@
 #include <ATen/core/PythonFallbackKernel.h>
 
 #include "entry.h"
+#include "front.h"
+#include "policy.h"
+#include "tripwire.h"
+#include "values.h"
 
 namespace eagerlayout {
 namespace {
 
-constexpr c10::DispatchKey kEntryKey = c10::DispatchKey::PythonTLSSnapshot;
+using c10::DispatchKey;
+using c10::DispatchKeySet;
 
-template <class Op, class Signature = typename Op::schema>
-struct Entry;
+constexpr DispatchKey kEntryKey = DispatchKey::PythonTLSSnapshot;
 
-template <class Op, class Result, class... Arguments>
-struct Entry<Op, Result(Arguments...)> {
-  static Result call(c10::DispatchKeySet keys, Arguments... arguments) {
-    constexpr c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, kEntryKey);
-    const at::impl::MaybeSetTLSOnEntryGuard snapshot;
-    return Op::redispatch(keys & below, std::forward<Arguments>(arguments)...);
-  }
+// When the front would only pass a call on, so that all of it may run as stock eager.
+enum class Bypass {
+  Never,
+  // A view reads and writes no data.
+  IfPlain,
+  // Where ops are not deferred, for an op that neither prefers a layout nor takes a device. With grad its
+  // result must be cheap_to_save().
+  IfPlainOnCpuWithoutGrad,
 };
 
-template <class Op>
-void add(torch::Library& library) {
-  const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
-  if (!op.hasKernelForDispatchKey(kEntryKey)) {
-    library.impl(c10::toString(op.operator_name()).c_str(), TORCH_FN(Entry<Op>::call));
+template <Bypass bypass, class Argument>
+bool allows(const Argument& argument) {
+  if constexpr (std::is_same_v<Argument, std::optional<at::Tensor>>) {
+    return !argument || !argument->defined() || allows<bypass>(*argument);
+  } else if constexpr (!std::is_same_v<Argument, at::Tensor>) {
+    static_assert(
+        !std::is_convertible_v<Argument, at::ITensorListRef> &&
+        !std::is_same_v<Argument, std::optional<at::Device>>);
+    return true;
+  } else if constexpr (bypass == Bypass::IfPlain) {
+    return is_ordinary(argument) && !has_cell(argument);
+  } else {
+    const c10::Storage& storage = argument.unsafeGetTensorImpl()->unsafe_storage();
+    return argument.is_cpu() && allows<Bypass::IfPlain>(argument) &&
+        !(argument.requires_grad() && c10::GradMode::is_enabled()) && storage &&
+        !may_be_armed(*storage.unsafeGetStorageImpl());
   }
 }
 
-template <class... Ops>
+bool mode_allows(Bypass bypass) {
+  const Policy* policy = only_our_mode();
+  return policy && !verifying && (bypass == Bypass::IfPlain || !policy->defers(c10::kCPU));
+}
+
+template <Bypass bypass, class Op, class Signature = typename Op::schema>
+struct Entry;
+
+template <Bypass bypass, class Op, class Result, class... Arguments>
+struct Entry<bypass, Op, Result(Arguments...)> {
+  static Result call(DispatchKeySet keys, Arguments... arguments) {
+    keys = keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kEntryKey);
+    if constexpr (bypass != Bypass::Never) {
+      if ((allows<bypass>(arguments) && ...) && mode_allows(bypass)) {
+        const ModeOff off;
+        return Op::redispatch(keys.remove(DispatchKey::Python), std::forward<Arguments>(arguments)...);
+      }
+    }
+    const at::impl::MaybeSetTLSOnEntryGuard snapshot;
+    return Op::redispatch(keys, std::forward<Arguments>(arguments)...);
+  }
+};
+
+template <Bypass bypass, class Op>
+void add(torch::Library& library) {
+  using Kernel = Entry<bypass, Op>;
+  const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
+  if (!op.hasKernelForDispatchKey(kEntryKey)) {
+    library.impl(c10::toString(op.operator_name()).c_str(), TORCH_FN(Kernel::call));
+  }
+}
+
+template <Bypass bypass, class... Ops>
 void add_all(torch::Library& library) {
-  (add<Ops>(library), ...);
+  (add<bypass, Ops>(library), ...);
 }
 
 } // namespace
@@ -40,14 +88,17 @@ void register_unboxed_entries() {
   using namespace at::_ops;
   static auto* const library =
       new torch::Library(torch::Library::IMPL, "aten", kEntryKey, __FILE__, __LINE__);
-  add_all<conv2d, convolution, convolution_backward, linear, matmul, mm, addmm>(*library);
-  add_all<batch_norm, _batch_norm_impl_index, native_batch_norm, native_batch_norm_backward>(*library);
-  add_all<cudnn_batch_norm, layer_norm, native_layer_norm, native_layer_norm_backward>(*library);
-  add_all<to_dtype, to_dtype_layout, _to_copy, empty_memory_format, at::_ops::clone, cat>(*library);
-  add_all<detach, t, transpose_int, permute, view, reshape, _unsafe_view, _reshape_alias>(*library);
-  add_all<expand, slice_Tensor, narrow, select_int, unsqueeze>(*library);
-  add_all<add_Tensor, add__Tensor, mul_Tensor, sum_dim_IntList, mean_dim, dropout>(*library);
-  add_all<relu, relu_, threshold_backward, hardtanh_, silu_, gelu>(*library);
+  constexpr Bypass never = Bypass::Never, as_view = Bypass::IfPlain, on_cpu = Bypass::IfPlainOnCpuWithoutGrad;
+  add_all<never, conv2d, convolution, convolution_backward, cudnn_batch_norm, cat>(*library);
+  add_all<never, batch_norm, _batch_norm_impl_index, native_batch_norm, native_batch_norm_backward>(*library);
+  add_all<never, to_dtype, to_dtype_layout, _to_copy, empty_memory_format, at::_ops::clone>(*library);
+  add_all<as_view, detach, t, transpose_int, permute, view, _unsafe_view, _reshape_alias>(*library);
+  add_all<as_view, expand, slice_Tensor, select_int, unsqueeze, split_Tensor>(*library);
+  add_all<on_cpu, reshape, narrow, linear, matmul, mm, addmm, bmm>(*library);
+  add_all<on_cpu, layer_norm, native_layer_norm, native_layer_norm_backward>(*library);
+  add_all<on_cpu, add_Tensor, add__Tensor, mul_Tensor, mul__Tensor, sum_dim_IntList, mean_dim, dropout>(
+      *library);
+  add_all<on_cpu, relu, relu_, threshold_backward, hardtanh_, silu_, gelu>(*library);
 }
 
 } // namespace eagerlayout

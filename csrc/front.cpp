@@ -27,18 +27,15 @@ struct Registry {
 
 std::atomic<int64_t> generation = 0;
 
-// Takes the top mode off the stack. Unlike a Python handler, this leaves every other dispatch key as it was.
-class ModeOff {
+class InsideOp {
  public:
-  explicit ModeOff(const c10::OperatorHandle& op)
-      : mode_(TorchDispatchModeTLS::pop_stack()), outer_op_(std::exchange(current_op, &op)) {}
-  ~ModeOff() {
+  explicit InsideOp(const c10::OperatorHandle& op) : outer_op_(std::exchange(current_op, &op)) {}
+  ~InsideOp() {
     current_op = outer_op_;
-    TorchDispatchModeTLS::push_non_infra_mode_onto_stack(std::move(mode_));
   }
 
  private:
-  std::shared_ptr<c10::impl::PyObject_TorchDispatchMode> mode_;
+  ModeOff off_;
   const c10::OperatorHandle* outer_op_;
 };
 
@@ -123,7 +120,7 @@ class Front final : public c10::OperatorKernel {
     }
     const Call call(op, keys, *stack);
     if (modes > 1) {
-      ModeOff off(op);
+      InsideOp inside(op);
       expose_arguments(call, "another dispatch mode is on");
       return to_python(op, keys, stack);
     }
@@ -134,7 +131,7 @@ class Front final : public c10::OperatorKernel {
     // torch.jit.trace records some ops by what their own kernels call.
     const bool traced = c10::impl::tls_is_dispatch_key_included(DispatchKey::Tracer);
     if (traced || in_forked_child() || captures_under_way > 0 || Lock::held()) {
-      ModeOff off(op);
+      InsideOp inside(op);
       return run_as_stock(call, "the runtime is off");
     }
     const Rule& rule = rule_for(op, *policy);
@@ -144,7 +141,7 @@ class Front final : public c10::OperatorKernel {
     if (C10_UNLIKELY(verifying) && !inside_check && call.all_ordinary && rule.kind >= Kind::Reads) {
       return to_python(op, keys, stack);
     }
-    ModeOff off(op);
+    InsideOp inside(op);
     run(call, rule);
   }
 
@@ -195,9 +192,9 @@ void max_pool1d_as_without_mode(
     c10::DispatchKeySet,
     torch::jit::Stack* stack) {
   const at::Tensor& input = torch::jit::peek(*stack, 0, op.schema().arguments().size()).toTensor();
-  std::optional<ModeOff> off;
+  std::optional<InsideOp> inside;
   if (only_our_mode() && is_ordinary(input) && !(input.requires_grad() && c10::GradMode::is_enabled())) {
-    off.emplace(op);
+    inside.emplace(op);
   }
   op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
 }

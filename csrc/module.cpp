@@ -1,6 +1,8 @@
 // The extension's Python bindings. eagerlayout/native/interface.py gives their types.
 #include "torch_headers.h"
 
+#include <torch/csrc/PyInterpreter.h>
+
 #include "constants.h"
 #include "convolution.h"
 #include "flush.h"
@@ -163,6 +165,22 @@ void before_graph(bool capture) {
   clear_constants();
 }
 
+// Torch's bindings for the stack take as long as several small ops.
+void push_mode(py::handle mode) {
+  const Policy* policy = policy_of(mode.ptr());
+  TORCH_INTERNAL_ASSERT(policy);
+  c10::impl::TorchDispatchModeTLS::push_non_infra_mode_onto_stack(policy->mode);
+}
+
+bool pop_mode() {
+  return only_our_mode() && c10::impl::TorchDispatchModeTLS::pop_stack();
+}
+
+void end_block() {
+  flush("the block was left");
+  sweep();
+}
+
 // Raises torch's own exception types.
 template <class Function>
 auto checked(Function function) {
@@ -206,9 +224,14 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
          bool compiles_cpu,
          bool compiles_cuda,
          bool interprets) {
+        auto held =
+            std::make_shared<c10::impl::PyObject_TorchDispatchMode>(mode.release().ptr(), getPyInterpreter());
         register_policy(
-            new Policy{std::move(mode), std::move(rules), force, compiles_cpu, compiles_cuda, interprets});
+            new Policy{std::move(held), std::move(rules), force, compiles_cpu, compiles_cuda, interprets});
       });
+  module.def("push_mode", &push_mode);
+  module.def("pop_mode", &pop_mode);
+  module.def("end_block", checked(&end_block));
   module.def("front_all_ops", checked(&front_all_ops));
   module.def("backend_name", [](int backend) {
     return backend_name(static_cast<at::native::ConvBackend>(backend));

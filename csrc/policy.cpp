@@ -10,6 +10,10 @@ using c10::impl::TorchDispatchModeTLS;
 // Grows at the head, under the GIL, and is read with no lock.
 std::atomic<const Policy*> policies = nullptr;
 
+const PyObject* object_of(const c10::impl::PyObject_TorchDispatchMode& mode) {
+  return mode.ptr(&mode.pyinterpreter());
+}
+
 } // namespace
 
 void register_policy(Policy* policy) {
@@ -17,14 +21,16 @@ void register_policy(Policy* policy) {
   policies = policy;
 }
 
-const Policy* policy_at(int64_t position) {
-  const auto& mode = TorchDispatchModeTLS::get_stack_at(position);
-  const PyObject* object = mode->ptr(&mode->pyinterpreter());
+const Policy* policy_of(const PyObject* mode) {
   const Policy* policy = policies.load(std::memory_order_acquire);
-  while (policy && policy->mode.ptr() != object) {
+  while (policy && object_of(*policy->mode) != mode) {
     policy = policy->next;
   }
   return policy;
+}
+
+const Policy* policy_at(int64_t position) {
+  return policy_of(object_of(*TorchDispatchModeTLS::get_stack_at(position)));
 }
 
 const Policy* active_policy() {

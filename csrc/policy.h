@@ -18,7 +18,8 @@ struct Policy {
     return force || compiles(device);
   }
 
-  py::object mode;
+  // As the dispatcher's stack holds it.
+  std::shared_ptr<c10::impl::PyObject_TorchDispatchMode> mode;
   // An eagerlayout.rules.Rules, which answers misses.
   py::object rules;
   bool force, compiles_cpu, compiles_cuda;
@@ -31,6 +32,9 @@ struct Policy {
 
 void register_policy(Policy* policy);
 
+// The policy of a dispatch mode, or null if the mode is not ours.
+const Policy* policy_of(const PyObject* mode);
+
 // The policy of the dispatch mode at this position of this thread's stack, or null if the mode is not ours.
 const Policy* policy_at(int64_t position);
 
@@ -39,5 +43,17 @@ const Policy* active_policy();
 
 // Our policy, if its mode is alone on the stack.
 const Policy* only_our_mode();
+
+// Takes the top mode off the stack. Unlike a Python handler, this leaves every other dispatch key as it was.
+class ModeOff {
+ public:
+  ModeOff() : mode_(c10::impl::TorchDispatchModeTLS::pop_stack()) {}
+  ~ModeOff() {
+    c10::impl::TorchDispatchModeTLS::push_non_infra_mode_onto_stack(std::move(mode_));
+  }
+
+ private:
+  std::shared_ptr<c10::impl::PyObject_TorchDispatchMode> mode_;
+};
 
 } // namespace eagerlayout

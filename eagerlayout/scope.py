@@ -55,13 +55,7 @@ def find_mode() -> tuple[Mode | None, int]:
 
 def _swap_mode(mode: Mode | None, beneath: int) -> None:
     """Takes our mode off the stack, wherever it is, and puts `mode` under the top `beneath` others."""
-    if mode is not None and not torch._C._len_torch_dispatch_stack():
-        torch._C._push_on_torch_dispatch_stack(mode)
-        return
     current, above = find_mode()
-    if mode is None and current is not None and not above and not beneath:
-        torch._C._pop_torch_dispatch_stack(None)
-        return
     lifted = [torch._C._pop_torch_dispatch_stack(None) for _ in range(above + (current is not None))]
     others = [other for other in lifted if other is not current]
     while len(others) < beneath and torch._C._len_torch_dispatch_stack():
@@ -101,9 +95,10 @@ class Scope:
             mode = _mode_for(settings, variables.interprets)
             for callback in tuple(on_enable):
                 callback(mode)
-        if mode is not outer:
-            if outer is not None:
-                outer.runtime.extension.flush("the block was left")
+        if outer is None and mode is not None:
+            mode.runtime.extension.push_mode(mode)
+        elif outer is not None and mode is not outer:
+            outer.runtime.extension.flush("the block was left")
             _swap_mode(mode, 0)
         self._entries.setdefault(threading.get_ident(), []).append((outer, above, mode))
 
@@ -113,11 +108,12 @@ class Scope:
         outer, above, mode = self._entries[thread].pop()
         if not self._entries[thread]:
             del self._entries[thread]
-        if mode is not outer:
+        if mode is outer:
+            return
+        if mode is None or outer is not None or not mode.runtime.extension.pop_mode():
             _swap_mode(outer, above)
-            if mode is not None:
-                mode.runtime.extension.flush("the block was left")
-                mode.runtime.extension.sweep()
+        if mode is not None:
+            mode.runtime.extension.end_block()
 
     def __call__(self, function: Function) -> Function:
         if inspect.iscoroutinefunction(function):
