@@ -64,7 +64,7 @@ def test_a_write_through_a_view_of_a_folded_weight_is_seen():
     def program():
         with eagerlayout.disable():
             model, x = conv_and_norm(), images(size=64)
-        before = model(x).contiguous().clone()
+        before = model(x).mean().item()
         model[0].weight.detach().view(-1)[1:].mul_(2)
         return before, model(x)
 
