@@ -1,11 +1,11 @@
 #include "torch_headers.h"
 
-#include "constants.h"
+#include "affine.h"
 #include "convolution.h"
 #include "epilogue.h"
 #include "folding.h"
+#include "generated.h"
 #include "onednn.h"
-#include "replay.h"
 #include "unfolding.h"
 #include "values.h"
 
@@ -14,21 +14,6 @@ namespace {
 
 using Kind = Node::Kind;
 using Role = Primitive::Role;
-
-// Folded weights may be this many roundings off before they count as having underflowed.
-constexpr double kRoundingsAllowed = 2;
-
-// A convolution, and the ops after it that scale and shift each channel.
-struct Chain {
-  struct Link {
-    Node* node;
-    // Which of the node's inputs is the convolution's side.
-    size_t operand;
-  };
-  Node* convolution;
-  // Last op first.
-  c10::SmallVector<Link, 4> links;
-};
 
 // What the backend may do after the bias.
 struct Epilogue {
@@ -39,150 +24,49 @@ struct Epilogue {
   bool is_last = false;
 };
 
-bool has_role(const Node& node, Role role) {
-  return node.kind == Kind::Pointwise && node.primitive->role == role;
-}
-
-bool varies_only_by_channel(const Node& constant, const Node& output) {
-  const int64_t channel = 1 - static_cast<int64_t>(output.sizes.size() - constant.sizes.size());
-  return constant.numel == 1 || (channel >= 0 && constant.numel == constant.sizes[channel]);
-}
-
-// Everything between `top` and the convolution must have no other reader, or it would run twice.
-std::optional<Chain> find_chain(Node& top) {
-  Chain chain{&top, {}};
-  while (chain.convolution->kind != Kind::Convolution) {
-    Node& node = *chain.convolution;
-    if (!node.foldable || !c10::isFloatingType(node.dtype)) {
-      return std::nullopt;
-    }
-    const auto side =
-        std::find_if(node.inputs.begin(), node.inputs.end(), [](auto& input) { return input->foldable; });
-    const size_t operand = side - node.inputs.begin();
-    if (side == node.inputs.end() || !has_bit(node.primitive->affine_inputs, operand) ||
-        side->use_count() != 1 || (*side)->sizes != node.sizes) {
-      return std::nullopt;
-    }
-    for (const NodePtr& input : node.inputs) {
-      if (input != *side && !varies_only_by_channel(*input, node)) {
-        return std::nullopt;
-      }
-    }
-    chain.links.push_back({&node, operand});
-    chain.convolution = side->get();
-  }
-  const auto narrows = [&](const Chain::Link& link) {
-    return link.node->dtype != top.dtype && c10::elementSize(link.node->dtype) <= c10::elementSize(top.dtype);
-  };
-  const bool keeps_dtype =
-      chain.convolution->dtype == top.dtype && std::none_of(chain.links.begin(), chain.links.end(), narrows);
-  return keeps_dtype ? std::optional(chain) : std::nullopt;
-}
-
-// The value from before autocast narrowed it.
-at::Tensor evaluate_widely(Node& node) {
-  const bool narrowed = has_role(node, Role::Cast) && node.inputs[0]->bytes() > node.bytes() &&
-      c10::isFloatingType(node.inputs[0]->dtype);
-  return evaluate(narrowed ? *node.inputs[0] : node).to(at::kDouble);
-}
-
-// Each channel's scale and shift, found by running the chain on two values.
-std::pair<at::Tensor, at::Tensor> scale_and_shift(const Chain& chain) {
-  constexpr double kFar = 1 << 20;
-  const Node& convolution = *chain.convolution;
-  Dims shape(convolution.sizes.size(), 1);
-  shape[0] = 2;
-  shape[1] = convolution.sizes[1];
-  at::Tensor probe = at::zeros(shape, at::dtype(at::kDouble).device(convolution.device));
-  probe[1].fill_(kFar);
-  for (auto link = chain.links.rbegin(); link != chain.links.rend(); ++link) {
-    if (!has_role(*link->node, Role::Cast)) {
-      c10::SmallVector<at::Tensor, 3> inputs;
-      for (const NodePtr& input : link->node->inputs) {
-        inputs.push_back(inputs.size() == link->operand ? probe : evaluate(*input).to(at::kDouble));
-      }
-      probe = call_primitive(*link->node, inputs);
-    }
-  }
-  return {((probe[1] - probe[0]) / kFar).flatten(), probe[0].flatten()};
-}
-
-Constant fold(const Chain& chain) {
-  const Node& convolution = *chain.convolution;
-  const ConvolutionCall& call = *convolution.call;
-  auto [scale, bias] = scale_and_shift(chain);
-  if (convolution.inputs.size() > 2) {
-    bias = bias + scale * evaluate_widely(*convolution.inputs[2]);
-  }
-  // As (group, input channel or 1, output channel, the rest).
-  const Dims& sizes = convolution.inputs[1]->sizes;
-  const int64_t per_group = convolution.sizes[1] / call.groups;
-  const at::Tensor exact =
-      evaluate_widely(*convolution.inputs[1])
-          .reshape({call.groups, call.transposed ? sizes[0] / call.groups : 1, per_group, -1}) *
-      scale.reshape({call.groups, 1, per_group, 1});
-  const at::Tensor rounded = exact.to(convolution.dtype);
-  bias = bias.to(convolution.dtype);
-  // Overflow makes the error infinite or NaN, and either fails the test. Channels that all but vanish are let
-  // off.
-  const double rounding = convolution.dtype == at::kBFloat16 ? 0x1p-8
-      : convolution.dtype == at::kHalf                       ? 0x1p-11
-                                                             : 0x1p-24;
-  const at::Tensor size = exact.abs().sum({1, 3}), error = (rounded - exact).abs().sum({1, 3});
-  if (!((error <= kRoundingsAllowed * rounding * (size + rounding * size.mean())).all() &
-        bias.isfinite().all())
-           .item<bool>()) {
-    return {};
-  }
-  at::Tensor weight = call.lift(
-      at::empty_strided(sizes, call.layout(sizes), rounded.options()).copy_(rounded.reshape(sizes)));
-  return call.route->prepacks ? prepack(call, weight, bias, convolution.inputs[0]->sizes)
-                              : Constant{weight, bias};
-}
-
-std::optional<Constant> folded_weights(const Chain& chain, const Policy& policy) {
-  const Node& convolution = *chain.convolution;
-  const ConvolutionCall& call = *convolution.call;
-  ConstantKey key;
-  bool constant = key.add(*convolution.inputs[1]);
-  key.add(
-      {call.channels_last,
-       call.transposed,
-       call.groups,
-       call.route->prepacks,
-       static_cast<int64_t>(convolution.inputs.size())});
-  if (call.route->prepacks) {
-    key.add(call.stride);
-    key.add(call.dilation);
-  }
-  constant &= convolution.inputs.size() < 3 || key.add(*convolution.inputs[2]);
-  for (const Chain::Link& link : chain.links) {
-    key.add({link.node->primitive->id, static_cast<int64_t>(link.operand)});
-    for (const Number& scalar : link.node->scalars) {
-      key.add({static_cast<int64_t>(scalar.type), scalar.bits()});
-    }
-    for (size_t i = 0; i < link.node->inputs.size(); ++i) {
-      constant &= i == link.operand || key.add(*link.node->inputs[i]);
-    }
-  }
-  const Constant* found = constant ? key.find() : nullptr;
-  const int64_t bytes = convolution.inputs[1]->bytes();
-  if (!found && !(constant && key.admit(Admit::Borrowed, bytes, policy))) {
-    return std::nullopt;
-  }
-  const Constant weights = found ? *found : fold(chain);
-  if (!found) {
-    key.insert(weights, weights.weight.defined() ? bytes : 0);
-  }
-  return weights.weight.defined() ? std::optional(weights) : std::nullopt;
-}
-
 NodePtr cached(NodePtr weight, IntArrayRef strides, const Policy& policy) {
   if (weight->is_buffer() && !same_layout(weight->sizes, weight->strides, strides)) {
     weight = make_copy(std::move(weight));
   }
   reuse_constant(weight, strides, Admit::Borrowed, policy);
   return weight;
+}
+
+struct Weights {
+  at::Tensor weight;
+  NodePtr bias;
+  std::optional<Constant> folded;
+};
+
+// None if the chain does not fold, which is then not tried again.
+std::optional<Weights> weights_of(const Chain& chain, IntArrayRef strides, const Policy& policy) {
+  const Node& convolution = *chain.convolution;
+  if (chain.links.empty()) {
+    const at::Tensor weight = read_node_as(cached(convolution.inputs[1], strides, policy), strides, policy);
+    return Weights{
+        convolution.call->lift(weight),
+        convolution.inputs.size() > 2 ? cached(convolution.inputs[2], 1, policy) : NodePtr()};
+  }
+  if (const std::optional<Constant> folded = folded_weights(chain, strides, policy)) {
+    return Weights{folded->weight, make_buffer(folded->bias), folded};
+  }
+  for (const Link& link : chain.links) {
+    link.node->foldable = false;
+  }
+  return std::nullopt;
+}
+
+// Makes `top` the output, plus `bias` if given. That drops the chain's nodes.
+void finish(Node& top, const Chain& chain, const at::Tensor& output, NodePtr bias) {
+  const std::shared_ptr<const ConvolutionCall> call = chain.convolution->call;
+  note_convolution(*call, top.bytes());
+  if (!chain.links.empty()) {
+    ++counters.folds;
+    if (reporting) {
+      report("fold", c10::str(chain.links.size(), " ops into ", call->route->label), top.bytes());
+    }
+  }
+  top.become(*convolution_result(*call, output, top.sizes, std::move(bias)));
 }
 
 // Makes `top` the result of the chain and the epilogue. False if the chain does not fold, or the backend's
@@ -193,21 +77,11 @@ bool run_chain(Node& top, const Chain& chain, const Epilogue& epilogue, const Po
   const auto read = [&](const NodePtr& node) {
     return call->lift(read_node_as(node, call->layout(node->sizes), policy));
   };
-  at::Tensor weight;
-  NodePtr bias;
-  std::optional<Constant> folded;
-  if (chain.links.empty()) {
-    weight = read(cached(convolution.inputs[1], call->layout(convolution.inputs[1]->sizes), policy));
-    bias = convolution.inputs.size() > 2 ? cached(convolution.inputs[2], 1, policy) : NodePtr();
-  } else if ((folded = folded_weights(chain, policy))) {
-    weight = folded->weight;
-    bias = make_buffer(folded->bias);
-  } else {
-    for (const Chain::Link& link : chain.links) {
-      link.node->foldable = false;
-    }
+  std::optional<Weights> weights = weights_of(chain, call->layout(convolution.inputs[1]->sizes), policy);
+  if (!weights) {
     return false;
   }
+  auto& [weight, bias, folded] = *weights;
   std::optional<Unfolded> unfolded;
   if (call->route->unfolds) {
     unfolded.emplace(*call, convolution.inputs[0], make_buffer(weight));
@@ -237,20 +111,45 @@ bool run_chain(Node& top, const Chain& chain, const Epilogue& epilogue, const Po
   if (!bias) {
     top.magnitude = magnitude;
   }
-  note_convolution(*call, top.bytes());
-  if (!chain.links.empty()) {
-    ++counters.folds;
-    if (reporting) {
-      report("fold", c10::str(chain.links.size(), " ops into ", call->route->label), top.bytes());
+  finish(top, chain, output, std::move(bias));
+  return true;
+}
+
+// Follows `node` down to a chain whose convolution is generated, by way of ops that its kernel can take.
+std::optional<Chain> find_generated(Node& node, Links& tail) {
+  if (std::optional<Chain> chain = find_chain(node)) {
+    return chain->convolution->call->route->generated ? chain : std::nullopt;
+  }
+  for (size_t operand = 0; operand < node.inputs.size() && extends_tail(node, tail); ++operand) {
+    if (const NodePtr& input = node.inputs[operand]; input->awaits_convolution && input.use_count() == 1) {
+      tail.push_back({&node, operand});
+      if (std::optional<Chain> chain = find_generated(*input, tail)) {
+        return chain;
+      }
+      tail.pop_back();
     }
   }
-  top.become(*convolution_result(*call, output, top.sizes, std::move(bias)));
-  return true;
+  return std::nullopt;
+}
+
+bool run_generated(Node& top, const Policy& policy) {
+  Links tail;
+  const std::optional<Chain> chain = find_generated(top, tail);
+  const Kernel* kernel = chain ? generated_kernel(*chain, tail, policy) : nullptr;
+  const std::optional<Weights> weights =
+      kernel ? weights_of(*chain, generated_weight_strides(*chain->convolution), policy) : std::nullopt;
+  const at::Tensor output = weights
+      ? launch_generated(*kernel, *chain->convolution, weights->weight, weights->bias, tail, policy)
+      : at::Tensor();
+  if (output.defined()) {
+    finish(top, *chain, output, {});
+  }
+  return output.defined();
 }
 
 // For activation(chain) and relu(chain + residual).
 bool run_with_epilogue(Node& activation, const Policy& policy) {
-  const bool is_relu = has_role(activation, Role::Relu);
+  const bool is_relu = activation.has_role(Role::Relu);
   const auto attempt = [&](const NodePtr& top, const NodePtr& residual) {
     if (!top->foldable || top.use_count() != 1 || top->sizes != activation.sizes ||
         top->dtype != activation.dtype) {
@@ -273,7 +172,7 @@ bool run_with_epilogue(Node& activation, const Policy& policy) {
     return true;
   }
   Node& sum = *activation.inputs[0];
-  if (!has_role(sum, Role::Sum) || activation.inputs[0].use_count() != 1 ||
+  if (!sum.has_role(Role::Sum) || activation.inputs[0].use_count() != 1 ||
       sum.inputs[0]->sizes != sum.inputs[1]->sizes || sum.inputs[0]->dtype != sum.inputs[1]->dtype) {
     return false;
   }
@@ -281,10 +180,10 @@ bool run_with_epilogue(Node& activation, const Policy& policy) {
 }
 
 void run_below(Node& node, bool is_root, const Policy& policy) {
-  if (!node.awaits_convolution) {
+  if (!node.awaits_convolution || run_generated(node, policy)) {
     return;
   }
-  if (has_role(node, Role::Relu) || has_role(node, Role::Hardtanh)) {
+  if (node.has_role(Role::Relu) || node.has_role(Role::Hardtanh)) {
     run_with_epilogue(node, policy);
   } else if (const std::optional<Chain> chain = find_chain(node)) {
     run_chain(node, *chain, {.is_last = is_root}, policy);

@@ -43,6 +43,9 @@ struct Node final : c10::intrusive_ptr_target, Recycled<Node> {
   bool is_private() const {
     return is_buffer() && !watch;
   }
+  bool has_role(Primitive::Role role) const {
+    return kind == Kind::Pointwise && primitive->role == role;
+  }
   int64_t bytes() const {
     return numel * static_cast<int64_t>(c10::elementSize(dtype));
   }

@@ -26,10 +26,6 @@ struct Plans {
   std::vector<std::shared_ptr<Plan>> queue;
 };
 
-int64_t divide_up(int64_t a, int64_t b) {
-  return (a + b - 1) / b;
-}
-
 bool compiles_synchronously(c10::Device device, const Policy& policy) {
   return policy.force || device.is_cpu() || at::globalContext().deterministicAlgorithms();
 }
@@ -119,6 +115,15 @@ const Kernel* kernel_of(const std::shared_ptr<Plan>& plan, const Policy& policy)
     host().attr("compile_now")(plan);
   }
   return plan->kernel;
+}
+
+int64_t scalar_argument(const Number& number, ScalarType type) {
+  if (type == at::kFloat) {
+    const float value = number.type == Number::Type::Float ? static_cast<float>(number.real)
+                                                           : static_cast<float>(number.integer);
+    return std::bit_cast<uint32_t>(value);
+  }
+  return type == at::kDouble ? std::bit_cast<int64_t>(number.real) : number.integer;
 }
 
 void launch(const Kernel& kernel, Extents extents, Arguments& arguments, c10::Device device) {

@@ -33,11 +33,18 @@ struct Plan {
   std::atomic<bool> settled = false;
 };
 
+constexpr int64_t divide_up(int64_t a, int64_t b) {
+  return (a + b - 1) / b;
+}
+
 // A new plan is queued for compilation. Needs the Lock.
 std::shared_ptr<Plan> find_plan(IntArrayRef key, c10::Device device, const Policy& policy);
 
 // The plan's kernel, or null if ATen must stand in. Needs the Lock.
 const Kernel* kernel_of(const std::shared_ptr<Plan>& plan, const Policy& policy);
+
+// A scalar as a kernel's parameter of `type`.
+int64_t scalar_argument(const Number& number, ScalarType type);
 
 // Needs the Lock and OnDefaultStream.
 void launch(const Kernel& kernel, Extents extents, Arguments& arguments, c10::Device device);

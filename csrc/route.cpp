@@ -78,6 +78,7 @@ ask_python(const Policy& policy, const Key& key, ConvBackend backend, ScalarType
       flag("deferred"),
       flag("as_matmul"),
       flag("unfolds"),
+      flag("generated"),
       flag("fuses_relu"),
       flag("fuses_residual"),
       flag("prepacks"),

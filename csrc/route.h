@@ -18,6 +18,8 @@ struct Route {
   bool as_matmul;
   // Whether one that waits is run as unfolding.h describes.
   bool unfolds;
+  // Whether one that waits is run as generated.h describes.
+  bool generated;
   // What the backend's own epilogue should take.
   bool fuses_relu, fuses_residual, prepacks;
   // Where set, the bias and its gradient are left to fusion.

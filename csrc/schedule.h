@@ -28,7 +28,8 @@ struct Binding {
 
 class Schedule {
  public:
-  enum class Kind { Flat, Tiled, Rows, Columns };
+  // The first word of a plan's key. The last is for generated.h.
+  enum class Kind { Flat, Tiled, Rows, Columns, Convolution };
 
   explicit Schedule(const Region& region);
 

@@ -11,15 +11,6 @@ struct Tasks {
   KeyMap<std::shared_ptr<const Task>> by_graph;
 };
 
-int64_t scalar_argument(const Number& number, ScalarType type) {
-  if (type == at::kFloat) {
-    const float value = number.type == Number::Type::Float ? static_cast<float>(number.real)
-                                                           : static_cast<float>(number.integer);
-    return std::bit_cast<uint32_t>(value);
-  }
-  return type == at::kDouble ? std::bit_cast<int64_t>(number.real) : number.integer;
-}
-
 Node* source_of_relu(const Region& region) {
   const Store& root = region.stores[0];
   const Node& node = *root.node;

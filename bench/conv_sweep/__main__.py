@@ -1,27 +1,37 @@
 """Times convolutions in contiguous and channels-last layout, beside the cost of converting.
 
-This is stock PyTorch throughout, with default cuDNN settings: it is the evidence for eagerlayout's
-routing rules. Times are those of the kernels alone.
+It is the evidence for eagerlayout's routing rules. All but the `ours` epilogues are stock PyTorch, with
+default cuDNN settings. Times are those of the kernels alone.
 """
 
 import sys
 from collections.abc import Sequence
 
-from bench.conv_sweep.layers import LAYERS, Layer, resnet50_layers
+from bench.conv_sweep.layers import LAYERS, Layer, model_layers
 from bench.conv_sweep.trials import DTYPES, SIZES, EpilogueTrial, LayoutTrial
 from bench.harness import cli
 from bench.harness.output import Results, number, numbers, table
 from bench.harness.pool import Pool
 from bench.harness.trial import Record, Trial
 
-EPILOGUES = ("conv", "conv_relu", "conv_add_relu", "mm", "addmm", "addmm_relu", "pass")
+EPILOGUES = (
+    "conv",
+    "conv_relu",
+    "conv_add_relu",
+    "mm",
+    "addmm",
+    "addmm_relu",
+    "ours_relu",
+    "ours_add_relu",
+    "pass",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.make_parser("bench.conv_sweep", __doc__)
     cli.add_names(parser, "--dtype", DTYPES, None, "(default: all on a GPU, fp32 on a CPU)")
     parser.add_argument(
-        "--epilogues", action="store_true", help="also time fused epilogues on ResNet-50's convolutions"
+        "--epilogues", action="store_true", help="also time fused epilogues on three models' convolutions"
     )
     parser.add_argument("--only", default="", metavar="TEXT", help="keep the layers whose names contain this")
     args = cli.parse(parser, argv)
@@ -32,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     trials: list[Trial] = [LayoutTrial(args.device, *layer, dtypes) for layer in selected(LAYERS)]
     if args.epilogues:
-        trials += [EpilogueTrial(args.device, *layer) for layer in selected(resnet50_layers())]
+        trials += [EpilogueTrial(args.device, *layer) for layer in selected(model_layers())]
     if not trials:
         parser.error(f"argument --only: no layer's name contains {args.only!r}")
 

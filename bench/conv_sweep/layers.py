@@ -105,21 +105,23 @@ LAYERS = {
 }
 
 
-def resnet50_layers() -> dict[str, Layer]:
-    """Each distinct convolution of torchvision's ResNet-50."""
-    from torchvision.models import resnet50
+def model_layers() -> dict[str, Layer]:
+    """Each distinct convolution of torchvision's ResNet-50, MobileNetV2 and EfficientNet-B0."""
+    from torchvision.models import efficientnet_b0, mobilenet_v2, resnet50
 
     layers = {}
 
     def record(conv: Any, inputs: tuple[Tensor, ...]) -> None:
         kernel, stride, size = conv.kernel_size[0], conv.stride[0], inputs[0].shape[-1]
-        name = f"{kernel}x{kernel} s{stride} c{conv.in_channels}-{conv.out_channels} @{size}"
-        layers[name] = Layer(conv.in_channels, conv.out_channels, kernel, size, stride)
+        channels = f"c{conv.in_channels}-{conv.out_channels}" if conv.groups == 1 else f"dw{conv.groups}"
+        name = f"{kernel}x{kernel} s{stride} {channels} @{size}"
+        layers[name] = Layer(conv.in_channels, conv.out_channels, kernel, size, stride, conv.groups)
 
     with torch.device("meta"):
-        model = resnet50().eval()
-        for module in model.modules():
-            if isinstance(module, nn.Conv2d):
-                module.register_forward_pre_hook(record)
-        model(torch.empty(1, 3, 224, 224))
+        for build in (resnet50, mobilenet_v2, efficientnet_b0):
+            model = build().eval()
+            for module in model.modules():
+                if isinstance(module, nn.Conv2d):
+                    module.register_forward_pre_hook(record)
+            model(torch.empty(1, 3, 224, 224))
     return layers

@@ -1,11 +1,14 @@
 """Measures one convolution: in each layout, or with each of the backend's epilogues."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from unittest import mock
 
 import torch
 
+import eagerlayout
 from bench.conv_sweep.layers import Layer
 from bench.harness.timing import Run, gpu_ms
 from bench.harness.trial import Record, Trial
@@ -94,7 +97,7 @@ class EpilogueTrial(_SweepTrial):
         bare = partial(torch.conv2d, x, weight, None, *geometry)
         residual = torch.randn_like(bare())
         runs: dict[str, Run] = {"conv": bare, "pass": residual.relu}
-        if self.device.type == "cuda":
+        if self.device.type == "cuda" and groups == 1:
             runs["conv_relu"] = partial(torch.cudnn_convolution_relu, x, weight, bias, *geometry)
             runs["conv_add_relu"] = partial(
                 torch.cudnn_convolution_add_relu, x, weight, residual, 1, bias, *geometry
@@ -104,4 +107,13 @@ class EpilogueTrial(_SweepTrial):
             runs["mm"] = partial(torch.mm, rows, columns)
             runs["addmm"] = partial(torch.addmm, bias, rows, columns)
             runs["addmm_relu"] = partial(torch._addmm_activation, bias, rows, columns)
+        if layer.kernel == 1 or groups > 1:
+            biased = partial(torch.conv2d, x, weight, bias, *geometry)
+            runs["ours_relu"] = partial(_generated, lambda: biased().relu())
+            runs["ours_add_relu"] = partial(_generated, lambda: (biased() + residual).relu())
         yield {"dtype": "bf16", "batch": layer.batch}, runs
+
+
+def _generated(program: Callable[[], torch.Tensor]) -> torch.Tensor:
+    with mock.patch.dict(os.environ, EAGERLAYOUT_FORCE="1"), eagerlayout.enable():
+        return program()

@@ -14,7 +14,7 @@ TOP_KERNELS = 30
 MAX_NAME_CHARS = 200
 
 # Generated kernels are named after the ops around them, which may include a convolution or a matmul.
-_GENERATED = re.compile(r"fused_|triton_(?!tem_)")
+_GENERATED = re.compile(r"fused_(?!convolution)|triton_(?!tem_)")
 _TRANSPOSE = re.compile(
     r"nc\w?hw\w{0,8}To\w{0,8}n\w?hwc|n\w?hwc\w{0,8}To\w{0,8}nc\w?hw|tensorTransform", re.I
 )

@@ -67,6 +67,8 @@ class Kind(enum.IntEnum):
     ROWS = 2
     # A reduction across memory.
     COLUMNS = 3
+    # Pointwise, on the tiles of a generated convolution. Its key is for `convolution.decode`.
+    CONVOLUTION = 4
 
 
 class Stride(enum.IntEnum):
@@ -106,6 +108,13 @@ class Constant:
 
 
 @dataclass(frozen=True)
+class Given:
+    """A tile that the kernel has computed by other means."""
+
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
 class Apply:
     primitive: Primitive
     inputs: tuple[int, ...]
@@ -141,7 +150,7 @@ class Select:
     otherwise: int
 
 
-Instruction = Load | Index | Constant | Apply | Reduce | Within | Select | SumOfRows
+Instruction = Load | Index | Constant | Given | Apply | Reduce | Within | Select | SumOfRows
 
 
 @dataclass(frozen=True)

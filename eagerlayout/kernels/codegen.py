@@ -49,15 +49,25 @@ def generate(program: Program, launch: Launch) -> Generated:
         _write_passes(writer, launch, reducers)
     if partials:
         writer.add_workspace()
+    return assemble(writer, launch, partials=partials)
 
+
+def assemble(writer: Writer, launch: Launch, first_ops: Sequence[str] = (), partials: int = 0) -> Generated:
+    """Makes a function of what has been written, named after its ops."""
+    program = writer.program
     ops = [
-        each.primitive.name for each in program.instructions if isinstance(each, Apply | Reduce | SumOfRows)
+        *first_ops,
+        *(
+            each.primitive.name
+            for each in program.instructions
+            if isinstance(each, Apply | Reduce | SumOfRows)
+        ),
     ]
     name = "_".join(["fused", *(list(dict.fromkeys(ops))[:MAX_NAMED_OPS] or ["copy"])])
     header = f"@triton.jit\ndef {name}({', '.join(parameter.name for parameter in writer.parameters)}):"
     text = "\n".join([header, *writer.lines, ""])
     source = KernelSource(name, text, tuple(writer.parameters), launch.warps)
-    return Generated(source, launch, bool(sums), partials, len(ops) or 1)
+    return Generated(source, launch, bool(program.row_sums), partials, len(ops) or 1)
 
 
 def _is_held(program: Program) -> bool:

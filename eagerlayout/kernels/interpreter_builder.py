@@ -123,6 +123,12 @@ class Builder(InterpreterBuilder):
             return make_handle(x.data * y.data + z.data, z.dtype)
         return make_handle(_multiply_add(_numbers(x), _numbers(y), _numbers(z)), z.dtype)
 
+    def create_dot(
+        self, left: TensorHandle, right: TensorHandle, total: TensorHandle, *_options: object
+    ) -> TensorHandle:
+        product = _numbers(left).astype(np.float64) @ _numbers(right).astype(np.float64)
+        return make_handle(product + total.data, total.dtype.scalar)
+
     def create_extern_elementwise(
         self, library: str, path: str, symbol: str, operands: list[TensorHandle], result: tl.dtype, pure: bool
     ) -> TensorHandle:

@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 
-from ..fusion.program import Primitive, decode
+from ..fusion.convolution import decode as decode_convolution
+from ..fusion.program import Kind, Primitive, decode
 from ..limits import LIMITS
 from ..native.interface import Extension, Plan
-from . import codegen, compiler, tuning
+from . import codegen, compiler, convolution, tuning
 from .source import Binary, KernelSource
 
 # How long the background thread sleeps at a time, and so how long exit may wait for it.
@@ -97,11 +98,7 @@ class KernelService:
             return done
         binary: Future[Binary] = Future()
         try:
-            program = decode(plan.key, self._primitives)
-            launch = tuning.choose(program)
-            generated = codegen.generate(
-                program, launch if on_gpu else tuning.for_interpreter(launch, program)
-            )
+            generated = self._generate(plan.key, on_gpu)
             if not on_gpu:
                 settle(lambda: self._kernel(generated, 0, None))
                 return done
@@ -122,6 +119,14 @@ class KernelService:
 
         binary.add_done_callback(lambda _: settle(compiled_kernel))
         return done
+
+    def _generate(self, key: Sequence[int], on_gpu: bool) -> codegen.Generated:
+        if key[0] == Kind.CONVOLUTION:
+            conv = decode_convolution(key, self._primitives)
+            return convolution.generate(conv, tuning.for_convolution(conv))
+        program = decode(key, self._primitives)
+        launch = tuning.choose(program)
+        return codegen.generate(program, launch if on_gpu else tuning.for_interpreter(launch, program))
 
     def _kernel(self, generated: codegen.Generated, capability: int, binary: Binary | None) -> object:
         source, launch = generated.source, generated.launch

@@ -5,8 +5,10 @@ Nothing is timed at run time, so the same program always sums in the same order.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ..fusion.convolution import Convolution
 from ..fusion.program import Kind, Load, Program, Reduce
 
 # Enough that every tile gets a program of its own.
@@ -65,6 +67,26 @@ def _for_columns(program: Program) -> Launch:
     if "var" in reductions:
         return _pipelined(Launch(width, 4096 // width, 8, 2), program)
     return Launch(width, (4096 if len(reductions) == 1 else 2048) // width, 8, 4)
+
+
+def for_convolution(conv: Convolution) -> Launch:
+    """From register and shared memory use alone; `python -m bench.conv_sweep --epilogues` times them."""
+    if conv.depthwise:
+        width = _tile_width(conv.out_channels, (64, 32))
+        return Launch(4096 // width, width, 4)
+    width = _tile_width(conv.out_channels, (128, 64, 32))
+    turns = -(-conv.in_channels // depth_block(conv))
+    return Launch(128, width, 8 if width == 128 else 4, stages=min(turns, STAGES))
+
+
+def depth_block(conv: Convolution) -> int:
+    """How many input channels a 1x1 convolution takes in each turn."""
+    return _tile_width(conv.in_channels, (64, 32))
+
+
+def _tile_width(length: int, widths: Sequence[int]) -> int:
+    """The first width that wastes at most a quarter of its tiles, or else the last."""
+    return next((width for width in widths if 3 * (-length % width) <= length), widths[-1])
 
 
 def for_interpreter(launch: Launch, program: Program) -> Launch:

@@ -11,6 +11,7 @@ from ..fusion.program import (
     Address,
     Apply,
     Constant,
+    Given,
     Index,
     Instruction,
     Load,
@@ -85,6 +86,11 @@ class Writer:
         self.parameters.append(Parameter(name, self.index_type, VECTOR if vector else 1))
         return name
 
+    def pointer(self, name: str, dtype: torch.dtype, aligned: bool = True) -> None:
+        self.parameters.append(
+            Parameter(name, f"*{casts.signature_type(dtype)}", VECTOR_BYTES if aligned else 1)
+        )
+
     def program_id(self) -> str:
         return "tl.program_id(0)" + (".to(tl.int64)" if self.program.wide else "")
 
@@ -92,8 +98,8 @@ class Writer:
         return f"tl.arange(0, {count})" + (".to(tl.int64)" if self.program.wide else "")
 
     def add_workspace(self) -> None:
-        self.parameters.append(Parameter("counters", "*i32", VECTOR_BYTES))
-        self.parameters.append(Parameter("partials", "*i64", VECTOR_BYTES))
+        self.pointer("counters", torch.int32)
+        self.pointer("partials", torch.int64)
 
     def split_index(self, name: str) -> None:
         """Defines the mask and each loop's index from a group's flat index."""
@@ -149,8 +155,7 @@ class Writer:
         return terms, frozenset(groups)
 
     def _pointer(self, name: str, dtype: torch.dtype, address: Address) -> tuple[str, frozenset[str]]:
-        alignment = VECTOR_BYTES if address.aligned else 1
-        self.parameters.append(Parameter(name, f"*{casts.signature_type(dtype)}", alignment))
+        self.pointer(name, dtype, address.aligned)
         terms, groups = self._offset(name, address)
         offset = " + ".join(terms)
         return (f"{name} + ({offset})" if len(terms) > 1 else " + ".join([name, *terms])), groups
@@ -182,6 +187,8 @@ class Writer:
                 expression = f"({expression}).to(tl.int64)" if is_value else expression
             case Constant(dtype):
                 expression = self._scalar(f"s{number}", dtype)
+            case Given(dtype):
+                expression, groups = "", frozenset("xr")
             case Apply(primitive, inputs):
                 operands = [self.operand(primitive, i, input) for i, input in enumerate(inputs)]
                 expression = primitive.expression.format(*operands, *scalars)

@@ -21,6 +21,9 @@ MAX_UNALIGNED_MATMUL_ELEMENTS = 1 << 16
 MIN_UNFOLDED_TAPS = 25
 MIN_UNFOLDED_ELEMENTS = 1 << 20
 MIN_UNFOLDED_OUT_CHANNELS = 32
+# A generated kernel has its strides, and a row of taps, written into it.
+MAX_GENERATED_TAPS = 49
+MAX_GENERATED_STRIDE = 16
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Lowering:
     deferred: bool = False
     as_matmul: bool = False
     unfolds: bool = False
+    generated: bool = False
     fuses_relu: bool = False
     fuses_residual: bool = False
     prepacks: bool = False
@@ -47,6 +51,18 @@ def _is_worth_unfolding(conv: routing.Convolution, forced: bool) -> bool:
     )
     large = conv.elements >= MIN_UNFOLDED_ELEMENTS and conv.out_channels >= MIN_UNFOLDED_OUT_CHANNELS
     return plain and stem and (forced or (large and conv.backend == "Cudnn"))
+
+
+def _can_be_generated(conv: routing.Convolution) -> bool:
+    plain = conv.dims == 2 and conv.dtype in HALVES and not (conv.dilated or conv.transposed or conv.trains)
+    depthwise = conv.groups == conv.in_channels == conv.out_channels and conv.taps <= MAX_GENERATED_TAPS
+    aligned = conv.in_channels % 8 == conv.out_channels % 8 == 0
+    return (
+        plain
+        and aligned
+        and (depthwise or conv.taps == conv.groups == 1)
+        and conv.stride <= MAX_GENERATED_STRIDE
+    )
 
 
 def lower(conv: routing.Convolution, target: Target) -> Lowering:
@@ -82,6 +98,9 @@ def lower(conv: routing.Convolution, target: Target) -> Lowering:
     as_matmul = conv.taps == conv.stride == conv.groups == 1 and not conv.transposed and conv.dtype in HALVES
     as_matmul &= channels_last and (settings.force or bool(conv.on_gpu))
     as_matmul &= aligned or conv.elements <= MAX_UNALIGNED_MATMUL_ELEMENTS
+    # No timing yet shows where these beat the libraries, so only FORCE, which ignores profit, selects them.
+    generated = channels_last and target.compiles and settings.force and _can_be_generated(conv)
+    onednn_runs_it = conv.backend == "Mkldnn" and not (as_matmul or unfolds or generated)
     return Lowering(
         f"{label}; its few channels are unfolded" if unfolds else label,
         managed=True,
@@ -89,9 +108,10 @@ def lower(conv: routing.Convolution, target: Target) -> Lowering:
         deferred=settings.folding,
         as_matmul=as_matmul,
         unfolds=unfolds,
+        generated=generated,
         fuses_relu=has_epilogue,
         fuses_residual=has_epilogue,
-        prepacks=conv.backend == "Mkldnn" and channels_last and conv.dims == 2 and not (as_matmul or unfolds),
+        prepacks=onednn_runs_it and channels_last and conv.dims == 2,
         add_bias=add_bias,
         sum_bias=sum_bias,
     )

@@ -21,6 +21,7 @@ from bench.models.report import Report
         ("void cudnn::engines_precompiled::nhwcToNchwKernel<__nv_bfloat16>", "transpose"),
         ("triton_poi_fused_convolution_relu_3", "generated"),
         ("fused_add_relu", "generated"),
+        ("fused_convolution_relu", "floor"),
         ("void cudnn::engines_precompiled::convertTensor_kernel<float>", "other"),
         ("void at::native::batch_norm_collect_statistics_channels_last_kernel<Var>", "other"),
     ],

@@ -1,0 +1,122 @@
+#include "torch_headers.h"
+
+#include <ranges>
+
+#include "generated.h"
+#include "route.h"
+#include "values.h"
+
+namespace eagerlayout {
+namespace {
+
+constexpr size_t kMaxTailOps = 4;
+// Indices have 32 bits, and those of the last tile run past the end.
+constexpr double kMaxElements = 1 << 30;
+
+bool suits(const Node& convolution) {
+  const ConvolutionCall& call = *convolution.call;
+  const Dims& image = convolution.inputs[0]->sizes;
+  const double padded = static_cast<double>(image[0] * image[1]) * (image[2] + 2.0 * call.padding[0]) *
+      (image[3] + 2.0 * call.padding[1]);
+  // The backend stands in while a kernel compiles, and rounds differently.
+  return !call.flags.deterministic && padded <= kMaxElements && convolution.numel <= kMaxElements &&
+      convolution.inputs[1]->numel <= kMaxElements;
+}
+
+} // namespace
+
+bool extends_tail(const Node& node, const Links& tail) {
+  const auto is_alike = [&](const NodePtr& input) {
+    return input->dtype == node.dtype && input->sizes == node.sizes;
+  };
+  return node.kind == Node::Kind::Pointwise && tail.size() < kMaxTailOps &&
+      std::ranges::all_of(node.inputs, is_alike);
+}
+
+// eagerlayout.fusion.convolution reads the key.
+const Kernel* generated_kernel(const Chain& chain, const Links& tail, const Policy& policy) {
+  const Node& convolution = *chain.convolution;
+  if (!suits(convolution)) {
+    return nullptr;
+  }
+  const ConvolutionCall& call = *convolution.call;
+  const Dims& weight = convolution.inputs[1]->sizes;
+  Key key{
+      static_cast<int64_t>(Schedule::Kind::Convolution),
+      static_cast<int64_t>(convolution.dtype),
+      call.groups > 1,
+      !chain.links.empty() || convolution.inputs.size() > 2,
+      convolution.inputs[0]->sizes[1],
+      weight[0],
+      weight[2],
+      weight[3]};
+  key.append(call.stride);
+  key.append(call.padding);
+  for (const Link& link : std::views::reverse(tail)) {
+    key.append({link.node->primitive->id, static_cast<int64_t>(link.operand)});
+  }
+  return kernel_of(find_plan(key, convolution.device, policy), policy);
+}
+
+// A depthwise kernel reads each tap's weights as one row.
+Dims generated_weight_strides(const Node& convolution) {
+  const Dims& sizes = convolution.inputs[1]->sizes;
+  return convolution.call->groups > 1 ? Dims{1, 1, sizes[3] * sizes[0], sizes[0]}
+                                      : channels_last_strides(sizes);
+}
+
+at::Tensor launch_generated(
+    const Kernel& kernel,
+    const Node& convolution,
+    const at::Tensor& weight,
+    const NodePtr& bias,
+    const Links& tail,
+    const Policy& policy) {
+  const Dims &sizes = convolution.sizes, &image = convolution.inputs[0]->sizes;
+  const int64_t channels = sizes[1], pixels = convolution.numel / channels;
+  Arguments arguments{pixels, channels};
+  c10::SmallVector<at::Tensor, 6> operands;
+  bool aligned = true;
+  const auto pass = [&](at::Tensor operand) {
+    arguments.push_back(reinterpret_cast<int64_t>(operand.const_data_ptr()));
+    aligned &= arguments.back() % kVectorBytes == 0;
+    operands.push_back(std::move(operand));
+  };
+  const auto pass_image = [&](const NodePtr& node) {
+    pass(read_node_as(node, channels_last_strides(node->sizes), policy));
+    arguments.push_back(node->sizes[1]);
+  };
+  for (const auto& [node, operand] : std::views::reverse(tail)) {
+    for (size_t other = 0; other < node->inputs.size(); ++other) {
+      if (other != operand) {
+        pass_image(node->inputs[other]);
+      }
+    }
+    for (size_t i = 0; i < node->scalars.size(); ++i) {
+      arguments.push_back(scalar_argument(node->scalars[i], node->primitive->scalar_types[i]));
+    }
+  }
+  // The output is allocated after whatever must be computed first.
+  const size_t output_slot = arguments.size();
+  arguments.append({0, channels});
+  pass_image(convolution.inputs[0]);
+  pass(weight);
+  if (bias) {
+    pass(read_node_as(bias, 1, policy));
+  }
+  if (!aligned) {
+    return {};
+  }
+  arguments.append({image[2], image[3], sizes[2], sizes[3]});
+  const c10::Storage output = allocate_storage(convolution.bytes(), convolution.device);
+  arguments[output_slot] = reinterpret_cast<int64_t>(output.data());
+  // One program for each tile.
+  const int64_t tiles = divide_up(pixels, kernel.x_block) * divide_up(channels, kernel.r_block);
+  launch(kernel, {.x = tiles * kernel.x_block}, arguments, convolution.device);
+  if (reporting) {
+    report("fusion", kernel.name, convolution.bytes());
+  }
+  return make_tensor(output, convolution.dtype, {sizes, channels_last_strides(sizes)}, 0);
+}
+
+} // namespace eagerlayout

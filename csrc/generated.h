@@ -1,0 +1,27 @@
+// 1x1 and depthwise convolutions as kernels of our own, which also run the pointwise ops after them: the
+// tail. eagerlayout/kernels/convolution.py writes them. Needs the Lock.
+#pragma once
+
+#include "affine.h"
+#include "plan.h"
+
+namespace eagerlayout {
+
+// Whether a kernel can run `node` as well as the ops after it in `tail`.
+bool extends_tail(const Node& node, const Links& tail);
+
+// Null while it is compiling, or if the convolution does not suit one.
+const Kernel* generated_kernel(const Chain& chain, const Links& tail, const Policy& policy);
+
+Dims generated_weight_strides(const Node& convolution);
+
+// The tail's result, channels-last. Undefined if an operand is not aligned.
+at::Tensor launch_generated(
+    const Kernel& kernel,
+    const Node& convolution,
+    const at::Tensor& weight,
+    const NodePtr& bias,
+    const Links& tail,
+    const Policy& policy);
+
+} // namespace eagerlayout

@@ -1,0 +1,62 @@
+"""A generated convolution's structure, read from the key that csrc/generated.cpp makes.
+
+The key holds the layer's shape, but no size of the image or the batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from .program import (
+    DTYPES,
+    Address,
+    Apply,
+    Given,
+    Group,
+    Instruction,
+    Kind,
+    Load,
+    Primitive,
+    Program,
+    Store,
+    Stride,
+)
+
+# A channels-last image, with its pixels along x and its channels along r.
+_IMAGE = Address((Stride.VARIES,), (Stride.UNIT,), aligned=True)
+
+
+@dataclass(frozen=True)
+class Convolution:
+    dtype: torch.dtype
+    # If not, it has one tap and one group.
+    depthwise: bool
+    has_bias: bool
+    in_channels: int
+    out_channels: int
+    kernel: tuple[int, int]
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+    # The pointwise ops after it. Instruction 0 is the convolution's result.
+    tail: Program
+
+
+def decode(key: Sequence[int], primitives: Sequence[Primitive]) -> Convolution:
+    words = iter(key[1:])
+    dtype, depthwise, has_bias = DTYPES[next(words)], bool(next(words)), bool(next(words))
+    in_channels, out_channels = next(words), next(words)
+    kernel, stride, padding = ((next(words), next(words)) for _ in range(3))
+    instructions: list[Instruction] = [Given(dtype)]
+    for number in words:
+        primitive, operand, running = primitives[number], next(words), len(instructions) - 1
+        instructions += [Load(dtype, None, _IMAGE)] * (len(primitive.inputs) - 1)
+        inputs = list(range(running + 1, len(instructions)))
+        inputs.insert(operand, running)
+        instructions.append(Apply(primitive, tuple(inputs)))
+    store = Store(dtype, len(instructions) - 1, _IMAGE)
+    pixels, channels = Group(1, vector=False), Group(1, vector=True)
+    tail = Program(Kind.CONVOLUTION, False, False, 0, pixels, channels, tuple(instructions), (store,))
+    return Convolution(dtype, depthwise, has_bias, in_channels, out_channels, kernel, stride, padding, tail)

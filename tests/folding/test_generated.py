@@ -1,0 +1,154 @@
+"""1x1 and depthwise convolutions that run as one kernel with the pointwise ops after them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from eagerlayout import runtime
+from tests.networks import eval_norm
+from tests.support import EXACT, HALF, check
+
+LAYERS = {
+    "1x1": (16, 24, 1, 1, 0, 1),
+    "1x1 of several tiles": (136, 264, 1, 1, 0, 1),
+    "1x1 strided": (8, 40, 1, (2, 3), 0, 1),
+    "1x1 padded": (8, 8, 1, 1, (1, 2), 1),
+    "depthwise": (24, 24, 3, 1, 1, 24),
+    "depthwise of several tiles": (136, 136, 3, 2, 1, 136),
+    "depthwise 5x5": (8, 8, 5, 2, 2, 8),
+    "depthwise lopsided": (16, 16, (2, 7), (1, 2), (0, 4), 16),
+    "depthwise 1x1": (8, 8, 1, 1, 0, 8),
+}
+TAILS = {
+    "relu": lambda y, _: y.relu_(),
+    "hardtanh": lambda y, _: F.relu6(y),
+    "add_relu": lambda y, other: (other + y).relu(),
+    "sub_hardtanh_mul": lambda y, other: F.hardtanh(torch.sub(other, y, alpha=2), -7, 9) * other,
+}
+
+
+@pytest.fixture(autouse=True)
+def without_grad():
+    with torch.no_grad():
+        yield
+
+
+def whole_numbers(*shape, device, dtype=torch.bfloat16):
+    """Their sums are exact in any order, so results must equal eager's."""
+    return torch.randint(-2, 3, shape, device=device).to(dtype)
+
+
+def make_layer(name, device, dtype=torch.bfloat16, bias=True):
+    inputs, outputs, kernel, stride, padding, groups = LAYERS[name]
+    layer = nn.Conv2d(inputs, outputs, kernel, stride, padding, 1, groups, bias, device=device, dtype=dtype)
+    for parameter in layer.parameters():
+        parameter.copy_(whole_numbers(*parameter.shape, device=device))
+    return layer, whole_numbers(3, inputs, 9, 11, device=device, dtype=dtype)
+
+
+def kernels_of(program, tolerance=EXACT, repeats=2, **expect):
+    """Checks the program against eager. Returns the kernels of its last run, but for changes of layout."""
+    names = []
+
+    def listen(event):
+        if event.kind == "fusion" and event.detail not in ("fused_copy", "fused_to_copy"):
+            names.append(event.detail.removeprefix("fused_"))
+
+    def run():
+        names.clear()
+        return program()
+
+    runtime.start().listen(listen)
+    try:
+        check(
+            run, expect={"hidden_convs": bool, "replays": 0, **expect}, tolerance=tolerance, repeats=repeats
+        )
+    finally:
+        runtime.start().stop_listening(listen)
+    return names
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", LAYERS)
+def test_each_layer(device, name, dtype, bias):
+    layer, x = make_layer(name, device, dtype, bias)
+    assert kernels_of(lambda: layer(x)) == ["convolution"]
+
+
+@pytest.mark.parametrize("tail", TAILS)
+@pytest.mark.parametrize("name", ["1x1", "depthwise"])
+def test_the_ops_after_it_join_its_kernel(device, name, tail):
+    layer, x = make_layer(name, device)
+    other = whole_numbers(*layer(x).shape, device=device)
+    assert kernels_of(lambda: TAILS[tail](layer(x), other)) == [f"convolution_{tail}"]
+
+
+def test_an_inverted_residual_block_is_three_kernels_with_folded_weights(device):
+    def unit(inputs, outputs, kernel, groups):
+        conv = nn.Conv2d(inputs, outputs, kernel, padding="same", groups=groups, bias=False, device=device)
+        return conv, eval_norm(device, channels=outputs)
+
+    block = nn.Sequential(
+        *unit(8, 48, 1, 1), nn.SiLU(True), *unit(48, 48, 3, 48), nn.SiLU(True), *unit(48, 8, 1, 1)
+    )
+    x = whole_numbers(2, 8, 7, 7, device=device)
+
+    @torch.autocast(device, torch.bfloat16)
+    def program():
+        return x + block(x)
+
+    kernels = ["convolution_silu", "convolution_silu", "convolution_add"]
+    assert kernels_of(program, HALF, folds=3) == kernels
+    block[3].weight.data.neg_()
+    assert kernels_of(program, HALF, repeats=1, folds=3) == kernels
+
+
+def test_a_sum_of_two_convolutions_is_two_kernels(device):
+    (first, x), (second, _) = make_layer("1x1", device), make_layer("1x1", device)
+    assert kernels_of(lambda: (first(x) + second(x)).relu()) == ["convolution", "convolution_add_relu"]
+
+
+def test_a_value_that_the_program_keeps_ends_the_tail(device):
+    layer, x = make_layer("1x1", device)
+
+    def program():
+        kept = layer(x).abs()
+        return kept, kept.neg()
+
+    assert kernels_of(program) == ["convolution_abs", "neg"]
+
+
+def test_an_operand_that_is_broadcast_ends_the_tail(device):
+    layer, x = make_layer("1x1", device)
+    gate = whole_numbers(3, 24, 1, 1, device=device)
+    assert kernels_of(lambda: layer(x).relu() * gate) == ["convolution_relu", "mul"]
+
+
+@pytest.mark.parametrize("name", ["1x1", "depthwise"])
+def test_a_nan_reaches_just_the_results_that_read_it(device, name):
+    layer, x = make_layer(name, device)
+    x[1, 0, 0, 0] = float("nan")
+    assert kernels_of(lambda: layer(x).relu()) == ["convolution_relu"]
+
+
+def test_a_new_image_size_needs_no_new_source(device):
+    layer, x = make_layer("depthwise 5x5", device)
+    assert kernels_of(lambda: layer(x).ceil()) == ["convolution_ceil"]
+    for shape in ((1, 8, 16, 8), (5, 8, 2, 3)):
+        y = whole_numbers(*shape, device=device)
+        assert kernels_of(lambda y=y: layer(y).ceil()) == ["convolution_ceil"]
+    assert len(runtime.start().kernels.sources["fused_convolution_ceil"]) == 1
+
+
+def test_the_backend_takes_an_unaligned_bias(device):
+    layer, x = make_layer("1x1", device)
+    bias = whole_numbers(25, device=device)[1:]
+    assert kernels_of(lambda: F.conv2d(x, layer.weight, bias).abs()) == ["add_abs"]
+
+
+def test_the_backend_takes_a_deterministic_convolution(device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    layer, x = make_layer("1x1", device)
+    assert kernels_of(lambda: layer(x).abs()) == ["add_abs"]
