@@ -132,7 +132,8 @@ def _variant(op: table.Op, suffix: str, extra: Sequence[str]) -> table.Op | None
 
 @functools.cache
 def in_place_variant(op: table.Op) -> table.Op | None:
-    return _variant(op, "_", ())
+    # `mul_.Scalar` passes its scalar first, where the CPU's half-precision kernel rounds it.
+    return None if op is aten.mul.Scalar else _variant(op, "_", ())
 
 
 @functools.cache

@@ -198,6 +198,33 @@ def test_row_has_eagers_strides_in_every_form(op, device, monkeypatch):
     check(program, expect="launches" if device == "cuda" else "replays", repeats=1)
 
 
+def recomputed(tensor):
+    """The same values as an intermediate result, which replay may overwrite."""
+    return torch.where(tensor > 0, tensor, tensor)
+
+
+@pytest.mark.parametrize("op", elementwise.POINTWISE, ids=str)
+def test_row_replays_bit_for_bit_in_every_form(op, forced):
+    """Replay swaps an op for its in-place form, and back, but ATen's forms do not always round alike."""
+    in_place, out = elementwise.in_place_variant(op), elementwise.out_variant(op)
+    wrong = []
+    for dtype in DTYPES:
+        for arguments in calls(op, dtype, "cpu"):
+
+            def run(form, arguments=arguments):
+                own = {k: recomputed(v) if isinstance(v, torch.Tensor) else v for k, v in arguments.items()}
+                return invoke(form, {**own, "out": recomputed(invoke(op, own))} if form is out else own)
+
+            for form in filter(None, (op, in_place, out)):
+                if not raised(lambda form=form: run(form)):
+                    with eagerlayout.enable():
+                        got = run(form)
+                    if raised(lambda got=got, form=form: assert_same(got, run(form), **EXACT)):
+                        wrong.append(f"{form} in {dtype}")
+    assert not wrong
+    assert eagerlayout.stats().replays or op is torch.ops.aten.native_dropout_backward.default
+
+
 @pytest.mark.parametrize("source", DTYPES, ids=str)
 def test_casts(source, device):
     x = operand(source, 0, device)
