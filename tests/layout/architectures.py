@@ -71,7 +71,7 @@ def _timm(name):
 
 _TORCHVISION = """
     resnet18 resnet50 resnext50_32x4d densenet121 mobilenet_v2 mobilenet_v3_small mnasnet0_5 efficientnet_b0
-    efficientnet_v2_s regnet_x_400mf regnet_y_400mf shufflenet_v2_x0_5 squeezenet1_1 convnext_tiny
+    efficientnet_v2_s regnet_y_400mf shufflenet_v2_x0_5 squeezenet1_1 convnext_tiny
 """
 _TIMM = """
     resnet10t seresnet18 ecaresnet26t res2net50_26w_4s resnetv2_50 resnetblur18
@@ -86,6 +86,8 @@ ARCHITECTURES = {
     **{name: Architecture(partial(_torchvision, name)) for name in _TORCHVISION.split()},
     **{name: Architecture(partial(_timm, name)) for name in _TIMM.split()},
     **{name: Architecture(partial(_timm, name), (16, 3, 64, 64)) for name in _TIMM_WITH_POOLED_NORMS.split()},
+    # At batch 2, one ReLU that flips in its last stage moves the gradients by 6%.
+    "regnet_x_400mf": Architecture(partial(_torchvision, "regnet_x_400mf"), (16, 3, 64, 64)),
     "googlenet": Architecture(partial(_torchvision, "googlenet", init_weights=False, aux_logits=False)),
     "lraspp": Architecture(partial(_torchvision, "lraspp_mobilenet_v3_large", weights_backbone=None)),
     "unet": Architecture(UNet, (2, 3, 32, 32)),
