@@ -136,11 +136,16 @@ bool run_generated(Node& top, const Policy& policy) {
   Links tail;
   const std::optional<Chain> chain = find_generated(top, tail);
   const Kernel* kernel = chain ? generated_kernel(*chain, tail, policy) : nullptr;
-  const std::optional<Weights> weights =
-      kernel ? weights_of(*chain, generated_weight_strides(*chain->convolution), policy) : std::nullopt;
-  const at::Tensor output = weights
-      ? launch_generated(*kernel, *chain->convolution, weights->weight, weights->bias, tail, policy)
-      : at::Tensor();
+  if (!kernel) {
+    return false;
+  }
+  const Node& convolution = *chain->convolution;
+  const std::optional<Weights> weights = weights_of(*chain, generated_weight_strides(convolution), policy);
+  if (!weights) {
+    return false;
+  }
+  const at::Tensor output =
+      launch_generated(*kernel, convolution, weights->weight, weights->bias, tail, policy);
   if (output.defined()) {
     finish(top, *chain, output, {});
   }

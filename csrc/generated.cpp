@@ -13,6 +13,27 @@ constexpr size_t kMaxTailOps = 4;
 // Indices have 32 bits, and those of the last tile run past the end.
 constexpr double kMaxElements = 1 << 30;
 
+// A row of taps is unrolled, and a longer one runs out of registers.
+constexpr int64_t kMaxKernelWidth = 7;
+
+// What has yet to be stored gets a new allocation.
+bool is_aligned(const NodePtr& node) {
+  const std::optional<Location> location = locate(*node);
+  return !location ||
+      (reinterpret_cast<uintptr_t>(location->buffer->storage.data()) +
+       location->offset * c10::elementSize(node->dtype)) %
+          kVectorBytes ==
+      0;
+}
+
+// Whether a tail can read it with no pass that a pointwise kernel would have saved.
+bool is_at_hand(const NodePtr& node) {
+  const std::optional<Location> location = locate(*node);
+  return location
+      ? is_aligned(node) && same_layout(node->sizes, location->strides, channels_last_strides(node->sizes))
+      : node->awaits_convolution;
+}
+
 bool suits(const Node& convolution) {
   const ConvolutionCall& call = *convolution.call;
   const Dims& image = convolution.inputs[0]->sizes;
@@ -20,16 +41,17 @@ bool suits(const Node& convolution) {
       (image[3] + 2.0 * call.padding[1]);
   // The backend stands in while a kernel compiles, and rounds differently.
   return !call.flags.deterministic && padded <= kMaxElements && convolution.numel <= kMaxElements &&
-      convolution.inputs[1]->numel <= kMaxElements;
+      convolution.inputs[1]->numel <= kMaxElements && convolution.inputs[1]->sizes[3] <= kMaxKernelWidth &&
+      std::ranges::all_of(convolution.inputs, is_aligned);
 }
 
 } // namespace
 
 bool extends_tail(const Node& node, const Links& tail) {
   const auto is_alike = [&](const NodePtr& input) {
-    return input->dtype == node.dtype && input->sizes == node.sizes;
+    return input->dtype == node.dtype && input->sizes == node.sizes && is_at_hand(input);
   };
-  return node.kind == Node::Kind::Pointwise && tail.size() < kMaxTailOps &&
+  return node.kind == Node::Kind::Pointwise && node.sizes.size() == 4 && tail.size() < kMaxTailOps &&
       std::ranges::all_of(node.inputs, is_alike);
 }
 

@@ -15,7 +15,7 @@ const Kernel* generated_kernel(const Chain& chain, const Links& tail, const Poli
 
 Dims generated_weight_strides(const Node& convolution);
 
-// The tail's result, channels-last. Undefined if an operand is not aligned.
+// The tail's result, channels-last. Undefined if an operand turns out not to be aligned.
 at::Tensor launch_generated(
     const Kernel& kernel,
     const Node& convolution,

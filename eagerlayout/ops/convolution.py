@@ -21,8 +21,7 @@ MAX_UNALIGNED_MATMUL_ELEMENTS = 1 << 16
 MIN_UNFOLDED_TAPS = 25
 MIN_UNFOLDED_ELEMENTS = 1 << 20
 MIN_UNFOLDED_OUT_CHANNELS = 32
-# A generated kernel has its strides, and a row of taps, written into it.
-MAX_GENERATED_TAPS = 49
+# A generated kernel has its strides written into it.
 MAX_GENERATED_STRIDE = 16
 
 
@@ -55,7 +54,7 @@ def _is_worth_unfolding(conv: routing.Convolution, forced: bool) -> bool:
 
 def _can_be_generated(conv: routing.Convolution) -> bool:
     plain = conv.dims == 2 and conv.dtype in HALVES and not (conv.dilated or conv.transposed or conv.trains)
-    depthwise = conv.groups == conv.in_channels == conv.out_channels and conv.taps <= MAX_GENERATED_TAPS
+    depthwise = conv.groups == conv.in_channels == conv.out_channels
     aligned = conv.in_channels % 8 == conv.out_channels % 8 == 0
     return (
         plain
@@ -99,6 +98,7 @@ def lower(conv: routing.Convolution, target: Target) -> Lowering:
     as_matmul &= channels_last and (settings.force or bool(conv.on_gpu))
     as_matmul &= aligned or conv.elements <= MAX_UNALIGNED_MATMUL_ELEMENTS
     # No timing yet shows where these beat the libraries, so only FORCE, which ignores profit, selects them.
+    # Before compute capability 8.0, Triton would not use tensor cores for them.
     generated = channels_last and target.compiles and settings.force and _can_be_generated(conv)
     onednn_runs_it = conv.backend == "Mkldnn" and not (as_matmul or unfolds or generated)
     return Lowering(

@@ -1,5 +1,8 @@
 """1x1 and depthwise convolutions that run as one kernel with the pointwise ops after them."""
 
+import random
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -77,15 +80,32 @@ def test_each_layer(device, name, dtype, bias):
     assert kernels_of(lambda: layer(x)) == ["convolution"]
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_random_layers(device, seed):
+    choose = random.Random(seed).choice
+    for _ in range(12 if device == "cpu" else 4):
+        inputs, depthwise = choose([8, 24, 40, 72, 200]), choose([False, True])
+        kernel = [choose([1, 2, 3, 5]) if depthwise else 1 for _ in range(2)]
+        stride, padding = [choose([1, 1, 2, 3]) for _ in kernel], [choose([0, 0, 1, 2]) for _ in kernel]
+        sizes = [
+            max(choose([1, 2, 7, 13]), taps - 2 * each) for taps, each in zip(kernel, padding, strict=True)
+        ]
+        x = whole_numbers(choose([1, 2, 5]), inputs, *sizes, device=device)
+        channels = (inputs, 1) if depthwise else (choose([8, 48, 96, 136]), inputs)
+        weight = whole_numbers(*channels, *kernel, device=device)
+        layer = partial(F.conv2d, x, weight, None, stride, padding, 1, inputs if depthwise else 1)
+        assert kernels_of(layer) == ["convolution"], (x.shape, weight.shape, stride, padding)
+
+
 @pytest.mark.parametrize("tail", TAILS)
 @pytest.mark.parametrize("name", ["1x1", "depthwise"])
 def test_the_ops_after_it_join_its_kernel(device, name, tail):
     layer, x = make_layer(name, device)
-    other = whole_numbers(*layer(x).shape, device=device)
+    other = whole_numbers(*layer(x).shape, device=device).contiguous(memory_format=torch.channels_last)
     assert kernels_of(lambda: TAILS[tail](layer(x), other)) == [f"convolution_{tail}"]
 
 
-def test_an_inverted_residual_block_is_three_kernels_with_folded_weights(device):
+def test_an_inverted_residual_block_is_one_kernel_for_each_folded_convolution(device):
     def unit(inputs, outputs, kernel, groups):
         conv = nn.Conv2d(inputs, outputs, kernel, padding="same", groups=groups, bias=False, device=device)
         return conv, eval_norm(device, channels=outputs)
@@ -93,13 +113,14 @@ def test_an_inverted_residual_block_is_three_kernels_with_folded_weights(device)
     block = nn.Sequential(
         *unit(8, 48, 1, 1), nn.SiLU(True), *unit(48, 48, 3, 48), nn.SiLU(True), *unit(48, 8, 1, 1)
     )
-    x = whole_numbers(2, 8, 7, 7, device=device)
+    first, x = nn.Conv2d(8, 8, 1, device=device), whole_numbers(2, 8, 7, 7, device=device)
 
     @torch.autocast(device, torch.bfloat16)
     def program():
-        return x + block(x)
+        y = first(x)
+        return y + block(y)
 
-    kernels = ["convolution_silu", "convolution_silu", "convolution_add"]
+    kernels = ["convolution", "convolution_silu", "convolution_silu", "convolution_add"]
     assert kernels_of(program, HALF, folds=3) == kernels
     block[3].weight.data.neg_()
     assert kernels_of(program, HALF, repeats=1, folds=3) == kernels
@@ -120,10 +141,12 @@ def test_a_value_that_the_program_keeps_ends_the_tail(device):
     assert kernels_of(program) == ["convolution_abs", "neg"]
 
 
-def test_an_operand_that_is_broadcast_ends_the_tail(device):
+def test_an_operand_that_would_need_a_pass_of_its_own_ends_the_tail(device):
     layer, x = make_layer("1x1", device)
-    gate = whole_numbers(3, 24, 1, 1, device=device)
-    assert kernels_of(lambda: layer(x).relu() * gate) == ["convolution_relu", "mul"]
+    gate, other = whole_numbers(3, 24, 1, 1, device=device), whole_numbers(3, 24, 9, 11, device=device)
+    for operand in (gate, gate.expand_as(other), other):
+        assert kernels_of(lambda operand=operand: layer(x).relu() * operand) == ["convolution_relu", "mul"]
+    assert kernels_of(lambda: layer(x).relu() * other.abs()) == ["convolution_relu", "abs_mul"]
 
 
 @pytest.mark.parametrize("name", ["1x1", "depthwise"])
@@ -145,7 +168,8 @@ def test_a_new_image_size_needs_no_new_source(device):
 def test_the_backend_takes_an_unaligned_bias(device):
     layer, x = make_layer("1x1", device)
     bias = whole_numbers(25, device=device)[1:]
-    assert kernels_of(lambda: F.conv2d(x, layer.weight, bias).abs()) == ["add_abs"]
+    assert kernels_of(lambda: F.conv2d(x, layer.weight, bias).floor()) == ["add_floor"]
+    assert "fused_convolution_floor" not in runtime.start().kernels.sources
 
 
 def test_the_backend_takes_a_deterministic_convolution(device, monkeypatch):
