@@ -12,18 +12,17 @@ namespace {
 constexpr size_t kMaxTailOps = 4;
 // Indices have 32 bits, and those of the last tile run past the end.
 constexpr double kMaxElements = 1 << 30;
-
 // A row of taps is unrolled, and a longer one runs out of registers.
 constexpr int64_t kMaxKernelWidth = 7;
 
 // What has yet to be stored gets a new allocation.
 bool is_aligned(const NodePtr& node) {
   const std::optional<Location> location = locate(*node);
-  return !location ||
-      (reinterpret_cast<uintptr_t>(location->buffer->storage.data()) +
-       location->offset * c10::elementSize(node->dtype)) %
-          kVectorBytes ==
-      0;
+  if (!location) {
+    return true;
+  }
+  const auto start = reinterpret_cast<uintptr_t>(location->buffer->storage.data());
+  return (start + location->offset * c10::elementSize(node->dtype)) % kVectorBytes == 0;
 }
 
 // Whether a tail can read it with no pass that a pointwise kernel would have saved.

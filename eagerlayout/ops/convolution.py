@@ -55,13 +55,9 @@ def _is_worth_unfolding(conv: routing.Convolution, forced: bool) -> bool:
 def _can_be_generated(conv: routing.Convolution) -> bool:
     plain = conv.dims == 2 and conv.dtype in HALVES and not (conv.dilated or conv.transposed or conv.trains)
     depthwise = conv.groups == conv.in_channels == conv.out_channels
+    pointwise = conv.taps == conv.groups == 1
     aligned = conv.in_channels % 8 == conv.out_channels % 8 == 0
-    return (
-        plain
-        and aligned
-        and (depthwise or conv.taps == conv.groups == 1)
-        and conv.stride <= MAX_GENERATED_STRIDE
-    )
+    return plain and aligned and (depthwise or pointwise) and conv.stride <= MAX_GENERATED_STRIDE
 
 
 def lower(conv: routing.Convolution, target: Target) -> Lowering:
