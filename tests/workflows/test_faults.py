@@ -26,6 +26,7 @@ SPARE_BYTES = 32 << 20
 @contextlib.contextmanager
 def little_memory(device):
     gc.collect()
+    ballast = []
     if device == "cuda":
         torch.cuda.empty_cache()
         total = torch.cuda.get_device_properties(0).total_memory
@@ -34,6 +35,10 @@ def little_memory(device):
         limits = resource.getrlimit(resource.RLIMIT_AS)
         mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (mapped + SPARE_BYTES, limits[1]))
+        # Earlier tests may have left holes in the heap, which need no new address space.
+        with contextlib.suppress(RuntimeError), torch._C._DisableTorchDispatch():
+            while True:
+                ballast.append(torch.empty(SIDE, SIDE // 2))
     try:
         yield
     finally:
