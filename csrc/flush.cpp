@@ -23,26 +23,28 @@ int64_t peak_owned_bytes = 0;
 constexpr int64_t kSweepsPerPeak = 32;
 
 // The level of unowned bytes above which growth counts. It includes short-lived buffers, so that a run of
-// them sets off one scan and no more, and it sinks once the program has stayed below it for longer than they
-// live.
+// them sets off one scan and no more. If it is not reached for longer than they live, it sinks to the least
+// since.
 class AcceptedBytes {
  public:
   int64_t level() const {
     return level_;
   }
   void accept(int64_t bytes) {
-    level_ = bytes;
-    ops_below_ = most_below_ = 0;
+    level_ = least_ = bytes;
+    ops_below_ = 0;
   }
   void observe(int64_t bytes) {
-    most_below_ = std::max(most_below_, bytes);
-    if (bytes >= level_ || ++ops_below_ == limits.young_ops) {
-      accept(std::min(level_, most_below_));
+    least_ = std::min(least_, bytes);
+    if (bytes >= level_) {
+      accept(level_);
+    } else if (++ops_below_ == limits.young_ops) {
+      accept(least_);
     }
   }
 
  private:
-  int64_t level_ = 0, ops_below_ = 0, most_below_ = 0;
+  int64_t level_ = 0, least_ = 0, ops_below_ = 0;
 };
 
 // A view that is all of a private buffer is as good as stored.

@@ -15,8 +15,8 @@ class Limits:
 
     # Pending values are checked for keeping larger inputs alive whenever such memory may have grown by
     # `pinned_bytes` (or by half of what the program has freed since its recent peak, if that is more). Growth
-    # counts from the last check, or from a lower level that has held for `young_ops` ops. Values from the
-    # last `young_ops` ops are left to fuse. Every `sweep_ops` ops, the values that old are checked too.
+    # counts from the last check or, once `young_ops` ops have stayed below that, from the least among them.
+    # Values that young are left to fuse. Every `sweep_ops` ops, the values that old are checked too.
     pinned_bytes: int = 64 << 20
     sweep_ops: int = 2048
     young_ops: int = 24

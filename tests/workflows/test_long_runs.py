@@ -135,17 +135,18 @@ def test_unread_results_do_not_keep_their_large_inputs_alive(forced, device, ear
     def in_use():
         return torch.cuda.memory_allocated() if device == "cuda" else host_bytes()
 
-    def read_and_free_256_mb():
-        with eagerlayout.disable():
-            large = torch.ones(64 << 20, device=device)
-        assert (large * 2)[:2].tolist() == [2, 2]
+    def read_large_tensors():
+        for megabytes in (256, 200):
+            with eagerlayout.disable():
+                large = torch.ones(megabytes << 18, device=device)
+            assert (large * 2)[:2].tolist() == [2, 2]
 
     if earlier_peak == "in another block":
         with eagerlayout.enable():
-            read_and_free_256_mb()
+            read_large_tensors()
     with eagerlayout.enable():
         if earlier_peak == "in the same block":
-            read_and_free_256_mb()
+            read_large_tensors()
         before, peak, log = in_use(), 0, []
         for _ in range(200):
             # 4 MB each, so 800 MB in all.
