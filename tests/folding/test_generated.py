@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from eagerlayout import runtime
+from eagerlayout.kernels import convolution
 from tests.networks import eval_norm
 from tests.support import EXACT, HALF, check
 
@@ -176,3 +177,18 @@ def test_the_backend_takes_a_deterministic_convolution(device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     layer, x = make_layer("1x1", device)
     assert kernels_of(lambda: layer(x).abs()) == ["add_abs"]
+
+
+@pytest.mark.parametrize("name", ["1x1", "1x1 strided", "depthwise"])
+def test_the_backend_stands_in_for_a_kernel_that_is_not_there(device, name, monkeypatch):
+    """A kernel that is still compiling takes the same path as one that failed."""
+
+    def refuse(*_):
+        raise RuntimeError("no kernel")
+
+    monkeypatch.setattr(convolution, "generate", refuse)
+    monkeypatch.setattr(runtime.start().kernels, "_warned", True)
+    layer, x = make_layer(name, device)
+    other = whole_numbers(*layer(x).shape, device=device).contiguous(memory_format=torch.channels_last)
+    # The failure is remembered, so no other test may use this tail.
+    assert kernels_of(lambda: (layer(x) * other).trunc()) == ["add_mul_trunc"]
