@@ -91,13 +91,16 @@ void register_unboxed_entries() {
   constexpr Bypass never = Bypass::Never, as_view = Bypass::IfPlain, on_cpu = Bypass::IfPlainOnCpuWithoutGrad;
   add_all<never, conv2d, convolution, convolution_backward, cudnn_batch_norm, cat>(*library);
   add_all<never, batch_norm, _batch_norm_impl_index, native_batch_norm, native_batch_norm_backward>(*library);
-  add_all<never, to_dtype, to_dtype_layout, _to_copy, empty_memory_format, at::_ops::clone>(*library);
+  add_all<never, to_dtype, to_dtype_layout, _to_copy, empty_memory_format, ones_like, at::_ops::clone>(
+      *library);
   add_all<as_view, detach, t, transpose_int, permute, view, _unsafe_view, _reshape_alias>(*library);
   add_all<as_view, expand, slice_Tensor, select_int, unsqueeze, split_Tensor>(*library);
   add_all<on_cpu, reshape, narrow, linear, matmul, mm, addmm, bmm>(*library);
   add_all<on_cpu, layer_norm, native_layer_norm, native_layer_norm_backward>(*library);
   add_all<on_cpu, add_Tensor, add__Tensor, mul_Tensor, mul__Tensor, sum_dim_IntList, mean_dim, dropout>(
       *library);
+  add_all<on_cpu, cross_entropy_loss, log_softmax_int, _log_softmax, _log_softmax_backward_data>(*library);
+  add_all<on_cpu, nll_loss_nd, nll_loss, nll_loss_forward, nll_loss_backward>(*library);
   add_all<on_cpu, relu, relu_, threshold_backward, hardtanh_, silu_, gelu>(*library);
 }
 

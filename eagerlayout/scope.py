@@ -14,12 +14,17 @@ from torch.utils._contextlib import context_decorator
 
 from . import runtime, selfcheck
 from .mode import Mode
-from .settings import Settings, environment
+from .settings import Environment, Settings, environment
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_count_modes = torch._C._len_torch_dispatch_stack
+
 _lock = threading.RLock()
 _modes: dict[tuple[Settings, bool], Mode] = {}
+# The variables under which an outermost block without options was last entered, and the mode that it got.
+# Another such block needs no lookups, which a step of 0.1 ms would notice.
+_usual: tuple[Environment, Mode] | None = None
 # Called as each `enable()` block is entered, with its mode, or with None if eagerlayout cannot run.
 on_enable: list[Callable[[Mode | None], None]] = []
 
@@ -46,7 +51,7 @@ def _on_first_use() -> None:
 
 def find_mode() -> tuple[Mode | None, int]:
     """Our mode on this thread's stack, and how many modes lie above it."""
-    count = torch._C._len_torch_dispatch_stack()
+    count = _count_modes()
     for above in range(count):
         if isinstance(mode := torch._C._get_dispatch_stack_at(count - 1 - above), Mode):
             return mode, above
@@ -58,7 +63,7 @@ def _swap_mode(mode: Mode | None, beneath: int) -> None:
     current, above = find_mode()
     lifted = [torch._C._pop_torch_dispatch_stack(None) for _ in range(above + (current is not None))]
     others = [other for other in lifted if other is not current]
-    while len(others) < beneath and torch._C._len_torch_dispatch_stack():
+    while len(others) < beneath and _count_modes():
         others.append(torch._C._pop_torch_dispatch_stack(None))
     for other in reversed([*others[:beneath], mode, *others[beneath:]]):
         if other is not None:
@@ -83,16 +88,24 @@ class Scope:
         # None turns eagerlayout off.
         self._options = options
         # For each thread, what each unfinished entry found and put on. A `threading.local` is slow to make.
+        # An entry that reuses `_usual` is not listed. It is made only while no other is, so it ends last.
         self._entries: dict[int, list[tuple[Mode | None, int, Mode | None]]] = {}
 
     @_untraced
     def __enter__(self) -> None:
+        global _usual
+        is_usual = self._options == {} and not (self._entries or on_enable or _count_modes())
+        if is_usual and (usual := _usual) and usual[0] is environment():
+            usual[1].runtime.extension.push_mode(usual[1])
+            return
         outer, above = find_mode()
         mode = None
         if self._options is not None and (variables := environment()).enabled:
             settings = outer.settings if outer else variables.settings
             settings = settings.updated(**self._options) if self._options else settings
             mode = _mode_for(settings, variables.interprets)
+            if is_usual and mode is not None:
+                _usual = variables, mode
             for callback in tuple(on_enable):
                 callback(mode)
         if outer is None and mode is not None:
@@ -104,10 +117,13 @@ class Scope:
 
     @_untraced
     def __exit__(self, *exception: object) -> None:
-        thread = threading.get_ident()
-        outer, above, mode = self._entries[thread].pop()
-        if not self._entries[thread]:
-            del self._entries[thread]
+        if self._entries and (thread := threading.get_ident()) in self._entries:
+            outer, above, mode = self._entries[thread].pop()
+            if not self._entries[thread]:
+                del self._entries[thread]
+        else:
+            # Any mode of ours serves to take the current one off.
+            outer, above, mode = None, 0, _usual and _usual[1]
         if mode is outer:
             return
         if mode is None or outer is not None or not mode.runtime.extension.pop_mode():
@@ -139,6 +155,8 @@ def enable(function: Callable[..., Any] | None = None, /, **options: object) -> 
     """
     if options:
         Settings().updated(**options)
+    elif function is None:
+        return Scope(options)
     return _as_scope_or_decorator(function, options)
 
 

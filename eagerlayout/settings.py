@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import os
 import re
 import warnings
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _TRUE = ("1", "true", "on", "yes")
 _FALSE = ("0", "false", "off", "no")
 _SWITCHES = ("layout", "fusion", "folding", "exact")
 _OPTIONS = (*_SWITCHES, "skip")
-_ENCODED_VARIABLES = (
-    b"EAGERLAYOUT",
-    b"TRITON_INTERPRET",
-    *(f"EAGERLAYOUT_{name.upper()}".encode() for name in (*_OPTIONS, "force")),
-)
 
 # The spellings of an op, most explicit first. A lone dot separates an overload, except after "aten".
 _OP_SPELLINGS = (
@@ -128,25 +122,24 @@ def _op_names(ops: object) -> frozenset[str]:
 
 
 class Environment(NamedTuple):
-    """What the variables say now. `enable()` asks each time, and most often gets the same answer."""
+    """What the variables say."""
 
     enabled: bool
     interprets: bool
     settings: Settings
 
 
+# All of the process's variables when they were last read, and what they said.
+_last_read: tuple[dict[object, object], Environment] | None = None
+
+
 def environment() -> Environment:
+    """The same object for as long as no variable changes."""
+    global _last_read
     # Each lookup in `os.environ` encodes and raises, which a small model's step would notice.
-    raw = getattr(os.environ, "_data", None) if os.name == "posix" else None
-    return _read_environment() if raw is None else _environment_for(*map(raw.get, _ENCODED_VARIABLES))
-
-
-def _read_environment() -> Environment:
-    return Environment(
-        bool(flag("EAGERLAYOUT", True)), bool(flag("TRITON_INTERPRET")), Settings.from_environment()
-    )
-
-
-@functools.lru_cache(maxsize=1)
-def _environment_for(*_values: bytes | None) -> Environment:
-    return _read_environment()
+    variables: Any = getattr(os.environ, "_data", os.environ)
+    if (last := _last_read) is None or last[0] != variables:
+        seen = dict(variables)
+        enabled, interprets = bool(flag("EAGERLAYOUT", True)), bool(flag("TRITON_INTERPRET"))
+        last = _last_read = seen, Environment(enabled, interprets, Settings.from_environment())
+    return last[1]

@@ -2,7 +2,9 @@
 
 import dataclasses
 import inspect
+import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -134,11 +136,12 @@ def test_exception_unwinds_every_level():
 
 def test_leaving_computes_what_is_pending():
     x = torch.randn(8)
-    with eagerlayout.enable():
-        y = x * 2
-        assert state_of(y) == "pending"
-    assert state_of(y) != "pending"
-    assert torch.equal(y, x * 2)
+    for _ in range(2):
+        with eagerlayout.enable():
+            y = x * 2
+            assert state_of(y) == "pending"
+        assert state_of(y) != "pending"
+        assert torch.equal(y, x * 2)
 
 
 def test_disable_as_block_and_decorator():
@@ -164,6 +167,48 @@ def test_disable_may_use_and_change_lazy_tensors():
         return hidden, pending + 1
 
     check(program, expect="hidden_convs", tolerance=CLOSE)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_scopes_that_are_reused_and_nested_at_random_restore_what_they_found(seed):
+    scopes = {
+        "on": eagerlayout.enable(),
+        "flat": eagerlayout.enable(layout=False),
+        "off": eagerlayout.disable(),
+    }
+    choices = random.Random(seed)
+
+    def descend(state, depth):
+        for name in choices.choices(list(scopes), k=3 if depth else 0):
+            inner = "flat" if (state, name) == ("flat", "on") else name
+            with scopes[name]:
+                descend(inner, depth - 1)
+            assert (len(modes()), defers(), hides()) == (state != "off", state != "off", state == "on")
+
+    descend("off", 4)
+
+
+def test_each_block_reads_the_variables_anew(monkeypatch):
+    step, seen = eagerlayout.enable(hides), []
+    for name, value in [("LAYOUT", "1"), ("LAYOUT", "0"), ("LAYOUT", "1"), ("", "0"), ("", "1")]:
+        monkeypatch.setenv(f"EAGERLAYOUT_{name}".rstrip("_"), value)
+        seen.append((step(), step()))
+    assert seen == [(on, on) for on in (True, False, True, False, True)]
+
+
+def test_threads_share_a_decorated_function():
+    both_inside = threading.Barrier(2, timeout=60)
+
+    @eagerlayout.enable
+    def step(depth):
+        both_inside.wait()
+        return (depth == 0 or step(depth - 1)) and defers()
+
+    def steps(_):
+        return [(step(depth % 3), len(modes())) for depth in range(20)]
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(steps, range(2))) == [[(True, 0)] * 20] * 2
 
 
 def test_block_covers_only_its_own_thread():
