@@ -202,7 +202,7 @@ def test_threads_share_a_decorated_function():
     @eagerlayout.enable
     def step(depth):
         both_inside.wait()
-        return (depth == 0 or step(depth - 1)) and defers()
+        return (depth == 0 or step(depth - 1)) and hides()
 
     def steps(_):
         return [(step(depth % 3), len(modes())) for depth in range(20)]

@@ -179,8 +179,8 @@ def test_the_backend_takes_a_deterministic_convolution(device, monkeypatch):
     assert kernels_of(lambda: layer(x).abs()) == ["add_abs"]
 
 
-@pytest.mark.parametrize("name", ["1x1", "1x1 strided", "depthwise"])
-def test_the_backend_stands_in_for_a_kernel_that_is_not_there(device, name, monkeypatch):
+@pytest.mark.parametrize(("kernel", "stride", "groups"), [(1, 1, 1), (1, 2, 1), (3, 1, 56)])
+def test_the_backend_stands_in_for_a_kernel_that_is_not_there(device, kernel, stride, groups, monkeypatch):
     """A kernel that is still compiling takes the same path as one that failed."""
 
     def refuse(*_):
@@ -188,7 +188,9 @@ def test_the_backend_stands_in_for_a_kernel_that_is_not_there(device, name, monk
 
     monkeypatch.setattr(convolution, "generate", refuse)
     monkeypatch.setattr(runtime.start().kernels, "_warned", True)
-    layer, x = make_layer(name, device)
-    other = whole_numbers(*layer(x).shape, device=device).contiguous(memory_format=torch.channels_last)
-    # The failure is remembered, so no other test may use this tail.
-    assert kernels_of(lambda: (layer(x) * other).trunc()) == ["add_mul_trunc"]
+    # Kernels and failures are both remembered, so no other test may have a layer of 56 channels.
+    x, bias = whole_numbers(3, 56, 9, 11, device=device), whole_numbers(56, device=device)
+    weight = whole_numbers(56, 56 // groups, kernel, kernel, device=device)
+    layer = partial(F.conv2d, x, weight, bias, stride, groups=groups)
+    other = whole_numbers(*layer().shape, device=device).contiguous(memory_format=torch.channels_last)
+    assert kernels_of(lambda: (layer() * other).trunc()) == ["add_mul_trunc"]
