@@ -7,6 +7,7 @@ namespace eagerlayout {
 
 Call::Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack)
     : op(op), keys(keys), stack(stack), count(op.schema().arguments().size()), base(stack.size() - count) {
+  bool unseen_by_autograd = false;
   for (size_t index = 0; index < count; ++index) {
     for_each_tensor(argument(index), [&](const at::Tensor& tensor) {
       tensors.push_back(&tensor);
@@ -16,7 +17,10 @@ Call::Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
         any_subclass |= tensor.key_set().has(c10::DispatchKey::Python);
         return;
       }
-      needs_grad |= tensor.requires_grad();
+      if (tensor.requires_grad()) {
+        needs_grad = true;
+        unseen_by_autograd |= tensor.is_inference();
+      }
       if (tensor.is_cuda()) {
         several_gpus |= device.is_cuda() && device != tensor.device();
         device = device.is_cuda() ? device : tensor.device();
@@ -24,6 +28,8 @@ Call::Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
     });
   }
   needs_grad = needs_grad && c10::GradMode::is_enabled();
+  // Autograd skips an op on inference tensors, but records or rejects the ops inside its kernel.
+  all_ordinary &= !(needs_grad && unseen_by_autograd);
 }
 
 void Call::redispatch() const {

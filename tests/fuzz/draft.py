@@ -14,9 +14,6 @@ MAX_MAGNITUDE = 2e3
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
-# Eager's `abs` and `mean` raise these for an inference tensor that requires grad, but not under any mode.
-_INNER_OUT_ERRORS = tuple(f"RuntimeError: {op}(): functions with out=... arguments" for op in ("abs", "sum"))
-
 
 class Unsuitable(Exception):
     """No live tensor suits the statement that was drawn."""
@@ -117,7 +114,7 @@ class Draft(random.Random):
         differentiates = ".backward(" in statement or "autograd.grad(" in statement
         with StopAtFaults() if differentiates else contextlib.nullcontext():
             problem = self.machine.execute(statement)
-        if problem and problem.startswith((*_INNER_OUT_ERRORS, EagerFault.__name__)):
+        if problem and problem.startswith(EagerFault.__name__):
             raise Unsuitable
         self.statements.append(statement)
         return problem is None

@@ -30,13 +30,9 @@ def _memory_format(draft, tensor):
 
 
 def unary(draft, *tests):
-    name, tensor = draft.pick(*tests)
+    name, _ = draft.pick(*tests)
     if draft.chance(0.35):
-        template = _template(draft, _WITH_SCALAR)
-        # Autograd sees such a tensor only in the op inside `rsub`, and under any dispatch mode not at all.
-        if template == "{1} - {0}" and tensor.is_inference() and tensor.requires_grad:
-            raise Unsuitable
-        return template.format(name, draft.scalar())
+        return _template(draft, _WITH_SCALAR).format(name, draft.scalar())
     return _template(draft, _UNARY).format(name)
 
 

@@ -56,3 +56,18 @@ def test_the_program_cannot_tell(device, name):
     statements = [line.strip() for line in PROGRAMS[name].strip().splitlines()]
     assert first_difference(["enter(enable())", *statements, "see(y * 2 + 1)"], device) is None
     assert eagerlayout.stats().launches > 0
+
+
+@pytest.mark.parametrize(
+    "expression",
+    ["F.rms_norm(x, (3,))", "1 - x", "x.float()", "x.clone()", "x.abs()", "x.mean()", "x * 2", "x.relu()"],
+)
+def test_an_inference_tensor_that_requires_grad_meets_autograd_as_in_eager(device, expression):
+    program = [
+        "enter(enable())",
+        "with torch.inference_mode(): x = (data(0, (8, 3), torch.float16) * 2).requires_grad_()",
+        f"y = {expression}",
+        "see(data(1, (4,), torch.float32) * 2 + 1)",
+    ]
+    assert first_difference(program, device) is None
+    assert eagerlayout.stats().launches > 0
