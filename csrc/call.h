@@ -22,6 +22,8 @@ struct Rule {
   uint64_t written, structural, weights, unread;
   // A mask of the ranks that the op takes channels-last.
   uint64_t image_ranks;
+  // The arguments that hold a number for each channel, and are no images whatever their rank.
+  uint64_t vectors;
   // Where its channels-last GPU kernel is faulty: for these dtypes, unless these arguments are all zeros, and
   // without these tensors.
   uint64_t faulty_dtypes, faulty_unless_zero, faulty_without;

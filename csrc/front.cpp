@@ -172,6 +172,7 @@ class Front final : public c10::OperatorKernel {
         field("weights"),
         field("unread"),
         field("image_ranks"),
+        field("vectors"),
         field("faulty_dtypes"),
         field("faulty_unless_zero"),
         field("faulty_without"),

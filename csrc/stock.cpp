@@ -99,7 +99,7 @@ bool may_run_channels_last(const Call& call, const Rule& rule) {
         pads_to_row_major(*call.tensors[0], call.argument(index).toListRef());
     for_each_tensor(call.argument(index), [&](const at::Tensor& tensor) {
       if (is_image(tensor)) {
-        allowed &= has_bit(rule.image_ranks, tensor.dim()) && !has_bit(rule.written, index) &&
+        allowed &= has_bit(rule.image_ranks, tensor.dim()) && !has_bit(rule.written | rule.vectors, index) &&
             is_representable(tensor) && looks_row_major({tensor.sizes(), tensor.strides()}) &&
             tensor.suggest_memory_format() == at::MemoryFormat::Contiguous;
         wanted |= allowed && (rule.constraint == Constraint::ChannelsLast || is_hidden(tensor));

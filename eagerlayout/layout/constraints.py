@@ -41,6 +41,8 @@ _BUILT_IN = {
     **{f"aten::{name}": Constraint.DENSE for name in ("any", "all", "_local_scalar_dense")},
     **{f"aten::{name}": Constraint.ALIGNED for name in ("mm", "addmm")},
 }
+# Batch norm accepts these in any shape, but only on some of its paths, which the layout selects.
+VECTORS = frozenset("weight bias running_mean running_var save_mean save_invstd save_var".split())
 # With no positive amount in this argument the op clones a slice, which can have strides of its own.
 CLONES_UNLESS_POSITIVE = {("aten::constant_pad_nd", "pad")}
 

@@ -48,6 +48,8 @@ class Rule:
     unread: int = 0
     # A bit mask of the ranks that the op takes channels-last.
     image_ranks: int = 1 << 4 | 1 << 5
+    # The arguments that hold a number for each channel, and are no images whatever their rank.
+    vectors: int = 0
     # Where its channels-last GPU kernel is faulty: masks for the fields of `constraints.Fault`.
     faulty_dtypes: int = 0
     faulty_unless_zero: int = 0
@@ -142,6 +144,7 @@ def classify(name: str, overload: str, settings: Settings) -> Rule:
         weights=_mask(op, lambda argument: keeps_weights and argument.name in _WEIGHTS.get(short, ())),
         unread=_mask(op, lambda argument: argument.name == _UNREAD.get(short)),
         image_ranks=sum(1 << rank for rank in constraints.image_ranks(name)),
+        vectors=_mask(op, lambda argument: argument.name in constraints.VECTORS),
         faulty_dtypes=sum(1 << code for code, dtype in DTYPES.items() if dtype == fault.dtype),
         faulty_unless_zero=_mask(op, lambda argument: argument.name == fault.unless_zero),
         faulty_without=_mask(op, lambda argument: argument.name == fault.without),

@@ -71,3 +71,20 @@ def test_an_inference_tensor_that_requires_grad_meets_autograd_as_in_eager(devic
     ]
     assert first_difference(program, device) is None
     assert eagerlayout.stats().launches > 0
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("shape", [(1, 8, 1, 1), (2, 2, 2, 1), (1, 2, 4, 1, 1), (2, 4)], ids=str)
+@pytest.mark.parametrize("name", ["mean", "variance", "weight", "bias"])
+def test_batch_norm_takes_or_rejects_a_vector_of_another_shape_as_in_eager(device, name, shape, training):
+    program = [
+        "enter(enable())",
+        "x = data(0, (2, 2, 5, 3), torch.float64).requires_grad_()",
+        "x = F.conv2d(x, data(1, (8, 2, 1, 1), torch.float64))",
+        "mean, variance, weight, bias = (data(seed, (8,), torch.float64, positive=True) for seed in range(4))",
+        f"{name} = {name}.view({shape})",
+        f"y = F.batch_norm(x, mean, variance, weight.requires_grad_(), bias, {training})",
+        "y.backward(data(4, (2, 8, 5, 3), torch.float64))",
+    ]
+    assert first_difference(program, device) is None
+    assert eagerlayout.stats().hidden_convs > 0
