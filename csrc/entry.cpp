@@ -50,6 +50,20 @@ bool mode_allows(Bypass bypass) {
   return policy && !verifying && (bypass == Bypass::IfPlain || !policy->defers(c10::kCPU));
 }
 
+// Under any mode `linear` adds its bias out of place, so that one of another dtype or shape would promote or
+// broadcast the result. Autocast calls it again after its casts.
+bool has_odd_bias(
+    DispatchKeySet keys,
+    const at::Tensor& input,
+    const at::Tensor& weight,
+    const std::optional<at::Tensor>& bias) {
+  if (!bias || keys.has_any(c10::autocast_dispatch_keyset) ||
+      !(is_ordinary(input) && is_ordinary(weight) && is_ordinary(*bias))) {
+    return false;
+  }
+  return weight.dim() != 2 || bias->sizes() != weight.sizes().slice(0, 1) || bias->dtype() != weight.dtype();
+}
+
 template <Bypass bypass, class Op, class Signature = typename Op::schema>
 struct Entry;
 
@@ -61,6 +75,13 @@ struct Entry<bypass, Op, Result(Arguments...)> {
       if ((allows<bypass>(arguments) && ...) && mode_allows(bypass)) {
         const ModeOff off;
         return Op::redispatch(keys.remove(DispatchKey::Python), std::forward<Arguments>(arguments)...);
+      }
+    }
+    if constexpr (std::is_same_v<Op, at::_ops::linear>) {
+      if (has_odd_bias(keys, arguments...) && only_our_mode()) {
+        torch::jit::Stack stack{arguments...};
+        run_without_mode(c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, ""), keys, stack);
+        return std::move(stack.back()).toTensor();
       }
     }
     const at::impl::MaybeSetTLSOnEntryGuard snapshot;

@@ -70,6 +70,12 @@ bool join_side_streams(const Call& call) {
   return found;
 }
 
+bool runtime_is_off() {
+  // torch.jit.trace records some ops by what their own kernels call.
+  const bool traced = c10::impl::tls_is_dispatch_key_included(DispatchKey::Tracer);
+  return traced || in_forked_child() || captures_under_way > 0 || Lock::held();
+}
+
 void run_as_stock(const Call& call, const char* reason) {
   expose_arguments(call, reason);
   call.redispatch();
@@ -128,9 +134,7 @@ class Front final : public c10::OperatorKernel {
     if (call.any_subclass) {
       return to_python(op, keys, stack);
     }
-    // torch.jit.trace records some ops by what their own kernels call.
-    const bool traced = c10::impl::tls_is_dispatch_key_included(DispatchKey::Tracer);
-    if (traced || in_forked_child() || captures_under_way > 0 || Lock::held()) {
+    if (runtime_is_off()) {
       InsideOp inside(op);
       return run_as_stock(call, "the runtime is off");
     }
@@ -232,6 +236,16 @@ void front_all_ops() {
         c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Front>()));
     registry.fronted.insert(name);
   }
+}
+
+void run_without_mode(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
+  const Call call(op, keys, stack);
+  InsideOp inside(op);
+  if (!runtime_is_off()) {
+    join_side_streams(call);
+  }
+  expose_arguments(call, "under a mode the op would take another path");
+  op.redispatchBoxed(keys.remove(DispatchKey::Python), &stack);
 }
 
 void forget_rules() {
