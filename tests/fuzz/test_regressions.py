@@ -81,7 +81,7 @@ def test_batch_norm_takes_or_rejects_a_vector_of_another_shape_as_in_eager(devic
         "enter(enable())",
         "x = data(0, (2, 2, 5, 3), torch.float64).requires_grad_()",
         "x = F.conv2d(x, data(1, (8, 2, 1, 1), torch.float64))",
-        "mean, variance, weight, bias = (data(seed, (8,), torch.float64, positive=True) for seed in range(4))",
+        "mean, variance, weight, bias = (data(i, (8,), torch.float64, positive=True) for i in range(4))",
         f"{name} = {name}.view({shape})",
         f"y = F.batch_norm(x, mean, variance, weight.requires_grad_(), bias, {training})",
         "y.backward(data(4, (2, 8, 5, 3), torch.float64))",
