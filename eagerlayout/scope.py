@@ -155,8 +155,6 @@ def enable(function: Callable[..., Any] | None = None, /, **options: object) -> 
     """
     if options:
         Settings().updated(**options)
-    elif function is None:
-        return Scope(options)
     return _as_scope_or_decorator(function, options)
 
 
