@@ -64,6 +64,14 @@ def test_the_layout_that_the_op_gets(images, constraint, kernel, for_plain, for_
     assert strides[-2:] == [for_plain, for_hidden]
 
 
+def test_the_names_of_its_arguments_do_not_matter(images):
+    # In ATen's batch norm, an argument of this name is never an image.
+    op, strides = custom_op(torch.mul, "(Tensor x, Tensor weight) -> Tensor")
+    eagerlayout.register_layout_constraint(op, "channels_last")
+    check(lambda: op(*images()), expect={"hidden_convs": 1, "restores": 0}, tolerance=CLOSE)
+    assert strides[-1] == CHANNELS_LAST
+
+
 def test_contiguous_spares_the_ops_own_copy(images):
     op, strides = custom_op(double_contiguously)
     eagerlayout.register_layout_constraint(op, "contiguous")
