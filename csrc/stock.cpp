@@ -250,7 +250,10 @@ void run_on_stand_ins(const Call& call, const Rule& rule, const char* reason) {
     return wrap_results(call, *rule.policy, channels_last);
   }
   // The result is a view that the schema did not declare, and must be one of the program's own tensor.
-  rule.kind = Rule::Kind::Opaque;
+  // An op's recipes know when it returns one, and still serve its other calls.
+  if (!rule.has_recipes) {
+    rule.kind = Rule::Kind::Opaque;
+  }
   call.stack.resize(call.base);
   for (auto& [index, original] : originals) {
     arguments[index] = std::move(original);

@@ -48,13 +48,14 @@ CLONES_UNLESS_POSITIVE = {("aten::constant_pad_nd", "pad")}
 
 
 class Fault(NamedTuple):
-    """Where ATen's channels-last GPU kernel for an op goes wrong, and its contiguous one does not."""
+    """Where ATen's channels-last GPU kernel for an op is wrong, or departs from its contiguous one."""
 
     dtype: torch.dtype | None = None
     # The name of a list argument.
     unless_zero: str | None = None
     # The name of an optional tensor.
     without: str | None = None
+    always: bool = False
 
 
 _GPU_FAULTS = {
@@ -64,6 +65,8 @@ _GPU_FAULTS = {
     "aten::native_batch_norm_backward": Fault(without="weight"),
     # Its shared memory can be misaligned, which loses the CUDA context.
     "aten::max_pool2d_with_indices": Fault(dtype=torch.float64),
+    # It copies where, with nothing to shuffle, the contiguous one returns its input.
+    "aten::channel_shuffle": Fault(always=True),
 }
 _registered: dict[tuple[str, str], Constraint] = {}
 # Called after a registration.

@@ -145,7 +145,9 @@ def classify(name: str, overload: str, settings: Settings) -> Rule:
         unread=_mask(op, lambda argument: argument.name == _UNREAD.get(short)),
         image_ranks=sum(1 << rank for rank in constraints.image_ranks(name)),
         vectors=_mask(op, lambda argument: argument.name in constraints.VECTORS),
-        faulty_dtypes=sum(1 << code for code, dtype in DTYPES.items() if dtype == fault.dtype),
+        faulty_dtypes=sum(
+            1 << code for code, dtype in DTYPES.items() if fault.always or dtype == fault.dtype
+        ),
         faulty_unless_zero=_mask(op, lambda argument: argument.name == fault.unless_zero),
         faulty_without=_mask(op, lambda argument: argument.name == fault.without),
         clones_unless_positive=_mask(

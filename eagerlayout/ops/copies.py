@@ -94,6 +94,19 @@ def constant_pad(trace: Trace, self: Tensor, pad: list[Number], value: Number) -
     trace.give(padded, Strides.SUGGESTED, self)
 
 
+@recipe("copy", aten.channel_shuffle.default)
+def channel_shuffle(trace: Trace, self: Tensor, groups: Number) -> None:
+    trace.require_kernels(exact=True)
+    trace.insist(self.rank >= 3, Reason.INVALID)
+    # With nothing to shuffle, eager may return its input.
+    trace.require(self.is_hidden(), groups > 1, groups < self.size(1))
+    batch, channels, *rest = self.sizes
+    width, area = channels // groups, self.numel // (batch * channels)
+    trace.require(width * groups == channels, self.is_contiguous(), ~self.suggests_channels_last())
+    sizes, strides = [batch, width, groups, area], [channels * area, area, width * area, 1]
+    trace.give(trace.reshape(trace.view(trace.value(self), sizes, strides), [batch, channels, *rest]))
+
+
 def _clamped_index(index: Number, size: Number) -> Number:
     index += (index < 0) * size
     return (index < 0).choose(0, (index > size).choose(size, index))

@@ -186,6 +186,41 @@ def test_one_channel(forced, where, name):
     check(between_convolutions(LAYERS[name], where, channels=1), expect=expect, tolerance=TOLERANCE)
 
 
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "F.channel_shuffle(y, 1)",
+        "F.channel_shuffle(y, 4)",
+        "F.pixel_shuffle(y, 1)",
+        "F.pixel_unshuffle(y, 1)",
+        "F.pad(y, (0, 0))",
+        "F.pad(y, (0, 0, 0, 0), 'reflect')",
+        "F.pad(y, (0, 0, 0, 0), 'replicate')",
+        "F.interpolate(y, scale_factor=1)",
+        "F.interpolate(y, scale_factor=1, mode='bilinear')",
+        "F.interpolate(y, scale_factor=1, mode='bicubic')",
+        "F.avg_pool2d(y, 1)",
+        "F.max_pool2d(y, 1)",
+        "F.adaptive_avg_pool2d(y, (3, 5))",
+        "torch.cat([y], 1)",
+    ],
+)
+def test_an_op_with_nothing_to_do_aliases_its_input_just_as_in_eager(device, expression):
+    layer, x = nn.Conv2d(4, 4, 1, device=device), torch.randn(2, 4, 3, 5, device=device)
+
+    def program():
+        y = layer(x)
+        return y, eval(expression)
+
+    check(program, expect="hidden_convs", tolerance=TOLERANCE)
+
+
+def test_a_shuffle_that_returns_its_input_costs_later_shuffles_nothing(device):
+    x = torch.randn(2, 4, 3, 5, device=device)
+    check(lambda: F.channel_shuffle(x * 2, 1), expect="launches")
+    check(between_convolutions(LAYERS["channel shuffle"], device), expect=SURVIVES, tolerance=TOLERANCE)
+
+
 def test_opposite_permutations_cancel(device):
     x, weight = (
         torch.randn(2, 4, 6, 8, device=device),
