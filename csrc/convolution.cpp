@@ -1,5 +1,6 @@
 #include "torch_headers.h"
 
+#include "bare.h"
 #include "convolution.h"
 #include "flush.h"
 #include "folding.h"
@@ -19,17 +20,36 @@ bool may_suggest_another_format(const at::Tensor& operand, const ConvolutionCall
   return operand.is_contiguous(call.visible_format) && operand.suggest_memory_format() != call.visible_format;
 }
 
+// Until a depthwise kernel of ours is compiled, eager's contiguous one stands in. cuDNN would compile a
+// channels-last one for each new shape, while the program waits.
+struct BackendLayout {
+  BackendLayout(const ConvolutionCall& call, const at::Tensor& input, const at::Tensor& weight)
+      : contiguous(Layer{call, input.sizes(), weight.sizes(), input.scalar_type()}.is_generated_depthwise()) {
+  }
+
+  at::Tensor enter(const at::Tensor& operand) const {
+    return contiguous ? operand.clone(at::MemoryFormat::Contiguous) : operand;
+  }
+  at::Tensor leave(at::Tensor result) const {
+    return contiguous && result.defined() ? result.contiguous(at::MemoryFormat::ChannelsLast)
+                                          : std::move(result);
+  }
+
+  const bool contiguous;
+};
+
 // The gradients of the input, the weight and the bias, from lifted operands.
 std::array<at::Tensor, 3>
 convolve_backward(const ConvolutionCall& call, const at::Tensor (&operands)[3], std::array<bool, 3> wanted) {
   const auto& [grad, input, weight] = operands;
   std::array<at::Tensor, 3> grads;
   const bool by_matmul = call.is_matmul() && std::exchange(wanted[0], false);
-  if (!by_matmul || wanted[1] || wanted[2]) {
+  if (wanted[0] || wanted[1] || wanted[2]) {
+    const BackendLayout layout(call, input, weight);
     std::tie(grads[0], grads[1], grads[2]) = at::convolution_backward(
-        grad,
-        input,
-        weight,
+        layout.enter(grad),
+        layout.enter(input),
+        layout.enter(weight),
         IntArrayRef(call.output_sizes[1]),
         call.stride,
         call.padding,
@@ -38,6 +58,7 @@ convolve_backward(const ConvolutionCall& call, const at::Tensor (&operands)[3], 
         call.output_padding,
         call.groups,
         wanted);
+    grads[0] = layout.leave(std::move(grads[0]));
   }
   if (by_matmul) {
     grads[0] = as_image(at::mm(as_rows(grad), as_rows(weight)), input.sizes());
@@ -89,20 +110,22 @@ at::Tensor convolve(
     const at::Tensor rows = as_rows(input), columns = as_columns(weight);
     return as_image(bias.defined() ? at::addmm(bias, rows, columns) : at::mm(rows, columns), input.sizes());
   }
-  return at::_convolution(
-      input,
-      weight,
-      bias,
-      call.stride,
-      call.padding,
-      call.dilation,
-      call.transposed,
-      call.output_padding,
-      call.groups,
-      call.flags.benchmark,
-      call.flags.deterministic,
-      call.flags.cudnn,
-      call.flags.tf32);
+  const BackendLayout layout(call, input, weight);
+  return layout.leave(
+      at::_convolution(
+          layout.enter(input),
+          layout.enter(weight),
+          bias,
+          call.stride,
+          call.padding,
+          call.dilation,
+          call.transposed,
+          call.output_padding,
+          call.groups,
+          call.flags.benchmark,
+          call.flags.deterministic,
+          call.flags.cudnn,
+          call.flags.tf32));
 }
 
 NodePtr
@@ -150,17 +173,21 @@ bool run_convolution(const Call& call, const Rule& rule) {
     limit_pinned_memory();
   } else {
     const bool fuses_bias = bias && conv.route->add_bias;
-    at::Tensor operands[3];
+    const Layer layer{conv, input.sizes(), weight.sizes(), input.scalar_type()};
+    at::Tensor operands[3], output;
     {
       Lock lock;
-      operands[1] = conv.lift(read_as(weight, conv.layout(weight.sizes()), policy));
+      operands[1] = conv.lift(read_as(weight, layer.weight_strides(), policy));
       operands[0] = conv.lift(read_as(input, conv.layout(input.sizes()), policy));
       operands[2] = bias && !fuses_bias ? read_as(*bias, 1, policy) : at::Tensor();
       settle_waiting_sums();
+      output = run_bare(layer, Layer::Result::Output, operands[0], operands[1], policy);
     }
     note_convolution(conv, c10::multiply_integers(sizes) * input.itemsize());
     CleanDispatch dispatch;
-    const at::Tensor output = convolve(conv, operands[0], operands[1], operands[2]);
+    if (!output.defined()) {
+      output = convolve(conv, operands[0], operands[1], operands[2]);
+    }
     Lock lock;
     result = make_lazy(
         convolution_result(conv, output, sizes, fuses_bias ? value_of(*bias) : NodePtr()), visible, policy);
@@ -188,11 +215,13 @@ bool run_convolution_backward(const Call& call, const Rule& rule) {
   }
   const c10::ArrayRef<c10::IValue> mask = call.argument(10).toListRef();
   const bool fuses_bias = mask[2].toBool() && conv.route->sum_bias;
-  at::Tensor operands[3], results[3];
+  const Layer layer{conv, call.tensors[1]->sizes(), call.tensors[2]->sizes(), call.tensors[1]->scalar_type()};
+  at::Tensor operands[3], results[3], generated[2];
   {
     Lock lock;
     for (size_t i = 0; i < 3; ++i) {
-      operands[i] = conv.lift(read_as(*call.tensors[i], conv.layout(call.tensors[i]->sizes()), policy));
+      const Dims strides = i == 2 ? layer.weight_strides() : conv.layout(call.tensors[i]->sizes());
+      operands[i] = conv.lift(read_as(*call.tensors[i], strides, policy));
     }
     settle_waiting_sums();
     // Unless that would borrow the gradient, the sum waits, and so takes in autocast's cast.
@@ -205,15 +234,22 @@ bool run_convolution_backward(const Call& call, const Rule& rule) {
       }
       results[2] = make_lazy(std::move(sum), 1, policy);
     }
+    if (mask[0].toBool()) {
+      generated[0] = run_bare(layer, Layer::Result::InputGradient, operands[0], operands[2], policy);
+    }
+    if (mask[1].toBool()) {
+      generated[1] = run_bare(layer, Layer::Result::WeightGradient, operands[1], operands[0], policy);
+    }
   }
   note_convolution(conv, operands[0].nbytes());
   {
     CleanDispatch dispatch;
-    const auto [input_grad, weight_grad, bias_grad] = convolve_backward(
-        conv, operands, {mask[0].toBool(), mask[1].toBool(), mask[2].toBool() && !fuses_bias});
+    const auto is_missing = [&](size_t i) { return mask[i].toBool() && !generated[i].defined(); };
+    const std::array<at::Tensor, 3> grads =
+        convolve_backward(conv, operands, {is_missing(0), is_missing(1), mask[2].toBool() && !fuses_bias});
     Lock lock;
     for (size_t i = 0; i < 2; ++i) {
-      if (const at::Tensor& grad = i == 0 ? input_grad : weight_grad; grad.defined()) {
+      if (const at::Tensor& grad = generated[i].defined() ? generated[i] : grads[i]; grad.defined()) {
         const IntArrayRef shape = call.tensors[i + 1]->sizes();
         NodePtr node = result_node(grad, shape);
         // A weight's gradient is bound to end up in eager's layout: that copy is planned, and no restore.
@@ -224,7 +260,7 @@ bool run_convolution_backward(const Call& call, const Rule& rule) {
       }
     }
     if (!fuses_bias) {
-      results[2] = bias_grad;
+      results[2] = grads[2];
     }
     limit_pinned_memory();
   }

@@ -77,7 +77,7 @@ bool run_chain(Node& top, const Chain& chain, const Epilogue& epilogue, const Po
   const auto read = [&](const NodePtr& node) {
     return call->lift(read_node_as(node, call->layout(node->sizes), policy));
   };
-  std::optional<Weights> weights = weights_of(chain, call->layout(convolution.inputs[1]->sizes), policy);
+  std::optional<Weights> weights = weights_of(chain, layer_of(convolution).weight_strides(), policy);
   if (!weights) {
     return false;
   }
@@ -140,7 +140,7 @@ bool run_generated(Node& top, const Policy& policy) {
     return false;
   }
   const Node& convolution = *chain->convolution;
-  const std::optional<Weights> weights = weights_of(*chain, generated_weight_strides(convolution), policy);
+  const std::optional<Weights> weights = weights_of(*chain, layer_of(convolution).weight_strides(), policy);
   if (!weights) {
     return false;
   }

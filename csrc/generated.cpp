@@ -3,17 +3,12 @@
 #include <ranges>
 
 #include "generated.h"
-#include "route.h"
 #include "values.h"
 
 namespace eagerlayout {
 namespace {
 
 constexpr size_t kMaxTailOps = 4;
-// Indices have 32 bits, and those of the last tile run past the end.
-constexpr double kMaxElements = 1 << 30;
-// A row of taps is unrolled, and a longer one runs out of registers.
-constexpr int64_t kMaxKernelWidth = 7;
 
 // What has yet to be stored gets a new allocation.
 bool is_aligned(const NodePtr& node) {
@@ -33,17 +28,6 @@ bool is_at_hand(const NodePtr& node) {
       : node->awaits_convolution;
 }
 
-bool suits(const Node& convolution) {
-  const ConvolutionCall& call = *convolution.call;
-  const Dims& image = convolution.inputs[0]->sizes;
-  const double padded = static_cast<double>(image[0] * image[1]) * (image[2] + 2.0 * call.padding[0]) *
-      (image[3] + 2.0 * call.padding[1]);
-  // The backend stands in while a kernel compiles, and rounds differently.
-  return !call.flags.deterministic && padded <= kMaxElements && convolution.numel <= kMaxElements &&
-      convolution.inputs[1]->numel <= kMaxElements && convolution.inputs[1]->sizes[3] <= kMaxKernelWidth &&
-      std::ranges::all_of(convolution.inputs, is_aligned);
-}
-
 } // namespace
 
 bool extends_tail(const Node& node, const Links& tail) {
@@ -54,36 +38,21 @@ bool extends_tail(const Node& node, const Links& tail) {
       std::ranges::all_of(node.inputs, is_alike);
 }
 
-// eagerlayout.fusion.convolution reads the key.
+Layer layer_of(const Node& convolution) {
+  return {*convolution.call, convolution.inputs[0]->sizes, convolution.inputs[1]->sizes, convolution.dtype};
+}
+
 const Kernel* generated_kernel(const Chain& chain, const Links& tail, const Policy& policy) {
   const Node& convolution = *chain.convolution;
-  if (!suits(convolution)) {
+  const Layer layer = layer_of(convolution);
+  if (!layer.is_generated() || !std::ranges::all_of(convolution.inputs, is_aligned)) {
     return nullptr;
   }
-  const ConvolutionCall& call = *convolution.call;
-  const Dims& weight = convolution.inputs[1]->sizes;
-  Key key{
-      static_cast<int64_t>(Schedule::Kind::Convolution),
-      static_cast<int64_t>(convolution.dtype),
-      call.groups > 1,
-      !chain.links.empty() || convolution.inputs.size() > 2,
-      convolution.inputs[0]->sizes[1],
-      weight[0],
-      weight[2],
-      weight[3]};
-  key.append(call.stride);
-  key.append(call.padding);
+  Key key = layer.key(Layer::Result::Output, !chain.links.empty() || convolution.inputs.size() > 2);
   for (const Link& link : std::views::reverse(tail)) {
     key.append({link.node->primitive->id, static_cast<int64_t>(link.operand)});
   }
   return kernel_of(find_plan(key, convolution.device, policy), policy);
-}
-
-// A depthwise kernel reads each tap's weights as one row.
-Dims generated_weight_strides(const Node& convolution) {
-  const Dims& sizes = convolution.inputs[1]->sizes;
-  return convolution.call->groups > 1 ? Dims{1, 1, sizes[3] * sizes[0], sizes[0]}
-                                      : channels_last_strides(sizes);
 }
 
 at::Tensor launch_generated(
@@ -94,8 +63,8 @@ at::Tensor launch_generated(
     const Links& tail,
     const Policy& policy) {
   const Dims &sizes = convolution.sizes, &image = convolution.inputs[0]->sizes;
-  const int64_t channels = sizes[1], pixels = convolution.numel / channels;
-  Arguments arguments{pixels, channels};
+  const int64_t channels = sizes[1], positions = layer_of(convolution).positions(sizes);
+  Arguments arguments{positions, channels};
   c10::SmallVector<at::Tensor, 6> operands;
   bool aligned = true;
   const auto pass = [&](at::Tensor operand) {
@@ -132,7 +101,7 @@ at::Tensor launch_generated(
   const c10::Storage output = allocate_storage(convolution.bytes(), convolution.device);
   arguments[output_slot] = reinterpret_cast<int64_t>(output.data());
   // One program for each tile.
-  const int64_t tiles = divide_up(pixels, kernel.x_block) * divide_up(channels, kernel.r_block);
+  const int64_t tiles = divide_up(positions, kernel.x_block) * divide_up(channels, kernel.r_block);
   launch(kernel, {.x = tiles * kernel.x_block}, arguments, convolution.device);
   if (reporting) {
     report("fusion", kernel.name, convolution.bytes());

@@ -1,19 +1,20 @@
-// 1x1 and depthwise convolutions as kernels of our own, which also run the pointwise ops after them: the
-// tail. eagerlayout/kernels/convolution.py writes them. Needs the Lock.
+// Pending 1x1 and depthwise convolutions as kernels of our own, which also run the pointwise ops after them:
+// the tail. Needs the Lock.
 #pragma once
 
 #include "affine.h"
+#include "layer.h"
 #include "plan.h"
 
 namespace eagerlayout {
+
+Layer layer_of(const Node& convolution);
 
 // Whether a kernel can run `node` as well as the ops after it in `tail`.
 bool extends_tail(const Node& node, const Links& tail);
 
 // Null while it is compiling, or if the convolution does not suit one.
 const Kernel* generated_kernel(const Chain& chain, const Links& tail, const Policy& policy);
-
-Dims generated_weight_strides(const Node& convolution);
 
 // The tail's result, channels-last. Undefined if an operand turns out not to be aligned.
 at::Tensor launch_generated(

@@ -18,7 +18,7 @@ struct Route {
   bool as_matmul;
   // Whether one that waits is run as unfolding.h describes.
   bool unfolds;
-  // Whether one that waits is run as generated.h describes.
+  // Whether it is run by a kernel of our own: see layer.h. The bias is then always left to fusion.
   bool generated;
   // What the backend's own epilogue should take.
   bool fuses_relu, fuses_residual, prepacks;

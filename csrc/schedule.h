@@ -28,7 +28,7 @@ struct Binding {
 
 class Schedule {
  public:
-  // The first word of a plan's key. The last is for generated.h.
+  // The first word of a plan's key. The last is for layer.h.
   enum class Kind { Flat, Tiled, Rows, Columns, Convolution };
 
   explicit Schedule(const Region& region);

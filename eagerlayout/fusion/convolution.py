@@ -1,12 +1,14 @@
-"""A generated convolution's structure, read from the key that csrc/generated.cpp makes.
+"""A generated convolution's structure, read from the key that csrc/layer.cpp makes.
 
 The key holds the layer's shape, but no size of the image or the batch.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 
 import torch
 
@@ -29,12 +31,22 @@ from .program import (
 _IMAGE = Address((Stride.VARIES,), (Stride.UNIT,), aligned=True)
 
 
+class Result(IntEnum):
+    """Mirrors `Layer::Result` in csrc/layer.h. A 1x1 convolution has no kernel for its weight's gradient."""
+
+    OUTPUT = 0
+    INPUT_GRADIENT = 1
+    WEIGHT_GRADIENT = 2
+
+
 @dataclass(frozen=True)
 class Convolution:
+    result: Result
     dtype: torch.dtype
     # If not, it has one tap and one group.
     depthwise: bool
     has_bias: bool
+    # Of the image that the kernel reads and of the one that it makes, so swapped for the input's gradient.
     in_channels: int
     out_channels: int
     kernel: tuple[int, int]
@@ -43,9 +55,15 @@ class Convolution:
     # The pointwise ops after it. Instruction 0 is the convolution's result.
     tail: Program
 
+    @property
+    def vector(self) -> int:
+        """How many neighbouring channels a thread may load at once."""
+        return math.gcd(self.in_channels, self.out_channels, 8)
+
 
 def decode(key: Sequence[int], primitives: Sequence[Primitive]) -> Convolution:
     words = iter(key[1:])
+    result = Result(next(words))
     dtype, depthwise, has_bias = DTYPES[next(words)], bool(next(words)), bool(next(words))
     in_channels, out_channels = next(words), next(words)
     kernel, stride, padding = ((next(words), next(words)) for _ in range(3))
@@ -59,4 +77,6 @@ def decode(key: Sequence[int], primitives: Sequence[Primitive]) -> Convolution:
     store = Store(dtype, len(instructions) - 1, _IMAGE)
     pixels, channels = Group(1, vector=False), Group(1, vector=True)
     tail = Program(Kind.CONVOLUTION, False, False, 0, pixels, channels, tuple(instructions), (store,))
-    return Convolution(dtype, depthwise, has_bias, in_channels, out_channels, kernel, stride, padding, tail)
+    return Convolution(
+        result, dtype, depthwise, has_bias, in_channels, out_channels, kernel, stride, padding, tail
+    )

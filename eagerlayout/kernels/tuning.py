@@ -5,10 +5,9 @@ Nothing is timed at run time, so the same program always sums in the same order.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..fusion.convolution import Convolution
+from ..fusion.convolution import Convolution, Result
 from ..fusion.program import Kind, Load, Program, Reduce
 
 # Enough that every tile gets a program of its own.
@@ -70,23 +69,31 @@ def _for_columns(program: Program) -> Launch:
 
 
 def for_convolution(conv: Convolution) -> Launch:
-    """From register and shared memory use alone; `python -m bench.conv_sweep --epilogues` times them."""
+    """`python -m bench.conv_sweep --epilogues` times these against the libraries."""
+    channels = conv.out_channels
     if conv.depthwise:
-        width = _tile_width(conv.out_channels, (64, 32))
-        return Launch(4096 // width, width, 4)
-    width = _tile_width(conv.out_channels, (128, 64, 32))
-    turns = -(-conv.in_channels // depth_block(conv))
-    return Launch(128, width, 8 if width == 128 else 4, stages=min(turns, STAGES))
+        width = 8 if channels <= 8 else 32 if 3 * (-channels % 32) <= channels else 16
+        if conv.result == Result.WEIGHT_GRADIENT:
+            return Launch(width, 1024 // width, 4, 8)
+        # Four channels of one strip for each thread. Eight would take so many registers that loads stall.
+        width = 64 if channels % 64 == 0 else width
+        return Launch(512 // width, width, 4)
+    depth = depth_block(conv)
+    turns = -(-conv.in_channels // depth)
+    # With one turn the stores take the time, and a tile's unused columns cost as much as the rest. With more,
+    # the loads do, which each further tile repeats.
+    if channels <= (64 if turns == 1 else 128):
+        width = max(1 << (channels - 1).bit_length(), 32)
+    else:
+        width = 128 if (7 if turns == 1 else 3) * (-channels % 128) <= channels else 64
+    if turns == 1:
+        return Launch(64 if width == 128 else 128, width, 4)
+    return Launch(128, width, 8 if width * depth == 128 * 64 else 4, stages=min(turns, STAGES))
 
 
 def depth_block(conv: Convolution) -> int:
     """How many input channels a 1x1 convolution takes in each turn."""
-    return _tile_width(conv.in_channels, (64, 32))
-
-
-def _tile_width(length: int, widths: Sequence[int]) -> int:
-    """The first width that wastes at most a quarter of its tiles, or else the last."""
-    return next((width for width in widths if 3 * (-length % width) <= length), widths[-1])
+    return 32 if conv.in_channels <= 32 or 64 < conv.in_channels <= 96 else 64
 
 
 def for_interpreter(launch: Launch, program: Program) -> Launch:

@@ -35,8 +35,10 @@ VECTOR_BYTES = 16
 class Writer:
     """Instruction i's value is the variable `v{i}`."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, vector: int = VECTOR) -> None:
         self.program = program
+        # What divides each size and stride that the program calls aligned.
+        self._vector = vector
         self.index_type = "i64" if program.wide else "i32"
         self.parameters: list[Parameter] = []
         self.lines: list[str] = []
@@ -66,14 +68,19 @@ class Writer:
         self.lines.append("    " * self._indent + text)
 
     @contextmanager
-    def block(self, header: str) -> Iterator[None]:
-        """What is written inside is not in scope afterwards."""
-        self.line(header)
-        self._indent += 1
+    def scope(self) -> Iterator[None]:
+        """Values that are written inside are written again if they are needed afterwards."""
         outside = set(self._written)
         yield
-        self._indent -= 1
         self._written = outside
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(header)
+        self._indent += 1
+        with self.scope():
+            yield
+        self._indent -= 1
 
     def loop(
         self, name: str, start: str, stop: str, step: object, stages: int
@@ -83,7 +90,7 @@ class Writer:
         return self.block(f"for {name} in {turns}:")
 
     def integer(self, name: str, vector: bool = False) -> str:
-        self.parameters.append(Parameter(name, self.index_type, VECTOR if vector else 1))
+        self.parameters.append(Parameter(name, self.index_type, self._vector if vector else 1))
         return name
 
     def pointer(self, name: str, dtype: torch.dtype, aligned: bool = True) -> None:

@@ -23,6 +23,15 @@ MIN_UNFOLDED_ELEMENTS = 1 << 20
 MIN_UNFOLDED_OUT_CHANNELS = 32
 # A generated kernel has its strides written into it.
 MAX_GENERATED_STRIDE = 16
+# From `python -m bench.conv_sweep --epilogues`. Up to this many products for each element moved, memory
+# limits a 1x1 convolution, and ours is as fast as the libraries'.
+MAX_GENERATED_INTENSITY = 110
+# Beyond it ours takes a quarter longer, which up to this many products is less than the host saves.
+MAX_GENERATED_PRODUCTS = 1 << 32
+# In training there is no tail to take in, and the GPU has more other work to hide the host behind.
+MAX_GENERATED_TRAINING_PRODUCTS = 1 << 30
+# The narrowest tile.
+MIN_GENERATED_DEPTHWISE_CHANNELS = 8
 
 
 @dataclass(frozen=True)
@@ -53,11 +62,24 @@ def _is_worth_unfolding(conv: routing.Convolution, forced: bool) -> bool:
 
 
 def _can_be_generated(conv: routing.Convolution) -> bool:
-    plain = conv.dims == 2 and conv.dtype in HALVES and not (conv.dilated or conv.transposed or conv.trains)
-    depthwise = conv.groups == conv.in_channels == conv.out_channels
-    pointwise = conv.taps == conv.groups == 1
+    if conv.dims != 2 or conv.dilated or conv.transposed or conv.stride > MAX_GENERATED_STRIDE:
+        return False
+    if conv.groups == conv.in_channels == conv.out_channels:
+        return conv.dtype in (*HALVES, torch.float32) and conv.groups % 2 == 0
     aligned = conv.in_channels % 8 == conv.out_channels % 8 == 0
-    return plain and aligned and (depthwise or pointwise) and conv.stride <= MAX_GENERATED_STRIDE
+    return conv.taps == conv.groups == 1 and conv.dtype in HALVES and aligned
+
+
+def _is_worth_generating(conv: routing.Convolution) -> bool:
+    # On older GPUs Triton uses neither tensor cores nor bfloat16 instructions.
+    if not conv.on_gpu or torch.cuda.get_device_capability() < (8, 0):
+        return False
+    if conv.groups > 1:
+        return conv.groups >= MIN_GENERATED_DEPTHWISE_CHANNELS
+    intensity = conv.in_channels * conv.out_channels / (conv.in_channels + conv.out_channels)
+    products = conv.elements * conv.out_channels // conv.stride
+    most = MAX_GENERATED_TRAINING_PRODUCTS if conv.trains else MAX_GENERATED_PRODUCTS
+    return intensity <= MAX_GENERATED_INTENSITY or products <= most
 
 
 def lower(conv: routing.Convolution, target: Target) -> Lowering:
@@ -93,9 +115,8 @@ def lower(conv: routing.Convolution, target: Target) -> Lowering:
     as_matmul = conv.taps == conv.stride == conv.groups == 1 and not conv.transposed and conv.dtype in HALVES
     as_matmul &= channels_last and (settings.force or bool(conv.on_gpu))
     as_matmul &= aligned or conv.elements <= MAX_UNALIGNED_MATMUL_ELEMENTS
-    # No timing yet shows where these beat the libraries, so only FORCE, which ignores profit, selects them.
-    # Before compute capability 8.0, Triton would not use tensor cores for them.
-    generated = channels_last and target.compiles and settings.force and _can_be_generated(conv)
+    generated = channels_last and target.compiles and _can_be_generated(conv)
+    generated = generated and (settings.force or _is_worth_generating(conv))
     onednn_runs_it = conv.backend == "Mkldnn" and not (as_matmul or unfolds or generated)
     return Lowering(
         f"{label}; its few channels are unfolded" if unfolds else label,

@@ -135,7 +135,11 @@ def test_cudnn_routes_follow_the_sweep(layout, changes):
 def test_an_unpadded_pointwise_convolution_is_a_matmul(forced, where, dims, padding, products):
     call = make_call(where, torch.bfloat16, dims, taps=1, padding=padding)
     check_route(call)
-    with eagerlayout.enable(), torch.profiler.profile(activities=[ProfilerActivity.CPU]) as profile:
+    # With fusion, a kernel of our own would run some of them.
+    with (
+        eagerlayout.enable(fusion=False),
+        torch.profiler.profile(activities=[ProfilerActivity.CPU]) as profile,
+    ):
         call.train(), torch.convolution(*call)
     # The CPU's slow convolutions call BLAS directly.
     assert sum(event.name in ("aten::mm", "aten::addmm") for event in profile.events()) == products
