@@ -103,8 +103,9 @@ def channel_shuffle(trace: Trace, self: Tensor, groups: Number) -> None:
     batch, channels, *rest = self.sizes
     width, area = channels // groups, self.numel // (batch * channels)
     trace.require(width * groups == channels, self.is_contiguous(), ~self.suggests_channels_last())
-    sizes, strides = [batch, width, groups, area], [channels * area, area, width * area, 1]
-    trace.give(trace.reshape(trace.view(trace.value(self), sizes, strides), [batch, channels, *rest]))
+    sizes = [batch, width, groups, area]
+    transposed = trace.view(trace.value(self), sizes, [channels * area, area, width * area, 1])
+    trace.give(trace.reshape(transposed, [batch, channels, *rest]))
 
 
 def _clamped_index(index: Number, size: Number) -> Number:
