@@ -1,6 +1,6 @@
 """Times convolutions in contiguous and channels-last layout, beside the cost of converting.
 
-It is the evidence for eagerlayout's routing rules. All but the `ours` epilogues are stock PyTorch, with
+It is the evidence for eagerlayout's routing rules. All but the `ours` columns are stock PyTorch, with
 default cuDNN settings. Times are those of the kernels alone.
 """
 
@@ -24,6 +24,8 @@ EPILOGUES = (
     "ours_relu",
     "ours_add_relu",
     "pass",
+    "backward",
+    "ours_backward",
 )
 
 

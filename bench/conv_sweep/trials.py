@@ -1,7 +1,7 @@
 """Measures one convolution: in each layout, or with each of the backend's epilogues."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from unittest import mock
@@ -111,9 +111,13 @@ class EpilogueTrial(_SweepTrial):
             biased = partial(torch.conv2d, x, weight, bias, *geometry)
             runs["ours_relu"] = partial(_generated, lambda: biased().relu())
             runs["ours_add_relu"] = partial(_generated, lambda: (biased() + residual).relu())
+        if groups > 1:
+            operands = (residual, x, weight, None, *layer.arguments, [True, True, False])
+            runs["backward"] = partial(torch.ops.aten.convolution_backward, *operands)
+            runs["ours_backward"] = partial(_generated, runs["backward"])
         yield {"dtype": "bf16", "batch": layer.batch}, runs
 
 
-def _generated(program: Callable[[], torch.Tensor]) -> torch.Tensor:
+def _generated(program: Run) -> object:
     with mock.patch.dict(os.environ, EAGERLAYOUT_FORCE="1"), eagerlayout.enable():
         return program()
