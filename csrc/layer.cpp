@@ -10,12 +10,14 @@ namespace {
 constexpr double kMaxElements = 1 << 30;
 // A column of taps is unrolled, and a longer one runs out of registers.
 constexpr int64_t kMaxKernelHeight = 7;
+// Each column of a weight's gradient takes counters from the workspace in plan.cpp.
+constexpr int64_t kMaxKernelWidth = 1 << 10;
+// Its partial sums must fit that workspace too.
+constexpr int64_t kMaxDepthwiseWeights = 1 << 17;
 // STRIP_ROWS in eagerlayout/kernels/depthwise.py.
 constexpr int64_t kStripRows = 8;
 // A strip costs the same however few of its rows exist, which up to here is less than a library call.
 constexpr int64_t kMaxElementsInShortStrips = 1 << 20;
-// The partial sums of a weight's gradient must fit the workspace in plan.cpp.
-constexpr int64_t kMaxDepthwiseWeights = 1 << 17;
 
 } // namespace
 
@@ -31,7 +33,7 @@ bool Layer::is_generated() const {
   const int64_t weights = c10::multiply_integers(weight);
   const bool fits = call.groups == 1 ? weights <= kMaxElements
                                      : weights <= kMaxDepthwiseWeights && weight[2] <= kMaxKernelHeight &&
-          kStripRows % call.stride[0] == 0 && fills_strips;
+          weight[3] <= kMaxKernelWidth && kStripRows % call.stride[0] == 0 && fills_strips;
   return fits && padded <= kMaxElements && outputs <= kMaxElements;
 }
 

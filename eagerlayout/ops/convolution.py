@@ -71,8 +71,11 @@ def _can_be_generated(conv: routing.Convolution) -> bool:
 
 
 def _is_worth_generating(conv: routing.Convolution) -> bool:
-    # On older GPUs Triton uses neither tensor cores nor bfloat16 instructions.
-    if not conv.on_gpu or torch.cuda.get_device_capability() < (8, 0):
+    # On older GPUs Triton uses neither tensor cores nor bfloat16 instructions. A route serves every GPU.
+    if not conv.on_gpu or min(map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))) < (
+        8,
+        0,
+    ):
         return False
     if conv.groups > 1:
         return conv.groups >= MIN_GENERATED_DEPTHWISE_CHANNELS
