@@ -40,6 +40,12 @@ def forced(monkeypatch):
     monkeypatch.setenv("EAGERLAYOUT_FORCE", "1")
 
 
+@pytest.fixture
+def without_onednn(monkeypatch):
+    """Half-precision convolutions then train channels-last on any CPU, which under oneDNN they never do."""
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, forced, monkeypatch):
     """A device on which fused kernels run: compiled on the GPU, interpreted on the CPU."""

@@ -86,8 +86,8 @@ def _choose(conv: Convolution, settings: Settings) -> tuple[str, str]:
         return "eager", "the backend has no rule"
     if conv.eager_channels_last:
         return "eager", "the program uses channels-last already"
-    if conv.backend in _ONEDNN and _overruns_onednn_workspace(conv):
-        return "eager", "oneDNN's channels-last weight gradient is faulty for it"
+    if conv.backend in _ONEDNN and (_overruns_onednn_workspace(conv) or _is_garbled_by_onednn(conv)):
+        return "eager", "oneDNN's channels-last kernels are faulty for it"
     if settings.force:
         return "channels_last", "forced"
     if conv.backend in _ONEDNN:
@@ -103,6 +103,14 @@ def _overruns_onednn_workspace(conv: Convolution) -> bool:
     """A strided 1x1 convolution of less than a block of channels, as in RepVGG's stem, corrupts the heap."""
     channels = conv.out_channels if conv.transposed else conv.in_channels
     return bool(conv.trains) and conv.taps == 1 < conv.stride and channels // conv.groups < ONEDNN_BLOCK
+
+
+def _is_garbled_by_onednn(conv: Convolution) -> bool:
+    """In half precision many weight gradients are garbage, such as a dilated one's at a width of 33.
+
+    So are some results in 3d, such as for a depth of 1. Which ones depends on sizes that no route sees.
+    """
+    return conv.dtype in (torch.bfloat16, torch.float16) and bool(conv.trains or conv.dims == 3)
 
 
 def _is_patch_embedding(conv: Convolution) -> bool:

@@ -36,7 +36,7 @@ TAILS = {
 
 
 @pytest.fixture(autouse=True)
-def without_grad():
+def without_grad(without_onednn):
     with torch.no_grad():
         yield
 
@@ -254,9 +254,12 @@ def test_a_1x1_layer_leaves_its_weight_gradient_to_the_backend(device, name, cou
     assert convolutions_of(partial(gradients, *make_layer(name, device))) == TRAINING[:count]
 
 
-def test_the_backend_takes_an_unaligned_image_in_training(device):
-    layer, x = make_layer("depthwise", device)
-    shifted = whole_numbers(x.numel() + 1, device=device)[1:].view(3, 9, 11, 24).permute(0, 3, 1, 2)
+def test_the_backend_takes_an_unaligned_image_in_training(device, monkeypatch):
+    # The CPU's other kernels run a channels-last program as stock eager.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", True)
+    layer, x = make_layer("depthwise", device, torch.float32)
+    pixels = whole_numbers(x.numel() + 1, device=device, dtype=x.dtype)[1:]
+    shifted = pixels.view(3, 9, 11, 24).permute(0, 3, 1, 2)
     assert convolutions_of(partial(gradients, layer, shifted), hidden_convs=0) == [TRAINING[1]]
 
 

@@ -89,7 +89,9 @@ def switched_off(*names):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("dims", [1, 2, 3])
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_kind_can_be_hidden(forced, where, dtype, dims, kind):
+def test_every_kind_can_be_hidden(forced, where, dtype, dims, kind, request):
+    if dtype != torch.float32:
+        request.getfixturevalue("without_onednn")
     assert check_route(make_call(where, dtype, dims, **KINDS[kind])).layout == "channels_last"
 
 
@@ -97,7 +99,9 @@ def test_every_kind_can_be_hidden(forced, where, dtype, dims, kind):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("dims", "size"), [(1, 4), (1, 1100), (2, 4), (2, 34), (3, 11)])
 @pytest.mark.parametrize("kind", ["dense", "depthwise", "transposed"])
-def test_thresholds_route_as_reported(where, dtype, dims, size, kind):
+def test_thresholds_route_as_reported(where, dtype, dims, size, kind, request):
+    if dtype != torch.float32:
+        request.getfixturevalue("without_onednn")
     check_route(make_call(where, dtype, dims, size=size, **KINDS[kind]))
 
 
@@ -132,7 +136,9 @@ def test_cudnn_routes_follow_the_sweep(layout, changes):
 @pytest.mark.parametrize("where", DEVICES)
 @pytest.mark.parametrize("dims", [1, 2, 3])
 @pytest.mark.parametrize(("padding", "products"), [(0, 3), (1, 0)])
-def test_an_unpadded_pointwise_convolution_is_a_matmul(forced, where, dims, padding, products):
+def test_an_unpadded_pointwise_convolution_is_a_matmul(
+    forced, without_onednn, where, dims, padding, products
+):
     call = make_call(where, torch.bfloat16, dims, taps=1, padding=padding)
     check_route(call)
     # With fusion, a kernel of our own would run some of them.
@@ -229,6 +235,31 @@ def test_a_narrow_strided_pointwise_convolution_trains_in_eagers_layout(forced, 
     assert call.route().layout == "eager"
     check(call.train, expect={"hidden_convs": 0}, tolerance=LOOSE)
     check(call.infer, expect={"hidden_convs": 1}, tolerance=LOOSE)
+
+
+@pytest.mark.parametrize(
+    ("image", "weight", "options"),
+    [
+        ((3, 40, 33, 33), (80, 2, 3, 3), {"dilation": 2, "groups": 20}),
+        ((3, 16, 5, 1), (32, 2, 3, 3), {"stride": 2, "padding": 1, "groups": 8}),
+        ((2, 8, 3, 14, 8), (8, 1, 5, 5, 5), {"padding": 2, "groups": 8}),
+        ((3, 3, 1, 5, 3), (6, 1, 3, 3, 3), {"padding": 1, "groups": 3}),
+    ],
+    ids=str,
+)
+def test_half_precision_avoids_what_onednn_garbles(forced, image, weight, options):
+    x, w = (torch.randint(-1, 2, shape).bfloat16().requires_grad_() for shape in (image, weight))
+    convolve = torch.conv2d if x.dim() == 4 else torch.conv3d
+    if eagerlayout.conv_route(x, w, **options).backend != "Mkldnn":
+        pytest.skip("oneDNN has no bfloat16 kernels for this CPU")
+
+    def program():
+        y = convolve(x, w, **options)
+        with torch.no_grad():
+            inferred = convolve(x, w, **options)
+        return y, inferred, torch.autograd.grad(y, (x, w), torch.randint_like(y, -1, 2))
+
+    check(program, expect={"hidden_convs": int(x.dim() == 4)}, tolerance=LOOSE)
 
 
 @pytest.mark.parametrize("options", [{"layout": False}, {"exact": True}], ids=str)

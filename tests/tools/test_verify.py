@@ -65,7 +65,9 @@ def train(model, device, dtype=None):
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16])
-def test_a_training_step_passes(device, dtype):
+def test_a_training_step_passes(device, dtype, request):
+    if dtype:
+        request.getfixturevalue("without_onednn")
     model = small_net(device)
     with eagerlayout.verify() as result:
         train(model, device, dtype)
