@@ -8,7 +8,7 @@ namespace {
 
 constexpr size_t kMaxCompanions = 4;
 // From an accumulated gradient, through a cast and a reshape, to its sum.
-constexpr int kLevelsSearched = 4;
+constexpr int kLevelsToSum = 4;
 
 Node* find_reduction(Node& node, int levels) {
   if (node.kind == Node::Kind::Reduction) {
@@ -31,7 +31,7 @@ int64_t elements_visited(Node& node) {
 } // namespace
 
 Node* reduction_under(Node& node) {
-  return find_reduction(node, kLevelsSearched);
+  return find_reduction(node, kLevelsToSum);
 }
 
 void offer(Companions& companions, const NodePtr& candidate, Node& root) {

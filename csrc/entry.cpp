@@ -65,10 +65,10 @@ bool has_odd_bias(
 }
 
 template <Bypass bypass, class Op, class Signature = typename Op::schema>
-struct Entry;
+struct UnboxedEntry;
 
 template <Bypass bypass, class Op, class Result, class... Arguments>
-struct Entry<bypass, Op, Result(Arguments...)> {
+struct UnboxedEntry<bypass, Op, Result(Arguments...)> {
   static Result call(DispatchKeySet keys, Arguments... arguments) {
     keys = keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kEntryKey);
     if constexpr (bypass != Bypass::Never) {
@@ -91,7 +91,7 @@ struct Entry<bypass, Op, Result(Arguments...)> {
 
 template <Bypass bypass, class Op>
 void add(torch::Library& library) {
-  using Kernel = Entry<bypass, Op>;
+  using Kernel = UnboxedEntry<bypass, Op>;
   const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
   if (!op.hasKernelForDispatchKey(kEntryKey)) {
     library.impl(c10::toString(op.operator_name()).c_str(), TORCH_FN(Kernel::call));

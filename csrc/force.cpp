@@ -15,7 +15,7 @@ namespace {
 using Roots = c10::SmallVector<Root, 6>;
 
 // From a norm's parameter gradient down to the activation's backward.
-constexpr int kLevelsSearched = 4;
+constexpr int kLevelsToActivation = 4;
 
 void write(const at::Tensor& destination, Node& value) {
   destination.copy_(tensor_at(*locate(value), value.sizes));
@@ -146,7 +146,7 @@ void force(const Demand& demand, const Policy& policy) {
   }
   if (!demand.read_again.empty() && !demand.read_again[0]->derived.empty()) {
     for (const Root& root : demand.roots) {
-      recompute_from(*root.node, demand.read_again, kLevelsSearched);
+      recompute_from(*root.node, demand.read_again, kLevelsToActivation);
     }
   }
   while (true) {

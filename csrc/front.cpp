@@ -16,7 +16,6 @@ namespace {
 
 using c10::DispatchKey;
 using c10::impl::TorchDispatchModeTLS;
-using Kind = Rule::Kind;
 
 struct Registry {
   std::optional<c10::SafeKernelFunction> python_fallback;
@@ -82,29 +81,30 @@ void run_as_stock(const Call& call, const char* reason) {
 }
 
 void run(const Call& call, const Rule& rule) {
-  const Kind kind = rule.kind.load(std::memory_order_relaxed);
+  const Rule::Kind kind = rule.kind.load(std::memory_order_relaxed);
   if (call.all_ordinary) {
-    if (kind == Kind::View) {
+    if (kind == Rule::Kind::View) {
       return run_view(call);
     }
-    if (kind == Kind::Detach) {
+    if (kind == Rule::Kind::Detach) {
       at::Tensor alias(call.tensors[0]->unsafeGetTensorImpl()->shallow_copy_and_detach(0, false));
       return call.finish(alias);
     }
   }
   const bool on_side_stream = join_side_streams(call);
-  if (call.all_ordinary && kind == Kind::Metadata) {
+  if (call.all_ordinary && kind == Rule::Kind::Metadata) {
     return run_on_metadata(call);
   }
   if (on_side_stream) {
     return run_as_stock(call, "used on another stream");
   }
-  if (kind == Kind::Opaque || !call.all_ordinary) {
+  if (kind == Rule::Kind::Opaque || !call.all_ordinary) {
     return run_as_stock(call, call.all_ordinary ? "the op has no rule" : "an unusual kind of tensor");
   }
   const char* reason = "the op needs eager's strides";
-  if (kind == Kind::Convolution || kind == Kind::ConvolutionBackward) {
-    if (kind == Kind::Convolution ? run_convolution(call, rule) : run_convolution_backward(call, rule)) {
+  if (kind == Rule::Kind::Convolution || kind == Rule::Kind::ConvolutionBackward) {
+    if (kind == Rule::Kind::Convolution ? run_convolution(call, rule)
+                                        : run_convolution_backward(call, rule)) {
       return;
     }
   } else if (
@@ -139,10 +139,10 @@ class Front final : public c10::OperatorKernel {
       return run_as_stock(call, "the runtime is off");
     }
     const Rule& rule = rule_for(op, *policy);
-    if (rule.kind == Kind::Composite) {
+    if (rule.kind == Rule::Kind::Composite) {
       return call.redispatch();
     }
-    if (C10_UNLIKELY(verifying) && !inside_check && call.all_ordinary && rule.kind >= Kind::Reads) {
+    if (C10_UNLIKELY(verifying) && !inside_check && call.all_ordinary && rule.kind >= Rule::Kind::Reads) {
       return to_python(op, keys, stack);
     }
     InsideOp inside(op);
@@ -169,7 +169,7 @@ class Front final : public c10::OperatorKernel {
     auto* rule = new Rule{
         &policy,
         now,
-        static_cast<Kind>(field("kind")),
+        static_cast<Rule::Kind>(field("kind")),
         static_cast<Rule::Constraint>(field("constraint")),
         field("written"),
         field("structural"),

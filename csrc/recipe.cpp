@@ -10,38 +10,36 @@
 namespace eagerlayout {
 namespace {
 
-using Op = Step::Op;
-
-Op parse_op(const std::string& name) {
+Step::Op parse_op(const std::string& name) {
 #define EAGERLAYOUT_MATCH(op) \
   if (name == #op) {          \
-    return Op::op;            \
+    return Step::Op::op;      \
   }
   EAGERLAYOUT_STEPS(EAGERLAYOUT_MATCH)
 #undef EAGERLAYOUT_MATCH
   TORCH_INTERNAL_ASSERT(false, "eagerlayout: unknown recipe step ", name);
 }
 
-Number arithmetic(Op op, const Number& a, const Number& b) {
+Number arithmetic(Step::Op op, const Number& a, const Number& b) {
   const bool whole = a.type != Number::Type::Float && b.type != Number::Type::Float;
   switch (op) {
-    case Op::Add:
+    case Step::Op::Add:
       return whole ? Number::of(a.integer + b.integer) : Number::of(a.real + b.real);
-    case Op::Subtract:
+    case Step::Op::Subtract:
       return whole ? Number::of(a.integer - b.integer) : Number::of(a.real - b.real);
-    case Op::Multiply:
+    case Step::Op::Multiply:
       return whole ? Number::of(a.integer * b.integer) : Number::of(a.real * b.real);
-    case Op::Divide:
+    case Step::Op::Divide:
       return Number::of(a.real / b.real);
-    case Op::FloorDivide:
+    case Step::Op::FloorDivide:
       return Number::of(b.integer == 0 ? 0 : a.integer / b.integer);
-    case Op::Equal:
+    case Step::Op::Equal:
       return Number::of(whole ? a.integer == b.integer : a.real == b.real);
-    case Op::Less:
+    case Step::Op::Less:
       return Number::of(whole ? a.integer < b.integer : a.real < b.real);
-    case Op::LessEqual:
+    case Step::Op::LessEqual:
       return Number::of(whole ? a.integer <= b.integer : a.real <= b.real);
-    case Op::And:
+    case Step::Op::And:
       return Number::of(a.integer && b.integer);
     default:
       return Number::of(a.integer || b.integer);
@@ -63,14 +61,14 @@ class Machine {
 
   bool execute(const Step& step) {
     operands_ = step.operands;
-    if (step.op == Op::Require) {
+    if (step.op == Step::Op::Require) {
       return number(0).integer != 0;
     }
-    if (step.op < Op::Require) {
+    if (step.op < Step::Op::Require) {
       numbers_[step.target] = compute(step);
       return true;
     }
-    if (step.op < Op::Force && step.op != Op::Expose) {
+    if (step.op < Step::Op::Force && step.op != Step::Op::Expose) {
       nodes_[step.target] = build(step);
     } else {
       act(step);
@@ -132,52 +130,54 @@ class Machine {
 
   Number compute(const Step& step) const {
     switch (step.op) {
-      case Op::Literal:
+      case Step::Op::Literal:
         return step.literal;
-      case Op::Argument:
+      case Step::Op::Argument:
         return Number::of(call_.argument(operands_[0]).toScalar());
-      case Op::Item:
+      case Step::Op::Item:
         return Number::of(call_.argument(operands_[0]).toListRef()[operands_[1]].toScalar());
-      case Op::HostValue:
+      case Step::Op::HostValue:
         return Number::of(at::native::_local_scalar_dense_cpu(tensor(0)));
-      case Op::Size:
+      case Step::Op::Size:
         return Number::of(tensor(0).sizes()[operands_[1]]);
-      case Op::Numel:
+      case Step::Op::Numel:
         return Number::of(tensor(0).numel());
-      case Op::NeedsGrad:
+      case Step::Op::NeedsGrad:
         return Number::of(call_.needs_grad);
-      case Op::Not:
+      case Step::Op::Not:
         return Number::of(number(0).integer == 0);
       default:
-        return step.op < Op::Not ? arithmetic(step.op, number(0), number(1)) : Number::of(holds(step.op));
+        return step.op < Step::Op::Not ? arithmetic(step.op, number(0), number(1))
+                                       : Number::of(holds(step.op));
     }
   }
 
-  bool holds(Op fact) const {
+  bool holds(Step::Op fact) const {
     const at::Tensor& subject = tensor(0);
     switch (fact) {
-      case Op::IsHidden:
+      case Step::Op::IsHidden:
         return is_hidden(subject);
-      case Op::IsPending:
+      case Step::Op::IsPending:
         return is_pending(subject);
-      case Op::IsLazy:
+      case Step::Op::IsLazy:
         return cell_of(subject) != nullptr;
-      case Op::IsFoldable:
-      case Op::IsRebindable: {
+      case Step::Op::IsFoldable:
+      case Step::Op::IsRebindable: {
         const Cell* cell = cell_of(subject);
-        return cell && covers_cell(subject, *cell) && (fact == Op::IsRebindable || cell->node->foldable);
+        return cell && covers_cell(subject, *cell) &&
+            (fact == Step::Op::IsRebindable || cell->node->foldable);
       }
-      case Op::IsWritable:
+      case Step::Op::IsWritable:
         return subject.is_non_overlapping_and_dense();
-      case Op::IsContiguous:
+      case Step::Op::IsContiguous:
         return subject.is_contiguous();
-      case Op::IsChannelsLast:
+      case Step::Op::IsChannelsLast:
         return subject.suggest_memory_format() != at::MemoryFormat::Contiguous;
-      case Op::Separate:
+      case Step::Op::Separate:
         return !share_storage(subject, tensor(1)) ||
             (subject.sizes() == tensor(1).sizes() && subject.strides() == tensor(1).strides() &&
              subject.storage_offset() == tensor(1).storage_offset() && subject.dtype() == tensor(1).dtype());
-      case Op::Disjoint:
+      case Step::Op::Disjoint:
         return !share_storage(subject, tensor(1));
       default: {
         Dims sizes(subject.sizes());
@@ -186,7 +186,7 @@ class Machine {
             return false;
           }
         }
-        return fact == Op::Broadcast || subject.sizes().equals(sizes);
+        return fact == Step::Op::Broadcast || subject.sizes().equals(sizes);
       }
     }
   }
@@ -194,14 +194,14 @@ class Machine {
   NodePtr build(const Step& step) {
     const size_t count = operands_.size();
     switch (step.op) {
-      case Op::Value:
-      case Op::Weight: {
-        NodePtr value =
-            step.op == Op::Weight && !cell_of(tensor(0)) ? borrow_weight(tensor(0)) : value_of(tensor(0));
+      case Step::Op::Value:
+      case Step::Op::Weight: {
+        NodePtr value = step.op == Step::Op::Weight && !cell_of(tensor(0)) ? borrow_weight(tensor(0))
+                                                                           : value_of(tensor(0));
         arguments_.push_back(value.get());
         return value;
       }
-      case Op::Apply: {
+      case Step::Op::Apply: {
         const size_t input_count = count - step.primitive->scalar_types.size();
         const auto inputs = nodes(0, input_count);
         Dims sizes = inputs[0]->sizes;
@@ -211,20 +211,20 @@ class Machine {
         }
         return make_pointwise(*step.primitive, sizes, inputs, numbers(input_count));
       }
-      case Op::Reduce:
+      case Step::Op::Reduce:
         return make_reduction(*step.primitive, node(2), operands_[0], operands_[1], numbers(3));
-      case Op::Reshape:
+      case Step::Op::Reshape:
         return make_reshape(node(0), integers(1, count));
-      case Op::View: {
+      case Step::Op::View: {
         const size_t middle = 2 + (count - 2) / 2;
         const Dims sizes = integers(2, middle), strides = integers(middle, count);
         return make_view(node(0), row_major_strides(node(0)->sizes), {sizes, strides}, number(1).integer);
       }
-      case Op::Copy:
+      case Step::Op::Copy:
         return make_copy(node(0));
-      case Op::Concat:
+      case Step::Op::Concat:
         return make_concat(nodes(1, count), operands_[0]);
-      case Op::Constant:
+      case Step::Op::Constant:
         return make_constant(number(0), integers(1, count), step.dtype, call_.device);
       default:
         return c10::make_intrusive<Node>(Node::Kind::Index, integers(0, 1), at::kLong, call_.device);
@@ -250,18 +250,18 @@ class Machine {
 
   void act(const Step& step) {
     switch (step.op) {
-      case Op::Expose:
+      case Step::Op::Expose:
         expose(tensor(0), "written in place");
         // Trips a copy-on-write of torch's own.
         tensor(0).mutable_data_ptr();
         break;
-      case Op::Force:
+      case Step::Op::Force:
         force_together();
         break;
-      case Op::Rebind:
+      case Step::Op::Rebind:
         cell_of(tensor(0))->bind(node(1), tensor(0).strides());
         break;
-      case Op::DropoutMask: {
+      case Step::Op::DropoutMask: {
         // The mask depends on the layout, the dtype and the generator, but not on the values.
         OnDefaultStream stream(call_.device);
         const at::Tensor blank =
@@ -269,12 +269,12 @@ class Machine {
         nodes_[step.target] = make_buffer(std::get<1>(at::native_dropout(blank, number(1).real, true)));
         break;
       }
-      case Op::Assert: {
+      case Step::Op::Assert: {
         OnDefaultStream stream(call_.device);
         at::_assert_async(read_node_as(node(0), {}, policy_), "a target is out of range");
         break;
       }
-      case Op::Return: {
+      case Step::Op::Return: {
         c10::SmallVector<const at::Tensor*, 4> models;
         for (size_t i = 2; i < operands_.size(); ++i) {
           models.push_back(operands_[i] < 0 ? nullptr : &tensor(i));
@@ -283,10 +283,10 @@ class Machine {
         results_.push_back(make_lazy(node(0), strides, policy_));
         break;
       }
-      case Op::ReturnArgument:
+      case Step::Op::ReturnArgument:
         results_.push_back(tensor(0));
         break;
-      case Op::ReturnEmpty:
+      case Step::Op::ReturnEmpty:
         results_.push_back(make_tensor(allocate_empty(), step.dtype, {0, 1}, 0));
         break;
       default:
@@ -319,11 +319,11 @@ Recipe::Recipe(py::handle steps) {
     step.operands.assign(operands.begin(), operands.end());
     step.last_uses.assign(last_uses.begin(), last_uses.end());
     const py::object payload = item.attr("payload");
-    if (step.op == Op::Literal) {
+    if (step.op == Step::Op::Literal) {
       step.literal = py::isinstance<py::bool_>(payload) ? Number::of(payload.cast<bool>())
           : py::isinstance<py::int_>(payload)           ? Number::of(payload.cast<int64_t>())
                                                         : Number::of(payload.cast<double>());
-    } else if (step.op == Op::Apply || step.op == Op::Reduce) {
+    } else if (step.op == Step::Op::Apply || step.op == Step::Op::Reduce) {
       step.primitive = payload.cast<const Primitive*>();
     } else if (!payload.is_none()) {
       step.dtype = payload.cast<ScalarType>();

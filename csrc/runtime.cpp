@@ -15,7 +15,7 @@ bool forked = false;
 int python_calls_under_way = 0;
 bool was_collecting = false;
 
-void acquire() {
+void take_lock() {
   if (lock_depth++ > 0 || mutex.try_lock()) {
     return;
   }
@@ -28,22 +28,22 @@ void acquire() {
   }
 }
 
-void release() {
+void drop_lock() {
   if (--lock_depth == 0) {
     mutex.unlock();
   }
 }
 
 // A child inherits hidden tensors, so it must inherit them in a consistent state.
-[[maybe_unused]] const int fork_handlers = pthread_atfork(acquire, release, [] {
+[[maybe_unused]] const int fork_handlers = pthread_atfork(take_lock, drop_lock, [] {
   forked = true;
-  release();
+  drop_lock();
 });
 
 } // namespace
 
 Lock::Lock() {
-  acquire();
+  take_lock();
 }
 
 Lock::Lock(std::try_to_lock_t) : taken_(lock_depth == 0 && mutex.try_lock()) {
@@ -52,7 +52,7 @@ Lock::Lock(std::try_to_lock_t) : taken_(lock_depth == 0 && mutex.try_lock()) {
 
 Lock::~Lock() {
   if (taken_) {
-    release();
+    drop_lock();
   }
 }
 

@@ -1,6 +1,5 @@
-// Every library header that the extension uses, in one file so that it can be precompiled.
-#ifndef EAGERLAYOUT_TORCH_HEADERS_H
-#define EAGERLAYOUT_TORCH_HEADERS_H
+// Every library header that the extension uses.
+#pragma once
 
 #include <ATen/ATen.h>
 #include <ATen/ExpandUtils.h>
@@ -36,5 +35,3 @@
 #include <optional>
 #include <string>
 #include <vector>
-
-#endif

@@ -16,7 +16,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("doctor", help="check this machine and name a remedy for each problem")
     build = commands.add_parser("build", help="build the C++ extension now and print its path")
-    build.add_argument("-v", "--verbose", action="store_true", help="show each step and compiler warnings")
+    build.add_argument(
+        "-v", "--verbose", action="store_true", help="show the compiler's command and warnings"
+    )
     caches = commands.add_parser("cache", help="show or clear the compiled code kept on disk")
     caches.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
     caches.add_argument("--force", action="store_true", help="clear a folder that holds other things too")

@@ -13,7 +13,7 @@ import warnings
 from pathlib import Path
 
 # Every subfolder that the project creates. The root may be a folder that the user keeps other things in.
-KINDS = ("native", "objects", "kernels")
+KINDS = ("native", "builds", "kernels")
 
 _reported_roots: set[Path] = set()
 

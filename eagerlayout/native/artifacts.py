@@ -30,7 +30,7 @@ def entries(folder: Path, suffix: str) -> Iterable[Path]:
 
 
 def store(built: Path, path: Path) -> None:
-    """Publish `built` as `path`, with a checksum after its last byte, where linkers and loaders ignore it."""
+    """Publish `built` as `path`, with a checksum after its last byte, where the loader ignores it."""
     content = built.read_bytes()
     cache.write_atomically(path, content + _seal(path, content))
 
@@ -49,17 +49,14 @@ def mark_used(path: Path) -> None:
         os.utime(path)
 
 
-def prune(paths: Iterable[Path], *, count: int, size: float = float("inf")) -> None:
-    """Keep the `count` most recently used of `paths`, as far as they fit in `size` bytes."""
-    statuses = {}
+def prune(paths: Iterable[Path], count: int) -> None:
+    """Keep the `count` most recently used of `paths`."""
+    used_at = {}
     for path in paths:
         with contextlib.suppress(OSError):
-            statuses[path] = path.stat()
-    total = 0
-    for rank, path in enumerate(sorted(statuses, key=lambda path: -statuses[path].st_mtime_ns)):
-        total += statuses[path].st_size
-        if rank >= count or total > size:
-            remove(path)
+            used_at[path] = path.stat().st_mtime_ns
+    for path in sorted(used_at, key=lambda path: -used_at[path])[count:]:
+        remove(path)
 
 
 def remove(path: Path) -> None:

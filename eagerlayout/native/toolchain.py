@@ -10,17 +10,12 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import time
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
 
 _COMPILERS = ("c++", "g++", "clang++")
 _LIBRARIES = ("-lc10", "-ltorch_cpu", "-ltorch_python", "-ldl")
-# A compiler that has read torch's headers takes about a gigabyte.
-_MAX_JOBS = 8
-_POLL_SECONDS = 0.01
 
 COMPILER_REMEDY = "Install a C++20 compiler (for example `apt install g++`), or name one in CXX."
 
@@ -84,48 +79,27 @@ class Compiler:
             )
         return cls(tuple(command), banner.decode(errors="replace").partition("\n")[0])
 
-    def compile_command(self) -> list[str]:
-        """The command up to its inputs and outputs."""
+    def build_command(self, source: str, library: str) -> list[str]:
         include = _torch_folder() / "include"
-        folders = (include, include / "torch/csrc/api/include", _python_include())
-        return [*self.command, *(f"-isystem{folder}" for folder in folders), *_compile_flags()]
-
-    def link_command(self, objects: list[Path], output: Path) -> list[str]:
+        headers = (
+            f"-isystem{each}" for each in (include, include / "torch/csrc/api/include", _python_include())
+        )
         # No rpath: `import torch` has already loaded these libraries, wherever it is installed.
         search = f"-L{_torch_folder() / 'lib'}"
-        return [*self.command, *map(str, objects), "-o", str(output), search, *_link_flags()]
+        return [*self.command, *headers, *_compile_flags(), source, "-o", library, search, *_link_flags()]
 
 
-def run(commands: Mapping[str, list[str]], folder: Path) -> Iterator[tuple[str, bool, str]]:
-    """Run named commands in parallel in `folder`; yield each one's name, success and output as it ends.
-
-    It starts no threads, because a build may run during an import or after the main thread has ended.
-    """
-    waiting = list(enumerate(commands))
-    running: dict[str, tuple[subprocess.Popen[bytes], Path]] = {}
-    jobs = min(len(os.sched_getaffinity(0)), _MAX_JOBS)
-    try:
-        while waiting or running:
-            while waiting and len(running) < jobs:
-                index, name = waiting.pop(0)
-                log = folder / f"{index}.out"
-                running[name] = _start(commands[name], folder, log), log
-            time.sleep(_POLL_SECONDS)
-            for name, (process, log) in list(running.items()):
-                if process.poll() is not None:
-                    del running[name]
-                    yield name, process.returncode == 0, log.read_text(errors="replace")
-    finally:
-        for process, _ in running.values():
-            process.terminate()
-            process.wait()
-
-
-def _start(command: list[str], folder: Path, log: Path) -> subprocess.Popen[bytes]:
-    with log.open("wb") as output:
-        return subprocess.Popen(
-            command, cwd=folder, env=_environment(), stdin=subprocess.DEVNULL, stdout=output, stderr=output
-        )
+def run(command: list[str], folder: Path) -> tuple[bool, str]:
+    """Whether the command succeeded in `folder`, and its output."""
+    done = subprocess.run(
+        command,
+        cwd=folder,
+        env=_environment() | {"TMPDIR": str(folder)},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    return done.returncode == 0, done.stdout.decode(errors="replace")
 
 
 def _compile_flags() -> list[str]:
@@ -134,6 +108,7 @@ def _compile_flags() -> list[str]:
         "-O2",
         "-std=c++20",
         "-fPIC",
+        "-fno-plt",
         "-fvisibility=hidden",
         "-DNDEBUG",
         "-Wall",
@@ -145,8 +120,8 @@ def _compile_flags() -> list[str]:
 
 
 def _link_flags() -> list[str]:
-    # Whoever sets flags is debugging and wants symbols; sanitizers need their flag at link time too.
-    return ["-shared", *_LIBRARIES, *(_split("EAGERLAYOUT_CXXFLAGS") or ["-s"])]
+    # Whoever sets flags is debugging and wants symbols.
+    return ["-shared", *_LIBRARIES, *([] if _split("EAGERLAYOUT_CXXFLAGS") else ["-s"])]
 
 
 def _split(variable: str) -> list[str]:

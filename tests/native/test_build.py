@@ -30,7 +30,6 @@ SOURCES = {
           return module;
         }""",
 }
-EVERYTHING = ["answer.cpp", "module.cpp", "prefix.h"]
 
 # Records its arguments, and stalls for as long as a file named "stall" exists.
 COMPILER = """#!/bin/sh
@@ -68,13 +67,12 @@ class Project:
         with (self.csrc / name).open("a") as file:
             file.write(text)
 
-    def compiled(self):
-        """The files compiled since the last call."""
+    def builds(self):
+        """How many there were since the last call."""
         calls = self.folder / "calls"
-        lines = calls.read_text().splitlines()
+        count = calls.read_text().count(" -shared ")
         calls.write_text("")
-        inputs = (line.partition(" -o ")[0] for line in lines if " -c " in line or " c++-header " in line)
-        return sorted(map(os.path.basename, inputs))
+        return count
 
     def start_loading(self):
         return subprocess.Popen(
@@ -120,7 +118,7 @@ def truncate(path):
 def test_builds_once_with_one_progress_line(project, capsys):
     assert build.find(project.csrc) is None
     library = project.build()
-    assert project.compiled() == EVERYTHING
+    assert project.builds() == 1
     assert project.build() == build.find(project.csrc) == library
     assert (project.folder / "calls").read_text() == ""
     assert list((project.cache / "native").iterdir()) == [library]
@@ -129,15 +127,12 @@ def test_builds_once_with_one_progress_line(project, capsys):
     assert output.err.count("\n") == 1
 
 
-def test_an_edit_rebuilds_only_what_depends_on_it(project):
+def test_an_edit_to_any_file_makes_another_library(project):
     libraries = {project.build()}
-    project.compiled()
-    edits = {"module.cpp": ["module.cpp"], "number.h": ["answer.cpp"], "torch_headers.h": EVERYTHING}
-    for name, expected in edits.items():
+    for name in ("module.cpp", "number.h"):
         project.append(name)
         libraries.add(project.build())
-        assert project.compiled() == expected
-    assert len(libraries) == 4
+    assert len(libraries) == project.builds() == 3
 
 
 def test_another_torch_gets_another_library(project, monkeypatch):
@@ -162,15 +157,12 @@ def test_library_moves_to_a_machine_with_no_compiler(project, tmp_path, monkeypa
     assert build.build(tmp_path / "moved/csrc") == tmp_path / "moved/native" / library.name
 
 
-def test_damaged_files_are_rebuilt(project):
+def test_a_damaged_library_is_rebuilt(project):
     library = project.build()
-    project.compiled()
-    for pattern in ("*.so", "*.o", "*.gch"):
-        for path in project.cache.rglob(pattern):
-            truncate(path)
+    truncate(library)
     assert build.find(project.csrc) is None
     assert project.build() == build.find(project.csrc) == library
-    assert project.compiled() == EVERYTHING
+    assert project.builds() == 2
 
 
 def test_another_library_under_the_same_name_is_rejected(project):
@@ -180,37 +172,32 @@ def test_another_library_under_the_same_name_is_rejected(project):
     assert build.find(project.csrc) is None
 
 
-def test_failed_build_shows_the_error_and_keeps_the_good_objects(project):
+def test_failed_build_shows_the_error_and_leaves_no_library(project):
     project.append("answer.cpp", "#error planted\n")
     with pytest.raises(BuildError, match=r"csrc/answer\.cpp:4.*planted"):
         project.build()
-    project.compiled()
-    (project.csrc / "answer.cpp").write_text(SOURCES["answer.cpp"])
-    project.build()
-    assert project.compiled() == ["answer.cpp"]
+    assert not list(project.cache.rglob("*.so"))
 
 
 def test_old_builds_are_pruned(project, monkeypatch):
-    for limit in ("KEPT_LIBRARIES", "KEPT_HEADERS", "KEPT_LOGS"):
+    for limit in ("KEPT_LIBRARIES", "KEPT_LOGS"):
         monkeypatch.setattr(build, limit, 1)
-    monkeypatch.setattr(build, "KEPT_OBJECTS", 2)
     project.build()
-    users_own, abandoned = project.cache / "native/mine.so", project.cache / "objects/.killed.tmp"
+    users_own, abandoned = project.cache / "native/mine.so", project.cache / "builds/.killed.tmp"
     for path in (users_own, abandoned):
         path.touch()
         os.utime(path, (0, 0))
     project.append("torch_headers.h")
     library = project.build()
     assert set((project.cache / "native").iterdir()) == {library, users_own}
-    kept = sorted(path.suffix for path in (project.cache / "objects").iterdir())
-    assert kept == ["", ".log", ".o", ".o", ".pch"]
+    kept = sorted(path.suffix for path in (project.cache / "builds").iterdir())
+    assert kept == ["", ".log"]
 
 
 def test_concurrent_ranks_build_once(project):
     ranks = [project.start_loading() for _ in range(3)]
     assert [answer(rank) for rank in ranks] == ["42"] * 3
-    assert project.compiled() == EVERYTHING
-    assert not list(project.cache.rglob("*.gch")), "an installed package keeps no precompiled header"
+    assert project.builds() == 1
 
 
 def test_killed_build_blocks_nobody(project):
