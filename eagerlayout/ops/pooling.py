@@ -39,9 +39,7 @@ class _Windows:
         trace.require_kernels()
         trace.insist(input.dtype in FLOATS, Reason.DTYPE)
         options = (kernel, stride or kernel, padding)
-        trace.insist(
-            input.rank == 4 and not ceil_mode and all(len(each) in (1, 2) for each in options), Reason.OPTION
-        )
+        trace.insist(input.rank == 4 and all(len(each) in (1, 2) for each in options), Reason.OPTION)
         self.kernel, self.stride, self.padding = ((each[0], each[-1]) for each in options)
         valid = all(k > 0 and s > 0 and 0 <= 2 * p <= k for k, s, p in self._by_dim())
         trace.insist(valid and math.prod(self.kernel) <= MAX_TAPS, Reason.OPTION)
@@ -51,9 +49,11 @@ class _Windows:
         self.trace, self.algebra = trace, Algebra(trace)
         self.input_sizes = input.sizes
         self.output_sizes = input.sizes[:2]
-        for size, (k, s, p) in zip(input.sizes[2:], self._by_dim(), strict=True):
+        # How far past the image a window may reach. In ceil mode the last one need only start inside it.
+        self.margins = [min(p + s - 1, k - 1) if ceil_mode else p for k, s, p in self._by_dim()]
+        for size, (k, s, p), margin in zip(input.sizes[2:], self._by_dim(), self.margins, strict=True):
             trace.require(size + 2 * p >= k)
-            self.output_sizes.append((size + 2 * p - k) // s + 1)
+            self.output_sizes.append((size + p + margin - k) // s + 1)
 
     def _by_dim(self) -> list[tuple[int, int, int]]:
         return list(zip(self.kernel, self.stride, self.padding, strict=True))
@@ -101,7 +101,7 @@ class _Windows:
         return self._shifts(
             value,
             self.input_sizes,
-            self.padding,
+            self.margins,
             fill,
             self.tap_offsets(),
             self.stride,
@@ -245,7 +245,7 @@ def _average_windows(
     count_include_pad: bool,
     divisor_override: int | None,
 ) -> _Windows:
-    trace.insist(divisor_override is None, Reason.OPTION)
+    trace.insist(divisor_override is None and not ceil_mode, Reason.OPTION)
     # ATen has no sound channels-last backward kernel for padded windows, so they pay at any size.
     return _Windows(trace, self, kernel_size, stride, padding, ceil_mode, any_size=any(padding))
 

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,18 +11,27 @@ WINDOWS = [(3, 2, 1), (2, 2, 0), (3, 1, 1), (3, 2, 0), (2, 3, 1), ((1, 3), (2, 1
 
 @pytest.mark.parametrize("window", WINDOWS, ids=str)
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_max_pool_picks_eagers_winner(window, memory_format, device):
+@pytest.mark.parametrize("ceil_mode", [False, True])
+def test_max_pool_picks_eagers_winner(window, memory_format, ceil_mode, device):
     x = torch.randint(-3, 4, (2, 8, 12, 18), device=device).float().contiguous(memory_format=memory_format)
     x[0, 0, 4:6, 5], x[1, 2, 3, 3] = float("nan"), float("inf")
 
     def program():
         leaf = x.detach().requires_grad_()
-        y, indices = F.max_pool2d(leaf * 2, *window, return_indices=True)
+        y, indices = F.max_pool2d(leaf * 2, *window, ceil_mode=ceil_mode, return_indices=True)
         (grad,) = torch.autograd.grad(y, leaf, (y.detach() > 0) + 1.0)
-        return y, indices, grad, F.max_pool2d(x.abs(), *window)
+        return y, indices, grad, F.max_pool2d(x.abs(), *window, ceil_mode=ceil_mode)
 
     stats = check(program, expect={"replays": 0, "restores": 0}, tolerance=EXACT, repeats=1)
     assert stats.fused_ops > 20
+
+
+@pytest.mark.parametrize(("kernel", "padding"), [(1, 0), (2, 0), (2, 1), (3, 0), (3, 1)])
+def test_max_pool_in_ceil_mode_has_eagers_last_window(forced, kernel, padding):
+    for stride, size in itertools.product(range(1, 5), range(3, 9)):
+        x = torch.randn(1, 2, size, size + 1)
+        pool = torch.nn.MaxPool2d(kernel, stride, padding, return_indices=True, ceil_mode=True)
+        check(lambda pool=pool, x=x: pool(x), expect="replays", tolerance=EXACT, repeats=1)
 
 
 @pytest.mark.parametrize("window", [2, (3, 2)], ids=str)
@@ -54,11 +65,13 @@ def test_padded_average_pool_of_a_hidden_image(window, count_include_pad, fusion
 
 
 @pytest.mark.parametrize("channels", [1, 3, 5])
-def test_float64_max_pool_of_a_hidden_image(channels, device):
+@pytest.mark.parametrize("fusion", [True, False])
+def test_float64_max_pool_of_a_hidden_image(channels, fusion, device):
     """ATen's channels-last GPU kernel faults on some odd sizes."""
     x, weight = torch.randn(1, 3, 5, 5, device=device), torch.randn(channels, 3, 1, 1, device=device)
     check(
         lambda: [F.max_pool2d(F.conv2d(x, weight).double(), size, ceil_mode=True) for size in (2, 5)],
         expect={"hidden_convs": 2},
         tolerance=CLOSE,
+        fusion=fusion,
     )
