@@ -82,7 +82,9 @@ def constant_pad(trace: Trace, self: Tensor, pad: list[Number], value: Number) -
     trace.require_kernels(exact=True)
     trace.insist(len(pad) % 2 == 0 and 0 < len(pad) <= 2 * self.rank, Reason.INVALID)
     trace.require(*(amount >= 0 for amount in pad))
-    trace.require_any(amount > 0 for amount in pad)
+    if sum(pad[1:], pad[0]) == 0:
+        trace.give(trace.value(self), Strides.PRESERVED, self)
+        return
     if self.dtype.is_floating_point or value.type is not float:
         require_representable(trace, value, self.dtype)
     else:

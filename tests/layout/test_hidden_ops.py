@@ -215,6 +215,14 @@ def test_an_op_with_nothing_to_do_aliases_its_input_just_as_in_eager(device, exp
     check(program, expect="hidden_convs", tolerance=TOLERANCE)
 
 
+@pytest.mark.parametrize(
+    "view", [lambda x: x, lambda x: x.mT, lambda x: x[:1, :, ::2], lambda x: x[:, :1].expand(-1, 2, -1)]
+)
+def test_a_pad_of_nothing_is_a_copy_that_fuses(device, view):
+    x = torch.randn(2, 3, 5, device=device)
+    check(lambda: F.pad(view(x * 2), (0, 0, 0, 0)), expect={"launches": 1})
+
+
 def test_a_shuffle_that_returns_its_input_costs_later_shuffles_nothing(device):
     x = torch.randn(2, 4, 3, 5, device=device)
     check(lambda: F.channel_shuffle(x * 2, 1), expect="launches")
