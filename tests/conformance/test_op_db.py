@@ -11,14 +11,16 @@ from tests.conformance.harness import Comparison, gradients, tensors_in
 from tests.support import state_of
 
 SHARDS = 8
+# With fusion, each sample may wait for kernels to compile.
+SHARDS_OF_EVERY_SAMPLE = 48
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
 
 pytestmark = [pytest.mark.usefixtures("forced"), pytest.mark.filterwarnings("ignore")]
 
 
-def shard_of(index):
+def shard_of(index, count=SHARDS):
     # The jiterator compiles CUDA source for each sample, and never passes the dispatcher.
-    return [op for op in databases.ops()[index::SHARDS] if not op.name.startswith("jiterator")]
+    return [op for op in databases.ops()[index::count] if not op.name.startswith("jiterator")]
 
 
 def name_of(op):
@@ -99,11 +101,11 @@ def test_no_in_place_op_slips_past_the_write_barrier(where):
 
 
 @slow
-@pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.parametrize("shard", range(SHARDS_OF_EVERY_SAMPLE))
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=gpu)])
 @pytest.mark.parametrize("fusion", [True, False], ids=["fusion", "layout"])
 def test_every_sample(fusion, where, shard):
-    compare(shard_of(shard), where, torch.float32, None, fusion=fusion).finish()
+    compare(shard_of(shard, SHARDS_OF_EVERY_SAMPLE), where, torch.float32, None, fusion=fusion).finish()
 
 
 @slow
