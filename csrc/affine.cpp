@@ -93,7 +93,7 @@ std::optional<Chain> find_chain(Node& top) {
         std::find_if(node.inputs.begin(), node.inputs.end(), [](auto& input) { return input->foldable; });
     const size_t operand = side - node.inputs.begin();
     if (side == node.inputs.end() || !has_bit(node.primitive->affine_inputs, operand) ||
-        side->use_count() != 1 || (*side)->sizes != node.sizes) {
+        (*side)->owners != 1 || (*side)->sizes != node.sizes) {
       return std::nullopt;
     }
     for (const NodePtr& input : node.inputs) {

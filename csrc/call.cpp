@@ -37,9 +37,15 @@ void Call::redispatch() const {
   op.redispatchBoxed(keys & below_python, &stack);
 }
 
-void Call::finish(c10::ArrayRef<at::Tensor> results) const {
+void Call::finish(at::Tensor result) const {
+  finish(std::span(&result, 1));
+}
+
+void Call::finish(std::span<at::Tensor> results) const {
   torch::jit::drop(stack, count);
-  stack.insert(stack.end(), results.begin(), results.end());
+  for (at::Tensor& result : results) {
+    stack.emplace_back(std::move(result));
+  }
 }
 
 } // namespace eagerlayout

@@ -11,12 +11,14 @@ struct Decision;
 struct Rule {
   enum class Kind { Opaque, Composite, Metadata, View, Detach, Reads, Convolution, ConvolutionBackward };
   enum class Constraint { Eager, Follows, ChannelsLast, Dense, Contiguous, Aligned };
+  enum class View { Other, Transpose, Permute, Reshape };
 
   const Policy* policy;
   int64_t generation;
   // Becomes Opaque if the op turns out to return an alias that its schema does not declare.
   mutable std::atomic<Kind> kind;
   Constraint constraint;
+  View view;
   // Masks over the arguments: those the op writes, those whose values shape its recipes, its weights, and
   // those that its recipes do not look at.
   uint64_t written, structural, weights, unread;
@@ -67,7 +69,9 @@ struct Call {
   // Runs the op's own kernel on what is on the stack.
   void redispatch() const;
   // Replaces the arguments by the results.
-  void finish(c10::ArrayRef<at::Tensor> results) const;
+  void finish(at::Tensor result) const;
+  // Moves them.
+  void finish(std::span<at::Tensor> results) const;
   // A number on the host that takes part in an op on `device`.
   bool is_host_scalar(const at::Tensor& tensor) const {
     return tensor.dim() == 0 && tensor.is_cpu() &&
@@ -84,5 +88,37 @@ struct Call {
   c10::Device device = c10::kCPU;
   bool any_subclass = false, any_cell = false, all_ordinary = true, several_gpus = false, needs_grad = false;
 };
+
+// Swaps each tensor in `value` for `replace(tensor)` where that is defined. Returns the old value if it
+// changed.
+template <class Replace>
+std::optional<c10::IValue> replace_tensors(c10::IValue& value, Replace&& replace) {
+  if (value.isTensor()) {
+    at::Tensor other = value.toTensor().defined() ? replace(value.toTensor()) : at::Tensor();
+    return other.defined() ? std::optional(std::exchange(value, std::move(other))) : std::nullopt;
+  }
+  if (!value.isList()) {
+    return std::nullopt;
+  }
+  // The caller may own the list, so a copy is changed.
+  std::optional<c10::impl::GenericList> changed;
+  const c10::ArrayRef<c10::IValue> items = value.toListRef();
+  for (size_t i = 0; i < items.size() && !items[i].isInt(); ++i) {
+    if (items[i].isTensor() && items[i].toTensor().defined()) {
+      if (at::Tensor other = replace(items[i].toTensor()); other.defined()) {
+        changed = changed ? changed : value.toList().copy();
+        changed->set(i, std::move(other));
+      }
+    }
+  }
+  return changed ? std::optional(std::exchange(value, std::move(*changed))) : std::nullopt;
+}
+
+template <class Replace>
+void replace_results(const Call& call, Replace&& replace) {
+  for (size_t i = call.base; i < call.stack.size(); ++i) {
+    replace_tensors(call.stack[i], replace);
+  }
+}
 
 } // namespace eagerlayout

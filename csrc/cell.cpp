@@ -107,10 +107,22 @@ class LazyImpl final : public c10::TensorImpl, public Recycled<LazyImpl> {
   }
 };
 
+struct CellStorage final : c10::StorageImpl, Recycled<CellStorage> {
+  using StorageImpl::StorageImpl;
+};
+
 const LazyImpl* lazy_impl(const at::Tensor& tensor) {
   const c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
   // Only this library makes the type, so its type_info has one address.
   return &typeid(*impl) == &typeid(LazyImpl) ? static_cast<const LazyImpl*>(impl) : nullptr;
+}
+
+// It has the keys of `like`.
+at::Tensor alias_like(const at::Tensor& base, const at::Tensor& like, Strided geometry, int64_t offset) {
+  auto impl = c10::make_intrusive<LazyImpl>(lazy_impl(base)->cell, *like.unsafeGetTensorImpl());
+  impl->set_sizes_and_strides(geometry.sizes, geometry.strides, offset);
+  impl->attach();
+  return at::Tensor(std::move(impl));
 }
 
 c10::DispatchKeySet backend_keys(c10::Device device) {
@@ -121,11 +133,12 @@ c10::DispatchKeySet backend_keys(c10::Device device) {
 
 Cell::Cell(NodePtr value, IntArrayRef value_strides, const Policy& policy)
     : storage(
-          c10::Storage::use_byte_size_t(),
-          value->bytes(),
-          c10::DataPtr(nullptr, value->device),
-          c10::GetAllocator(value->device.type()),
-          true),
+          c10::make_intrusive<CellStorage>(
+              c10::StorageImpl::use_byte_size_t(),
+              value->bytes(),
+              c10::DataPtr(nullptr, value->device),
+              c10::GetAllocator(value->device.type()),
+              true)),
       policy(&policy) {
   bind(std::move(value), value_strides);
 }
@@ -184,12 +197,12 @@ void Cell::restore(const char* reason) {
     const Location location = store_visibly(*this, reason);
     Node& buffer = *location.buffer;
     const Node* owner = node.get();
-    while (owner != &buffer && owner->inputs[0].use_count() == 1) {
+    while (owner != &buffer && owner->inputs[0]->owners == 1) {
       owner = owner->inputs[0].get();
     }
     // resize_() outside the front reaches the storage with no virtual call, and may have allocated.
     const bool allocated = storage.data() != nullptr;
-    if (!allocated && owner == &buffer && node.use_count() == 1 && buffer.is_private() &&
+    if (!allocated && owner == &buffer && node->owners == 1 && buffer.is_private() &&
         buffer.storage.use_count() == 1 && location.offset == 0 &&
         buffer.storage.nbytes() == storage.nbytes()) {
       storage.set_data_ptr_noswap(buffer.storage.set_data_ptr(c10::DataPtr(nullptr, device)));
@@ -228,18 +241,20 @@ Cell* cell_of(const at::Tensor& tensor) {
 at::Tensor make_lazy(NodePtr value, IntArrayRef strides, const Policy& policy) {
   auto cell = c10::make_intrusive<Cell>(std::move(value), strides, policy);
   const Node& node = *cell->node;
+  c10::Storage storage = cell->storage;
   auto impl = c10::make_intrusive<LazyImpl>(
-      cell, cell->storage, backend_keys(node.device), c10::scalarTypeToTypeMeta(node.dtype));
+      std::move(cell), std::move(storage), backend_keys(node.device), c10::scalarTypeToTypeMeta(node.dtype));
   impl->set_sizes_and_strides(node.sizes, strides);
   impl->attach();
   return at::Tensor(std::move(impl));
 }
 
+at::Tensor make_alias(const at::Tensor& base, Strided geometry, int64_t offset) {
+  return alias_like(base, base, geometry, offset);
+}
+
 at::Tensor make_alias(const at::Tensor& base, const at::Tensor& view) {
-  auto impl = c10::make_intrusive<LazyImpl>(lazy_impl(base)->cell, *view.unsafeGetTensorImpl());
-  impl->set_sizes_and_strides(view.sizes(), view.strides(), view.storage_offset());
-  impl->attach();
-  return at::Tensor(std::move(impl));
+  return alias_like(base, view, {view.sizes(), view.strides()}, view.storage_offset());
 }
 
 at::Tensor shell_of(const at::Tensor& tensor) {

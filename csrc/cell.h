@@ -56,6 +56,9 @@ Cell* cell_of(const at::Tensor& tensor);
 // A new tensor for `value`, which the program sees with `strides`. Needs the Lock.
 at::Tensor make_lazy(NodePtr value, IntArrayRef strides, const Policy& policy);
 
+// Another tensor that shares `base`'s cell.
+at::Tensor make_alias(const at::Tensor& base, Strided geometry, int64_t offset);
+
 // Turns `view`, a plain tensor on the storage of `base`'s cell, into an alias that shares the cell.
 at::Tensor make_alias(const at::Tensor& base, const at::Tensor& view);
 

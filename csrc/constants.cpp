@@ -39,11 +39,7 @@ Backoff& backoff_of(Node& leaf) {
 template <class Predicate>
 void drop_entries(Predicate doomed) {
   Constants& constants = immortal<Constants>();
-  std::erase_if(constants.entries, [&](const auto& item) {
-    const Entry& entry = item.second;
-    if (!doomed(entry)) {
-      return false;
-    }
+  for (const Entry& entry : constants.entries.extract_if(doomed)) {
     Backoff& backoff = backoff_of(*entry.leaves[0]);
     backoff.strikes = entry.used ? 0 : std::min(backoff.strikes + 1, kMaxStrikes);
     backoff.refusals_left = backoff.strikes > kFreeStrikes ? 1 << backoff.strikes : 0;
@@ -51,8 +47,7 @@ void drop_entries(Predicate doomed) {
       --leaf->constants;
     }
     constants.bytes -= entry.bytes;
-    return true;
-  });
+  }
 }
 
 } // namespace
@@ -66,7 +61,7 @@ bool ConstantKey::add(Node& node) {
     if (leaves_.empty() || !node.device.is_cpu() || node.bytes() > kMaxContentBytes ||
         !is_dense(node.sizes, node.strides)) {
       key_.push_back(reinterpret_cast<int64_t>(&node));
-      leaves_.push_back(NodePtr::unsafe_reclaim_from_nonowning(&node));
+      leaves_.push_back(NodePtr(&node));
       return true;
     }
     add(node.sizes);
@@ -95,13 +90,12 @@ bool ConstantKey::add(Node& node) {
 }
 
 const Constant* ConstantKey::find() const {
-  const auto& entries = immortal<Constants>().entries;
-  const auto found = entries.find(IntArrayRef(key_));
-  if (found == entries.end()) {
+  const Entry* entry = immortal<Constants>().entries.find(key_);
+  if (!entry) {
     return nullptr;
   }
-  found->second.used = true;
-  return &found->second.constant;
+  entry->used = true;
+  return &entry->constant;
 }
 
 bool ConstantKey::admit(Admit rule, int64_t bytes, const Policy& policy) const {
@@ -126,7 +120,8 @@ bool ConstantKey::admit(Admit rule, int64_t bytes, const Policy& policy) const {
 
 void ConstantKey::insert(Constant constant, int64_t bytes) const {
   Constants& constants = immortal<Constants>();
-  if (constants.entries.emplace(IntArrayRef(key_).vec(), Entry{std::move(constant), leaves_, bytes}).second) {
+  if (!constants.entries.find(key_)) {
+    constants.entries.insert(key_, {std::move(constant), leaves_, bytes});
     constants.bytes += bytes;
     for (const NodePtr& leaf : leaves_) {
       ++leaf->constants;
@@ -163,7 +158,7 @@ void forget_constants_of(Node& leaf) {
 void sweep_constants() {
   drop_entries([](const Entry& entry) {
     return std::any_of(entry.leaves.begin(), entry.leaves.end(), [](const NodePtr& leaf) {
-      return leaf->watch ? is_abandoned(*leaf) : static_cast<int>(leaf.use_count()) == leaf->constants;
+      return leaf->watch ? is_abandoned(*leaf) : leaf->owners == leaf->constants;
     });
   });
 }

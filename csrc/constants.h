@@ -5,6 +5,7 @@
 // Lock.
 #pragma once
 
+#include "key_map.h"
 #include "node.h"
 
 namespace eagerlayout {

@@ -1,10 +1,11 @@
 #include "torch_headers.h"
 
-#include "bare.h"
 #include "convolution.h"
 #include "flush.h"
 #include "folding.h"
 #include "force.h"
+#include "layer.h"
+#include "streams.h"
 #include "values.h"
 #include "watch.h"
 
@@ -23,9 +24,7 @@ bool may_suggest_another_format(const at::Tensor& operand, const ConvolutionCall
 // Until a depthwise kernel of ours is compiled, eager's contiguous one stands in. cuDNN would compile a
 // channels-last one for each new shape, while the program waits.
 struct BackendLayout {
-  BackendLayout(const ConvolutionCall& call, const at::Tensor& input, const at::Tensor& weight)
-      : contiguous(Layer{call, input.sizes(), weight.sizes(), input.scalar_type()}.is_generated_depthwise()) {
-  }
+  explicit BackendLayout(const ConvolutionCall& call) : contiguous(call.is_generated_depthwise()) {}
 
   at::Tensor enter(const at::Tensor& operand) const {
     return contiguous ? operand.clone(at::MemoryFormat::Contiguous) : operand;
@@ -38,14 +37,36 @@ struct BackendLayout {
   const bool contiguous;
 };
 
+// By a generated kernel with no bias and no tail, as training needs. Undefined if the backend must make the
+// result. Needs the Lock.
+at::Tensor run_bare(
+    const Layer& layer,
+    Layer::Result result,
+    const at::Tensor& source,
+    const at::Tensor& other,
+    const Policy& policy) {
+  const ConvolutionCall& call = layer.call;
+  const bool has_kernel = call.generated &&
+      (call.groups > 1 || result == Layer::Result::Output ||
+       (result == Layer::Result::InputGradient && call.is_matmul()));
+  if (!has_kernel) {
+    return {};
+  }
+  OnDefaultStream stream(source.device());
+  const Kernel* kernel = kernel_of(find_plan(layer.key(result, false), source.device(), policy), policy);
+  return kernel ? layer.run(*kernel, result, {source, other}) : at::Tensor();
+}
+
 // The gradients of the input, the weight and the bias, from lifted operands.
 std::array<at::Tensor, 3>
 convolve_backward(const ConvolutionCall& call, const at::Tensor (&operands)[3], std::array<bool, 3> wanted) {
   const auto& [grad, input, weight] = operands;
   std::array<at::Tensor, 3> grads;
-  const bool by_matmul = call.is_matmul() && std::exchange(wanted[0], false);
+  const bool is_matmul = call.is_matmul();
+  const bool input_by_matmul = is_matmul && std::exchange(wanted[0], false);
+  const bool weight_by_matmul = is_matmul && std::exchange(wanted[1], false);
   if (wanted[0] || wanted[1] || wanted[2]) {
-    const BackendLayout layout(call, input, weight);
+    const BackendLayout layout(call);
     std::tie(grads[0], grads[1], grads[2]) = at::convolution_backward(
         layout.enter(grad),
         layout.enter(input),
@@ -60,8 +81,11 @@ convolve_backward(const ConvolutionCall& call, const at::Tensor (&operands)[3], 
         wanted);
     grads[0] = layout.leave(std::move(grads[0]));
   }
-  if (by_matmul) {
+  if (input_by_matmul) {
     grads[0] = as_image(at::mm(as_rows(grad), as_rows(weight)), input.sizes());
+  }
+  if (weight_by_matmul) {
+    grads[1] = as_image(at::mm(as_columns(grad), as_rows(input)), weight.sizes());
   }
   return grads;
 }
@@ -110,7 +134,7 @@ at::Tensor convolve(
     const at::Tensor rows = as_rows(input), columns = as_columns(weight);
     return as_image(bias.defined() ? at::addmm(bias, rows, columns) : at::mm(rows, columns), input.sizes());
   }
-  const BackendLayout layout(call, input, weight);
+  const BackendLayout layout(call);
   return layout.leave(
       at::_convolution(
           layout.enter(input),
@@ -157,7 +181,7 @@ bool run_convolution(const Call& call, const Rule& rule) {
   at::Tensor result;
   if (conv.route->deferred && !call.needs_grad) {
     Lock lock;
-    auto node = c10::make_intrusive<Node>(Node::Kind::Convolution, sizes, input.scalar_type(), call.device);
+    auto node = make_node(Node::Kind::Convolution, sizes, input.scalar_type(), call.device);
     const Cell* cell = cell_of(input);
     const bool input_waits = conv.route->unfolds || (cell && may_fold_later(*cell->node));
     node->add_input(input_waits ? value_of(input) : value_as(input, conv.layout(input.sizes()), policy));
@@ -194,7 +218,7 @@ bool run_convolution(const Call& call, const Rule& rule) {
     protect_borrowed();
     limit_pinned_memory();
   }
-  call.finish(result);
+  call.finish(std::move(result));
   return true;
 }
 

@@ -111,13 +111,13 @@ bool run_recipes(const Call& call, const Rule& rule) {
   for (std::shared_ptr<const Decision> fresh;; fresh = ask_python(call, rule)) {
     Lock lock;
     if (fresh) {
-      remember(rule.decisions, key, fresh, limits.decisions_per_op);
+      rule.decisions.remember(key, fresh, limits.decisions_per_op);
     }
-    const auto found = rule.decisions.find(IntArrayRef(key));
-    if (found == rule.decisions.end()) {
+    const auto* found = rule.decisions.find(key);
+    if (!found) {
       continue;
     }
-    const Decision& decision = *found->second;
+    const Decision& decision = **found;
     const auto applies = [&](const Recipe& recipe) { return recipe.run(call, *rule.policy, results); };
     if (std::any_of(decision.recipes.begin(), decision.recipes.end(), applies)) {
       break;

@@ -2,9 +2,11 @@
 
 #include <ATen/core/PythonFallbackKernel.h>
 
+#include "composites.h"
 #include "entry.h"
 #include "front.h"
 #include "policy.h"
+#include "streams.h"
 #include "tripwire.h"
 #include "values.h"
 
@@ -24,16 +26,19 @@ enum class Bypass {
   // Where ops are not deferred, for an op that neither prefers a layout nor takes a device. With grad its
   // result must be cheap_to_save().
   IfPlainOnCpuWithoutGrad,
+  // For a factory, which on another stream must wait for deferred work.
+  IfOnDefaultStream,
 };
 
 template <Bypass bypass, class Argument>
 bool allows(const Argument& argument) {
   if constexpr (std::is_same_v<Argument, std::optional<at::Tensor>>) {
     return !argument || !argument->defined() || allows<bypass>(*argument);
+  } else if constexpr (std::is_same_v<Argument, std::optional<at::Device>>) {
+    static_assert(bypass == Bypass::IfOnDefaultStream);
+    return !argument || !gpu_work_was_deferred() || on_default_stream(*argument);
   } else if constexpr (!std::is_same_v<Argument, at::Tensor>) {
-    static_assert(
-        !std::is_convertible_v<Argument, at::ITensorListRef> &&
-        !std::is_same_v<Argument, std::optional<at::Device>>);
+    static_assert(!std::is_convertible_v<Argument, at::ITensorListRef>);
     return true;
   } else if constexpr (bypass == Bypass::IfPlain) {
     return is_ordinary(argument) && !has_cell(argument);
@@ -47,21 +52,7 @@ bool allows(const Argument& argument) {
 
 bool mode_allows(Bypass bypass) {
   const Policy* policy = only_our_mode();
-  return policy && !verifying && (bypass == Bypass::IfPlain || !policy->defers(c10::kCPU));
-}
-
-// Under any mode `linear` adds its bias out of place, so that one of another dtype or shape would promote or
-// broadcast the result. Autocast calls it again after its casts.
-bool has_odd_bias(
-    DispatchKeySet keys,
-    const at::Tensor& input,
-    const at::Tensor& weight,
-    const std::optional<at::Tensor>& bias) {
-  if (!bias || keys.has_any(c10::autocast_dispatch_keyset) ||
-      !(is_ordinary(input) && is_ordinary(weight) && is_ordinary(*bias))) {
-    return false;
-  }
-  return weight.dim() != 2 || bias->sizes() != weight.sizes().slice(0, 1) || bias->dtype() != weight.dtype();
+  return policy && !verifying && (bypass != Bypass::IfPlainOnCpuWithoutGrad || !policy->defers(c10::kCPU));
 }
 
 template <Bypass bypass, class Op, class Signature = typename Op::schema>
@@ -77,11 +68,9 @@ struct UnboxedEntry<bypass, Op, Result(Arguments...)> {
         return Op::redispatch(keys.remove(DispatchKey::Python), std::forward<Arguments>(arguments)...);
       }
     }
-    if constexpr (std::is_same_v<Op, at::_ops::linear>) {
-      if (has_odd_bias(keys, arguments...) && only_our_mode()) {
-        torch::jit::Stack stack{arguments...};
-        run_without_mode(c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, ""), keys, stack);
-        return std::move(stack.back()).toTensor();
+    if constexpr (requires { intercept(Op{}, keys, arguments...); }) {
+      if (MaybeTensor result = intercept(Op{}, keys, arguments...)) {
+        return std::move(*result);
       }
     }
     const at::impl::MaybeSetTLSOnEntryGuard snapshot;
@@ -112,17 +101,28 @@ void register_unboxed_entries() {
   constexpr Bypass never = Bypass::Never, as_view = Bypass::IfPlain, on_cpu = Bypass::IfPlainOnCpuWithoutGrad;
   add_all<never, conv2d, convolution, convolution_backward, cudnn_batch_norm, cat>(*library);
   add_all<never, batch_norm, _batch_norm_impl_index, native_batch_norm, native_batch_norm_backward>(*library);
-  add_all<never, to_dtype, to_dtype_layout, _to_copy, empty_memory_format, ones_like, at::_ops::clone>(
-      *library);
+  add_all<never, to_dtype, to_dtype_layout, _to_copy, ones_like, at::_ops::clone>(*library);
+  add_all<never, index_put, scaled_dot_product_attention>(*library);
+  add_all<Bypass::IfOnDefaultStream, empty_memory_format>(*library);
   add_all<as_view, detach, t, transpose_int, permute, view, _unsafe_view, _reshape_alias>(*library);
-  add_all<as_view, expand, slice_Tensor, select_int, unsqueeze, split_Tensor>(*library);
+  add_all<as_view, expand, slice_Tensor, select_int, unsqueeze, squeeze_dim, split_Tensor>(*library);
   add_all<on_cpu, reshape, narrow, linear, matmul, mm, addmm, bmm>(*library);
   add_all<on_cpu, layer_norm, native_layer_norm, native_layer_norm_backward>(*library);
   add_all<on_cpu, add_Tensor, add__Tensor, mul_Tensor, mul__Tensor, sum_dim_IntList, mean_dim, dropout>(
       *library);
   add_all<on_cpu, cross_entropy_loss, log_softmax_int, _log_softmax, _log_softmax_backward_data>(*library);
   add_all<on_cpu, nll_loss_nd, nll_loss, nll_loss_forward, nll_loss_backward>(*library);
-  add_all<on_cpu, relu, relu_, threshold_backward, hardtanh_, silu_, gelu>(*library);
+  add_all<on_cpu, relu, relu_, threshold_backward, hardtanh_, hardtanh_backward, gelu, gelu_backward>(
+      *library);
+  add_all<
+      on_cpu,
+      at::_ops::silu,
+      silu_,
+      silu_backward,
+      at::_ops::sigmoid,
+      pow_Tensor_Scalar,
+      at::_ops::rsqrt,
+      at::_ops::neg>(*library);
 }
 
 } // namespace eagerlayout

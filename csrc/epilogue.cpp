@@ -52,12 +52,12 @@ bool keeps_nan(
   }
   key.append({misalignment(input), misalignment(weight), residual.defined() ? misalignment(residual) : -1});
   auto& verdicts = immortal<Verdicts>().keeps_nan;
-  if (const auto found = verdicts.find(IntArrayRef(key)); found != verdicts.end()) {
-    return found->second;
+  if (const auto* found = verdicts.find(key)) {
+    return *found;
   }
   const at::Tensor poison = at::full_like(bias, std::numeric_limits<double>::quiet_NaN());
   const bool verdict = run(call, input, weight, poison, residual).isnan().all().item<bool>();
-  return remember(verdicts, key, verdict, limits.exact_shapes);
+  return verdicts.remember(key, verdict, limits.exact_shapes);
 }
 
 } // namespace

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/engine.h>
 
+#include "buffers.h"
 #include "cell.h"
 #include "companions.h"
 #include "constants.h"
@@ -221,11 +222,14 @@ void limit_pinned_memory() {
   }
 }
 
-void sweep() {
+void sweep(SpareBuffers spares) {
   // The garbage collector calls this on any thread, even one that the Lock's holder is waiting for.
   if (const Lock lock(std::try_to_lock); lock.is_outermost()) {
     sweep_watches();
     sweep_constants();
+    if (spares == SpareBuffers::Free) {
+      free_spare_buffers();
+    }
   }
 }
 

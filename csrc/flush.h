@@ -20,6 +20,7 @@ void limit_pinned_memory();
 void settle_waiting_sums();
 
 // Frees what the runtime holds for tensors that have died.
-void sweep();
+enum class SpareBuffers { Keep, Free };
+void sweep(SpareBuffers spares);
 
 } // namespace eagerlayout

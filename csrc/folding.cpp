@@ -121,7 +121,7 @@ std::optional<Chain> find_generated(Node& node, Links& tail) {
     return chain->convolution->call->route->generated ? chain : std::nullopt;
   }
   for (size_t operand = 0; operand < node.inputs.size() && extends_tail(node, tail); ++operand) {
-    if (const NodePtr& input = node.inputs[operand]; input->awaits_convolution && input.use_count() == 1) {
+    if (const NodePtr& input = node.inputs[operand]; input->awaits_convolution && input->owners == 1) {
       tail.push_back({&node, operand});
       if (std::optional<Chain> chain = find_generated(*input, tail)) {
         return chain;
@@ -156,7 +156,7 @@ bool run_generated(Node& top, const Policy& policy) {
 bool run_with_epilogue(Node& activation, const Policy& policy) {
   const bool is_relu = activation.has_role(Role::Relu);
   const auto attempt = [&](const NodePtr& top, const NodePtr& residual) {
-    if (!top->foldable || top.use_count() != 1 || top->sizes != activation.sizes ||
+    if (!top->foldable || top->owners != 1 || top->sizes != activation.sizes ||
         top->dtype != activation.dtype) {
       return false;
     }
@@ -177,7 +177,7 @@ bool run_with_epilogue(Node& activation, const Policy& policy) {
     return true;
   }
   Node& sum = *activation.inputs[0];
-  if (!sum.has_role(Role::Sum) || activation.inputs[0].use_count() != 1 ||
+  if (!sum.has_role(Role::Sum) || activation.inputs[0]->owners != 1 ||
       sum.inputs[0]->sizes != sum.inputs[1]->sizes || sum.inputs[0]->dtype != sum.inputs[1]->dtype) {
     return false;
   }

@@ -90,7 +90,7 @@ void run(const Task& task, const Graph& graph, const Roots& roots, const Policy&
   // Storing one output drops the expressions that kept the others alive.
   c10::SmallVector<NodePtr, 8> stored;
   for (const Task::Output& output : task.outputs) {
-    stored.push_back(NodePtr::unsafe_reclaim_from_nonowning(&graph[output.node]));
+    stored.push_back(NodePtr(&graph[output.node]));
   }
   for (int number : task.computed) {
     ++graph[number].times_computed;
@@ -119,7 +119,7 @@ Roots attempt(const Demand& demand, const Roots& roots, const Policy& policy) {
     replay_roots(roots);
   } else {
     for (const Task::Prerequisite& each : task->prerequisites) {
-      prerequisites.push_back({NodePtr::unsafe_reclaim_from_nonowning(&graph[each.node]), each.strides});
+      prerequisites.push_back({NodePtr(&graph[each.node]), each.strides});
     }
   }
   return prerequisites;

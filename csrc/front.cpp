@@ -10,6 +10,7 @@
 #include "stock.h"
 #include "streams.h"
 #include "values.h"
+#include "views.h"
 
 namespace eagerlayout {
 namespace {
@@ -88,7 +89,7 @@ void run(const Call& call, const Rule& rule) {
     }
     if (kind == Rule::Kind::Detach) {
       at::Tensor alias(call.tensors[0]->unsafeGetTensorImpl()->shallow_copy_and_detach(0, false));
-      return call.finish(alias);
+      return call.finish(std::move(alias));
     }
   }
   const bool on_side_stream = join_side_streams(call);
@@ -145,8 +146,10 @@ class Front final : public c10::OperatorKernel {
     if (C10_UNLIKELY(verifying) && !inside_check && call.all_ordinary && rule.kind >= Rule::Kind::Reads) {
       return to_python(op, keys, stack);
     }
-    InsideOp inside(op);
-    run(call, rule);
+    if (!run_simple_view(call, rule.view)) {
+      InsideOp inside(op);
+      run(call, rule);
+    }
   }
 
  private:
@@ -171,6 +174,7 @@ class Front final : public c10::OperatorKernel {
         now,
         static_cast<Rule::Kind>(field("kind")),
         static_cast<Rule::Constraint>(field("constraint")),
+        static_cast<Rule::View>(field("view")),
         field("written"),
         field("structural"),
         field("weights"),

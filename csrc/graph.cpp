@@ -22,21 +22,21 @@ int64_t misalignment(const void* memory, int64_t offset_bytes) {
 
 Graph::Graph(const Demand& demand, const Policy& policy) : identity_(++graphs_made) {
   const c10::Device device = demand.roots[0].node->device;
-  key.append(
+  add_each(
       {device.is_cuda(), device.index(), policy.interprets, demand.store_live, std::ssize(demand.roots)});
   for (const Root& root : demand.roots) {
-    key.append({number_of(*root.node), root.destination ? 2 : root.strides ? 1 : 0});
+    add_each({number_of(*root.node), root.destination ? 2 : root.strides ? 1 : 0});
     if (root.destination) {
-      key.append({misalignment(root.destination->const_data_ptr(), 0), root.destination->dim()});
-      add(root.destination->strides());
+      add_each({misalignment(root.destination->const_data_ptr(), 0), root.destination->dim()});
+      add_each(root.destination->strides());
     } else if (root.strides) {
-      key.push_back(root.strides->size());
-      add(*root.strides);
+      add(root.strides->size());
+      add_each(*root.strides);
     }
   }
-  key.push_back(demand.companions.size());
+  add(demand.companions.size());
   for (const NodePtr& companion : demand.companions) {
-    key.push_back(number_of(*companion));
+    add(number_of(*companion));
   }
   // Describing a node numbers its inputs.
   for (size_t next = 0; next < nodes_.size(); ++next) {
@@ -46,6 +46,18 @@ Graph::Graph(const Demand& demand, const Policy& policy) : identity_(++graphs_ma
     }
     describe(*nodes_[next], demand);
   }
+  key.push_back(word_);
+}
+
+void Graph::add(uint64_t number) {
+  constexpr uint64_t kMore = 1 << 15;
+  do {
+    word_ |= (number < kMore ? number : number % kMore | kMore) << bits_filled_;
+    if ((bits_filled_ += 16) == 64) {
+      key.push_back(std::exchange(word_, 0));
+      bits_filled_ = 0;
+    }
+  } while ((number /= kMore) != 0);
 }
 
 int Graph::number_of(Node& node) {
@@ -57,8 +69,8 @@ int Graph::number_of(Node& node) {
 }
 
 void Graph::describe(Node& node, const Demand& demand) {
-  uint64_t word = 0;
-  const auto pack = [&](uint64_t field, int bits) { word = word << bits | field; };
+  uint64_t fields = 0;
+  const auto pack = [&](uint64_t field, int bits) { fields = fields << bits | field; };
   pack(node.sizes.size(), 4);
   pack(static_cast<uint64_t>(node.dtype), 8);
   pack(node.rearranged, 1);
@@ -69,24 +81,24 @@ void Graph::describe(Node& node, const Demand& demand) {
     pack(contains(demand.arguments, &node), 1);
     pack(demand.store_live && node.cells > 0, 1);
     pack(std::min(node.times_computed, kFreeRecomputations), 2);
-    pack(std::min<uint64_t>(c10::raw::intrusive_ptr::use_count(&node), kManyUsers), 10);
-    pack(node.dims, kMaxRank);
-    pack(node.inputs.size(), 16);
+    pack(std::min<uint64_t>(node.owners, kManyUsers), 10);
   }
   pack(static_cast<uint64_t>(node.kind), 4);
-  key.push_back(word);
-  add(node.sizes);
+  add(fields);
+  add_each(node.sizes);
   if (node.is_buffer()) {
-    add(node.strides);
-  } else if (node.kind == Node::Kind::View) {
-    key.append({node.offset, std::ssize(node.base_strides)});
-    add(node.strides);
-    add(node.base_strides);
+    return add_each(node.strides);
+  }
+  add(node.inputs.size() << kMaxRank | node.dims);
+  if (node.kind == Node::Kind::View) {
+    add_each({node.offset, std::ssize(node.base_strides)});
+    add_each(node.strides);
+    add_each(node.base_strides);
   } else if (node.kind == Node::Kind::Pointwise || node.kind == Node::Kind::Reduction) {
-    key.push_back(node.primitive->id);
+    add(node.primitive->id);
   }
   for (const NodePtr& input : node.inputs) {
-    key.push_back(number_of(*input));
+    add(number_of(*input));
   }
 }
 

@@ -22,12 +22,19 @@ class Graph {
 
  private:
   void describe(Node& node, const Demand& demand);
-  void add(IntArrayRef words) {
-    key.append(words.begin(), words.end());
+  // Most numbers are small, and a short key is a fast one: each takes as many quarters of a word as it needs.
+  void add(uint64_t number);
+  void add_each(IntArrayRef numbers) {
+    for (int64_t number : numbers) {
+      add(number);
+    }
   }
 
   const uint64_t identity_;
   c10::SmallVector<Node*, 64> nodes_;
+  // The word being filled.
+  uint64_t word_ = 0;
+  int bits_filled_ = 0;
 };
 
 } // namespace eagerlayout

@@ -1,7 +1,8 @@
 #include "torch_headers.h"
 
+#include "buffers.h"
 #include "layer.h"
-#include "plan.h"
+#include "node.h"
 
 namespace eagerlayout {
 namespace {
@@ -21,11 +22,7 @@ constexpr int64_t kMaxElementsInShortStrips = 1 << 20;
 
 } // namespace
 
-bool Layer::is_generated() const {
-  // The backend stands in while a kernel compiles, and rounds differently.
-  if (!call.route->generated || call.flags.deterministic) {
-    return false;
-  }
+bool Layer::fits_kernel() const {
   const double padded = static_cast<double>(image[0] * image[1]) * (image[2] + 2.0 * call.padding[0]) *
       (image[3] + 2.0 * call.padding[1]);
   const int64_t outputs = c10::multiply_integers(call.output_sizes);
@@ -39,11 +36,7 @@ bool Layer::is_generated() const {
 
 // A depthwise kernel reads each tap's weights as one row.
 Dims Layer::weight_strides() const {
-  return is_generated_depthwise() ? Dims{1, 1, weight[3] * weight[0], weight[0]} : call.layout(weight);
-}
-
-int64_t Layer::positions(IntArrayRef sizes) const {
-  return sizes[0] * divide_up(sizes[2], call.groups > 1 ? kStripRows : 1) * sizes[3];
+  return call.is_generated_depthwise() ? Dims{1, 1, weight[3] * weight[0], weight[0]} : call.layout(weight);
 }
 
 Key Layer::key(Result result, bool has_bias) const {
@@ -60,6 +53,43 @@ Key Layer::key(Result result, bool has_bias) const {
   key.append(call.stride);
   key.append(call.padding);
   return key;
+}
+
+at::Tensor Layer::run(const Kernel& kernel, Result result, const Operands& operands) const {
+  const at::Tensor& source = operands.source;
+  const int64_t source_address = address_of(source), other_address = address_of(operands.other);
+  const int64_t bias_address = operands.bias ? address_of(*operands.bias) : 0;
+  if ((source_address | other_address | bias_address) % kVectorBytes != 0) {
+    return {};
+  }
+  // A position is a pixel, or a strip of them if the kernel is depthwise.
+  const IntArrayRef windows = result == Result::InputGradient ? image : call.output_sizes;
+  const int64_t channels = windows[1];
+  const int64_t positions = windows[0] * divide_up(windows[2], call.groups > 1 ? kStripRows : 1) * windows[3];
+  const bool sums = result == Result::WeightGradient;
+  const IntArrayRef sizes = sums ? weight : windows;
+  const int64_t bytes = c10::multiply_integers(sizes) * source.itemsize();
+  c10::Storage output = allocate_buffer(bytes, source.device());
+
+  Arguments arguments{sums ? channels : positions, sums ? positions : channels};
+  arguments.append(operands.tail.begin(), operands.tail.end());
+  arguments.push_back(reinterpret_cast<int64_t>(output.data()));
+  if (!sums) {
+    arguments.push_back(channels);
+  }
+  arguments.append({source_address, source.size(1), other_address});
+  if (operands.bias) {
+    arguments.push_back(bias_address);
+  }
+  arguments.append({source.size(2), source.size(3), windows[2], windows[3]});
+  // Each tile of channels is shared by programs that take a column of taps each, or else a tile of positions.
+  const int64_t programs = sums ? divide_up(channels, kernel.x_block) * weight[3]
+                                : divide_up(channels, kernel.r_block) * divide_up(positions, kernel.x_block);
+  launch(kernel, {.x = programs * kernel.x_block, .r = positions}, arguments, source.device());
+  if (reporting) {
+    report("fusion", kernel.name, bytes);
+  }
+  return make_tensor(std::move(output), dtype, {sizes, channels_last_strides(sizes)}, 0);
 }
 
 } // namespace eagerlayout

@@ -2,6 +2,7 @@
 // eagerlayout/kernels write those kernels.
 #pragma once
 
+#include "plan.h"
 #include "route.h"
 
 namespace eagerlayout {
@@ -11,17 +12,23 @@ struct Layer {
   // Mirrors eagerlayout.fusion.convolution.Result.
   enum class Result { Output, InputGradient, WeightGradient };
 
-  // Whether it is routed to such a kernel, and within that kernel's limits.
-  bool is_generated() const;
-  bool is_generated_depthwise() const {
-    return call.groups > 1 && is_generated();
-  }
+  // Whether it is within the limits of such a kernel.
+  bool fits_kernel() const;
   // How that kernel, or else the backend, wants the weight.
   Dims weight_strides() const;
-  // How many positions a kernel has in a result of these sizes: pixels, or strips of them if it is depthwise.
-  int64_t positions(IntArrayRef sizes) const;
   // The start of a plan's key, which eagerlayout.fusion.convolution reads.
   Key key(Result result, bool has_bias) const;
+
+  // `source` is the input, or for the input's gradient the output's. `other` is the weight as the kernel
+  // wants it, or for the weight's gradient the output's. Images are channels-last, and so is the result.
+  struct Operands {
+    const at::Tensor &source, &other;
+    const at::Tensor* bias = nullptr;
+    // The kernel's arguments for the ops after the convolution.
+    IntArrayRef tail = {};
+  };
+  // Undefined if an operand is not aligned. Needs the Lock and OnDefaultStream.
+  at::Tensor run(const Kernel& kernel, Result result, const Operands& operands) const;
 
   const ConvolutionCall& call;
   IntArrayRef image, weight;

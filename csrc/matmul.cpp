@@ -148,7 +148,7 @@ bool run_aligned_matmul(const Call& call, const Rule& rule) {
     result = make_lazy(make_buffer(product), row_major_strides(sizes), policy);
     limit_pinned_memory();
   }
-  call.finish(result);
+  call.finish(std::move(result));
   return true;
 }
 

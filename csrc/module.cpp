@@ -86,6 +86,7 @@ void start(py::object package, py::object set_eval_frame, const py::object& valu
   EAGERLAYOUT_LIMIT(plans);
   EAGERLAYOUT_LIMIT(exact_shapes);
   EAGERLAYOUT_LIMIT(constant_bytes);
+  EAGERLAYOUT_LIMIT(spare_bytes);
   EAGERLAYOUT_LIMIT(split_rows_below);
   EAGERLAYOUT_LIMIT(split_row_length);
   EAGERLAYOUT_LIMIT(split_columns_below);
@@ -178,7 +179,7 @@ bool pop_mode() {
 
 void end_block() {
   flush("the block was left");
-  sweep();
+  sweep(SpareBuffers::Keep);
 }
 
 // Raises torch's own exception types.
@@ -247,11 +248,11 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
   module.def("take_queued_plans", &take_queued_plans);
 
   module.def("flush", checked([](const std::string& reason) { flush(reason.c_str()); }));
-  module.def("sweep", checked(&sweep));
+  module.def("sweep", checked([] { sweep(SpareBuffers::Free); }));
   // Not Python, in which a Ctrl-C that lands during a collection would be raised and swallowed.
   module.def("on_collection", [](const std::string& phase, const py::dict& info) {
     if (phase == "stop" && info["generation"].cast<int>() > 0) {
-      sweep();
+      sweep(SpareBuffers::Free);
     }
   });
   module.def("expose", checked([](const at::Tensor& tensor, const std::string& reason) {
@@ -264,6 +265,7 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
   module.def("after_capture", [] { --captures_under_way; });
 
   module.def("counters", &read_counters);
+  module.def("arena_bytes", &Arena::bytes_taken);
   module.def("count_python_call", [] { ++counters.python_calls; });
   module.def("set_reporting", [](bool on) { reporting = on; });
   module.def("set_verifying", [](bool on) { verifying = on; });

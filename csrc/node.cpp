@@ -1,5 +1,6 @@
 #include "torch_headers.h"
 
+#include "buffers.h"
 #include "node.h"
 #include "watch.h"
 
@@ -22,6 +23,8 @@ Node::~Node() {
   }
   if (watch) {
     stop_borrowing(*this);
+  } else {
+    retire_buffer(std::move(storage));
   }
   forget_expression();
 }
@@ -53,7 +56,7 @@ void Node::become_buffer(c10::Storage new_storage, IntArrayRef new_strides, int6
     unowned_bytes += cells == 0 ? bytes() : 0;
   }
   if (kind == Kind::Pointwise && primitive->role == Primitive::Role::Cast && !inputs[0]->is_buffer()) {
-    inputs[0]->stored_cast = NodePtr::unsafe_reclaim_from_nonowning(this);
+    inputs[0]->stored_cast = NodePtr(this);
   }
   kind = Kind::Buffer;
   storage = std::move(new_storage);
@@ -98,7 +101,7 @@ void Node::count_cell(int change) {
 }
 
 NodePtr make_buffer(const at::Tensor& tensor) {
-  auto node = c10::make_intrusive<Node>(Kind::Buffer, tensor.sizes(), tensor.scalar_type(), tensor.device());
+  auto node = make_node(Kind::Buffer, tensor.sizes(), tensor.scalar_type(), tensor.device());
   node->storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
   node->strides = Dims(tensor.strides());
   node->offset = tensor.storage_offset();
@@ -106,7 +109,7 @@ NodePtr make_buffer(const at::Tensor& tensor) {
 }
 
 NodePtr make_view(NodePtr base, IntArrayRef base_strides, Strided view, int64_t offset) {
-  auto node = c10::make_intrusive<Node>(Kind::View, view.sizes, base->dtype, base->device);
+  auto node = make_node(Kind::View, view.sizes, base->dtype, base->device);
   node->strides = Dims(view.strides);
   node->base_strides = Dims(base_strides);
   node->offset = offset;
@@ -134,7 +137,7 @@ NodePtr make_pointwise(
       return stored;
     }
   }
-  auto node = c10::make_intrusive<Node>(Kind::Pointwise, sizes, primitive.dtype, inputs[0]->device);
+  auto node = make_node(Kind::Pointwise, sizes, primitive.dtype, inputs[0]->device);
   node->primitive = &primitive;
   node->scalars.assign(scalars.begin(), scalars.end());
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -158,7 +161,7 @@ NodePtr make_reduction(
       sizes.push_back(1);
     }
   }
-  auto node = c10::make_intrusive<Node>(Kind::Reduction, sizes, primitive.dtype, input->device);
+  auto node = make_node(Kind::Reduction, sizes, primitive.dtype, input->device);
   node->primitive = &primitive;
   node->dims = dims;
   node->scalars.assign(scalars.begin(), scalars.end());
@@ -173,7 +176,7 @@ NodePtr make_concat(c10::ArrayRef<NodePtr> pieces, int64_t dim) {
   for (const NodePtr& piece : pieces.slice(1)) {
     sizes[dim] += piece->sizes[dim];
   }
-  auto node = c10::make_intrusive<Node>(Kind::Concat, sizes, pieces[0]->dtype, pieces[0]->device);
+  auto node = make_node(Kind::Concat, sizes, pieces[0]->dtype, pieces[0]->device);
   node->dims = dim;
   for (const NodePtr& piece : pieces) {
     if (piece->numel != 0) {
@@ -184,20 +187,20 @@ NodePtr make_concat(c10::ArrayRef<NodePtr> pieces, int64_t dim) {
 }
 
 NodePtr make_constant(Number value, IntArrayRef sizes, ScalarType dtype, c10::Device device) {
-  auto node = c10::make_intrusive<Node>(Kind::Constant, sizes, dtype, device);
+  auto node = make_node(Kind::Constant, sizes, dtype, device);
   node->scalars.push_back(value);
   return node;
 }
 
 NodePtr make_twin(const Node& node) {
-  auto twin = c10::make_intrusive<Node>(node.kind, node.sizes, node.dtype, node.device);
+  auto twin = make_node(node.kind, node.sizes, node.dtype, node.device);
   twin->become(node);
   return twin;
 }
 
 NodePtr GraphCopier::copy(Node& node) {
   if (node.is_buffer()) {
-    return NodePtr::unsafe_reclaim_from_nonowning(&node);
+    return NodePtr(&node);
   }
   if (auto found = copies_.find(&node); found != copies_.end()) {
     return found->second;
@@ -227,10 +230,6 @@ std::optional<Location> locate(Node& node) {
   }
   view.offset += base->offset;
   return view;
-}
-
-c10::Storage allocate_storage(int64_t bytes, c10::Device device) {
-  return c10::Storage(c10::Storage::use_byte_size_t(), bytes, c10::GetAllocator(device.type()), true);
 }
 
 at::Tensor make_tensor(c10::Storage storage, ScalarType dtype, Strided geometry, int64_t offset) {

@@ -1,6 +1,7 @@
 // The graph of pending values. Nodes are created, read and dropped under the Lock.
 #pragma once
 
+#include "counted.h"
 #include "primitive.h"
 #include "recycled.h"
 #include "strides.h"
@@ -10,7 +11,7 @@ namespace eagerlayout {
 struct Node;
 struct Watch;
 struct ConvolutionCall;
-using NodePtr = c10::intrusive_ptr<Node>;
+using NodePtr = Counted<Node>;
 
 constexpr size_t kMaxRank = 8;
 
@@ -21,7 +22,7 @@ struct Backoff {
 };
 
 // A value. What it stands for never changes; how it is held does, when it becomes a buffer.
-struct Node final : c10::intrusive_ptr_target, Recycled<Node> {
+struct Node final : Recycled<Node, Threads::UnderLock> {
   enum class Kind : uint8_t {
     Buffer, // `storage` at `strides` and `offset`.
     View, // `strides` and `offset` into inputs[0], as if that were laid out densely with `base_strides`.
@@ -34,7 +35,9 @@ struct Node final : c10::intrusive_ptr_target, Recycled<Node> {
   };
 
   Node(Kind kind, IntArrayRef sizes, ScalarType dtype, c10::Device device);
-  ~Node() override;
+  ~Node();
+  Node(const Node&) = delete;
+  Node& operator=(const Node&) = delete;
 
   bool is_buffer() const {
     return kind == Kind::Buffer;
@@ -59,6 +62,8 @@ struct Node final : c10::intrusive_ptr_target, Recycled<Node> {
   void remember(NodePtr equal, Node& from);
   void forget_expression();
 
+  // How many NodePtrs point here.
+  int owners = 0;
   Kind kind;
   const ScalarType dtype;
   const c10::Device device;
@@ -115,6 +120,9 @@ struct Node final : c10::intrusive_ptr_target, Recycled<Node> {
 // alive.
 inline int64_t buffer_bytes = 0, unowned_bytes = 0;
 
+inline NodePtr make_node(Node::Kind kind, IntArrayRef sizes, ScalarType dtype, c10::Device device) {
+  return NodePtr(new Node(kind, sizes, dtype, device));
+}
 NodePtr make_buffer(const at::Tensor& tensor);
 NodePtr make_view(NodePtr base, IntArrayRef base_strides, Strided view, int64_t offset);
 // A pending copy, which can be stored in a layout of its own.
@@ -155,7 +163,6 @@ struct Location {
 // Finds a buffer, or a view of one that strides can express.
 std::optional<Location> locate(Node& node);
 
-c10::Storage allocate_storage(int64_t bytes, c10::Device device);
 at::Tensor make_tensor(c10::Storage storage, ScalarType dtype, Strided geometry, int64_t offset);
 at::Tensor restride(const at::Tensor& tensor, IntArrayRef sizes, IntArrayRef strides);
 // The same memory without its write barrier, for an op that only reads but might ask for a writable pointer.

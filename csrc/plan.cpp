@@ -93,11 +93,11 @@ std::shared_ptr<Plan> find_plan(IntArrayRef structure, c10::Device device, const
   Plans& plans = immortal<Plans>();
   Key key(structure.begin(), structure.end());
   key.push_back(device.is_cuda() ? device.index() : -1 - policy.interprets);
-  if (const auto found = plans.by_key.find(IntArrayRef(key)); found != plans.by_key.end()) {
-    return found->second;
+  if (const auto* found = plans.by_key.find(key)) {
+    return *found;
   }
   const std::shared_ptr<Plan> plan(new Plan{structure.vec(), device});
-  remember(plans.by_key, key, plan, limits.plans);
+  plans.by_key.remember(key, plan, limits.plans);
   ++counters.plans_built;
   if (device.is_cpu() && !policy.interprets) {
     plan->settled = true;

@@ -43,6 +43,10 @@ std::shared_ptr<Plan> find_plan(IntArrayRef key, c10::Device device, const Polic
 // The plan's kernel, or null if ATen must stand in. Needs the Lock.
 const Kernel* kernel_of(const std::shared_ptr<Plan>& plan, const Policy& policy);
 
+inline int64_t address_of(const at::Tensor& tensor) {
+  return reinterpret_cast<int64_t>(tensor.const_data_ptr());
+}
+
 // A scalar as a kernel's parameter of `type`.
 int64_t scalar_argument(const Number& number, ScalarType type);
 

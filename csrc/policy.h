@@ -1,7 +1,7 @@
 // The decisions that Python has made under one set of switches, cached.
 #pragma once
 
-#include "runtime.h"
+#include "key_map.h"
 
 namespace eagerlayout {
 

@@ -227,7 +227,7 @@ class Machine {
       case Step::Op::Constant:
         return make_constant(number(0), integers(1, count), step.dtype, call_.device);
       default:
-        return c10::make_intrusive<Node>(Node::Kind::Index, integers(0, 1), at::kLong, call_.device);
+        return make_node(Node::Kind::Index, integers(0, 1), at::kLong, call_.device);
     }
   }
 

@@ -117,7 +117,7 @@ void Region::shrink(const Demand& demand) {
 }
 
 int Region::require(Node& node, std::optional<Dims> strides) {
-  prerequisites.push_back({NodePtr::unsafe_reclaim_from_nonowning(&node), std::move(strides)});
+  prerequisites.push_back({NodePtr(&node), std::move(strides)});
   return kStop;
 }
 
@@ -448,7 +448,7 @@ void lay_out(Node& node, IntArrayRef strides, const Policy& policy) {
   if (same_layout(node.sizes, node.strides, strides)) {
     return;
   }
-  const NodePtr copy = make_copy(NodePtr::unsafe_reclaim_from_nonowning(&node));
+  const NodePtr copy = make_copy(NodePtr(&node));
   force(copy, strides, policy);
   if (node.watch) {
     forget_constants_of(node);

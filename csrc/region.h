@@ -76,7 +76,7 @@ class Region {
   // Whether the kernel leaves the node a buffer.
   bool is_stored(const Node* node) const;
   // How many of the computed nodes hold it.
-  size_t readers_of(const Node& node) const;
+  int readers_of(const Node& node) const;
   // The computed nodes that outlive the kernel without being stored, and all that they then hold.
   c10::SmallVector<const Node*, 32> survivors() const;
 

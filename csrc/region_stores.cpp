@@ -136,7 +136,7 @@ bool Region::is_stored(const Node* node) const {
       stores, [&](const Store& store) { return store.node.get() == node && !store.destination; });
 }
 
-size_t Region::readers_of(const Node& node) const {
+int Region::readers_of(const Node& node) const {
   size_t readers = 0;
   for (const Node* reader : computed) {
     readers += std::ranges::count(reader->inputs, &node, &NodePtr::get);
@@ -147,7 +147,7 @@ size_t Region::readers_of(const Node& node) const {
 c10::SmallVector<const Node*, 32> Region::survivors() const {
   c10::SmallVector<const Node*, 32> found;
   for (Node* node : computed) {
-    if (!is_stored(node) && c10::raw::intrusive_ptr::use_count(node) != readers_of(*node)) {
+    if (!is_stored(node) && node->owners != readers_of(*node)) {
       found.push_back(node);
     }
   }
@@ -162,7 +162,7 @@ c10::SmallVector<const Node*, 32> Region::survivors() const {
 }
 
 void Region::store(const Visit& visit) {
-  NodePtr owner = NodePtr::unsafe_reclaim_from_nonowning(visit.node);
+  NodePtr owner = NodePtr(visit.node);
   stores.push_back({std::move(owner), visit.value, visit.access, natural_strides(*visit.node, visit.access)});
 }
 
@@ -251,7 +251,7 @@ void Region::choose_stores(const Demand& demand) {
     if (node.is_buffer() || node.inputs.empty() || is_root(&node) || is_stored(&node)) {
       continue;
     }
-    const int64_t other_users = c10::raw::intrusive_ptr::use_count(&node) - readers_of(node);
+    const int64_t other_users = node.owners - readers_of(node);
     if (other_users <= (node.times_computed == 0 && contains(demand.arguments, &node) ? 1 : 0) ||
         (node.kind == Node::Kind::View && locate(node))) {
       continue;

@@ -65,7 +65,7 @@ at::Tensor read_view(const Node& view) {
 bool can_overwrite_first_input(const Node& node) {
   const Node& input = *node.inputs[0];
   // The storage's second owner is the tensor that is about to be passed.
-  return node.primitive->in_place && node.inputs[0].use_count() == 1 && input.is_private() &&
+  return node.primitive->in_place && node.inputs[0]->owners == 1 && input.is_private() &&
       input.storage.use_count() == 2 && input.dtype == node.dtype && input.sizes == node.sizes &&
       is_dense(input.sizes, input.strides);
 }

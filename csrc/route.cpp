@@ -2,6 +2,7 @@
 
 #include <ATen/Parallel.h>
 
+#include "layer.h"
 #include "route.h"
 #include "values.h"
 
@@ -117,11 +118,11 @@ std::shared_ptr<const Route> find_route(
   for (std::shared_ptr<const Route> fresh;; fresh = ask_python(policy, key, backend, input.scalar_type())) {
     Lock lock;
     if (fresh) {
-      return remember(policy.routes, key, fresh, limits.plans);
+      return policy.routes.remember(key, fresh, limits.plans);
     }
     key[key.size() - 3] = is_hidden(input);
-    if (const auto found = policy.routes.find(IntArrayRef(key)); found != policy.routes.end()) {
-      return found->second;
+    if (const auto* found = policy.routes.find(key)) {
+      return *found;
     }
   }
 }
@@ -208,6 +209,9 @@ bool complete(
   }
   conv.route = find_route(policy, conv, *backend, input, weight);
   conv.channels_last = conv.route->channels_last;
+  // The backend stands in while a kernel compiles, and rounds differently.
+  conv.generated = conv.route->generated && !conv.flags.deterministic &&
+      Layer{conv, input.sizes(), weight.sizes(), input.scalar_type()}.fits_kernel();
   conv.hidden = conv.channels_last && conv.visible_format == at::MemoryFormat::Contiguous;
   return true;
 }
@@ -256,8 +260,8 @@ std::shared_ptr<const ConvolutionCall> route_convolution(
   {
     Lock lock;
     key = exact_key(conv, input, weight, policy);
-    if (const auto found = remembered.find(IntArrayRef(key)); found != remembered.end()) {
-      routed = found->second;
+    if (const auto* found = remembered.find(key)) {
+      routed = *found;
     }
   }
   if (!routed) {
@@ -270,7 +274,7 @@ std::shared_ptr<const ConvolutionCall> route_convolution(
     if (input.suggest_memory_format() == at::MemoryFormat::Contiguous &&
         weight.suggest_memory_format() == at::MemoryFormat::Contiguous) {
       Lock lock;
-      remember(remembered, key, routed, limits.exact_shapes);
+      remembered.remember(key, routed, limits.exact_shapes);
     }
   }
   if (reporting && !routed->route->managed) {

@@ -14,7 +14,7 @@ struct Route {
   bool channels_last;
   // Whether it waits, when it needs no gradient, for constants to fold.
   bool deferred;
-  // Whether an unpadded one is run as a matrix product, which costs the host less.
+  // Whether an unpadded one and its gradients are run as matrix products, which cost the host less.
   bool as_matmul;
   // Whether one that waits is run as unfolding.h describes.
   bool unfolds;
@@ -48,6 +48,9 @@ struct ConvolutionCall {
   at::Tensor lift(const at::Tensor& operand) const;
   // Whether to run it as a matrix product now.
   bool is_matmul() const;
+  bool is_generated_depthwise() const {
+    return generated && groups > 1;
+  }
 
   Dims stride, padding, dilation, output_padding;
   bool transposed;
@@ -57,6 +60,8 @@ struct ConvolutionCall {
   ConvolutionFlags flags;
   Dims output_sizes;
   bool channels_last = false;
+  // Whether it is routed to a kernel of our own, and within that kernel's limits.
+  bool generated = false;
   // Whether eager would have used another layout.
   bool hidden = false;
   at::MemoryFormat visible_format = at::MemoryFormat::Contiguous;

@@ -60,42 +60,11 @@ inline Counters counters;
 // Set once from eagerlayout/limits.py, which explains each.
 struct Limits {
   int64_t chain_depth, kernel_values, kernel_operands, fused_slices, pinned_bytes, young_ops, sweep_ops;
-  int64_t decisions_per_op, plans, exact_shapes, constant_bytes;
+  int64_t decisions_per_op, plans, exact_shapes, constant_bytes, spare_bytes;
   int64_t split_rows_below, split_row_length, split_columns_below, split_column_length, tile_extent;
   int64_t held_row_length, summed_row_elements, waiting_ops, padded_matmul_extent;
 };
 inline Limits limits;
-
-// A cache key: a structure, flattened.
-using Key = c10::SmallVector<int64_t, 128>;
-struct KeyHash {
-  size_t operator()(IntArrayRef key) const {
-    uint64_t hash = key.size();
-    for (int64_t word : key) {
-      hash = (std::rotl(hash, 5) ^ static_cast<uint64_t>(word)) * 0x517cc1b727220a95ULL;
-    }
-    return hash ^ (hash >> 32);
-  }
-  using is_transparent = void;
-};
-struct KeyEqual {
-  bool operator()(IntArrayRef a, IntArrayRef b) const {
-    return a.equals(b);
-  }
-  using is_transparent = void;
-};
-template <class Value>
-using KeyMap = std::unordered_map<std::vector<int64_t>, Value, KeyHash, KeyEqual>;
-
-// Adds an entry to a cache, which is emptied first if it has reached its limit.
-template <class Value>
-const Value&
-remember(KeyMap<Value>& cache, IntArrayRef key, std::type_identity_t<Value> value, int64_t limit) {
-  if (std::ssize(cache) >= limit) {
-    cache.clear();
-  }
-  return cache.emplace(key.vec(), std::move(value)).first->second;
-}
 
 // Runs our own ATen calls with no autograd, autocast, functorch or dispatch mode, whatever the caller had.
 class CleanDispatch {

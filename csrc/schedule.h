@@ -4,6 +4,7 @@
 // kernel covers with one flat index. eagerlayout/fusion/program.py documents and reads the key.
 #pragma once
 
+#include "key_map.h"
 #include "region.h"
 
 namespace eagerlayout {

@@ -11,38 +11,6 @@ namespace {
 
 using Constraint = Rule::Constraint;
 
-// Swaps each tensor in `value` for `replace(tensor)` where that is defined. Returns the old value if it
-// changed.
-template <class Replace>
-std::optional<c10::IValue> replace_tensors(c10::IValue& value, Replace&& replace) {
-  if (value.isTensor()) {
-    at::Tensor other = value.toTensor().defined() ? replace(value.toTensor()) : at::Tensor();
-    return other.defined() ? std::optional(std::exchange(value, std::move(other))) : std::nullopt;
-  }
-  if (!value.isList()) {
-    return std::nullopt;
-  }
-  // The caller may own the list, so a copy is changed.
-  std::optional<c10::impl::GenericList> changed;
-  const c10::ArrayRef<c10::IValue> items = value.toListRef();
-  for (size_t i = 0; i < items.size() && !items[i].isInt(); ++i) {
-    if (items[i].isTensor() && items[i].toTensor().defined()) {
-      if (at::Tensor other = replace(items[i].toTensor()); other.defined()) {
-        changed = changed ? changed : value.toList().copy();
-        changed->set(i, std::move(other));
-      }
-    }
-  }
-  return changed ? std::optional(std::exchange(value, std::move(*changed))) : std::nullopt;
-}
-
-template <class Replace>
-void replace_results(const Call& call, Replace&& replace) {
-  for (size_t i = call.base; i < call.stack.size(); ++i) {
-    replace_tensors(call.stack[i], replace);
-  }
-}
-
 bool is_image(const at::Tensor& tensor) {
   return tensor.dim() == 4 || tensor.dim() == 5;
 }
@@ -169,16 +137,6 @@ void run_on_metadata(const Call& call) {
     });
   }
   call.redispatch();
-}
-
-void run_view(const Call& call) {
-  if (!call.any_cell) {
-    return call.redispatch();
-  }
-  const at::Tensor base = std::move(call.argument(0)).toTensor();
-  call.argument(0) = shell_of(base);
-  call.redispatch();
-  replace_results(call, [&](const at::Tensor& view) { return make_alias(base, view); });
 }
 
 void run_on_stand_ins(const Call& call, const Rule& rule, const char* reason) {

@@ -11,9 +11,6 @@ void expose_arguments(const Call& call, const char* reason);
 // For an op that looks only at sizes, strides and dtypes.
 void run_on_metadata(const Call& call);
 
-// For a view of its first argument.
-void run_view(const Call& call);
-
 // For an op that writes the arguments its rule says, only reads the others and keeps none. Lazy arguments are
 // replaced by plain stand-ins, in the layout that the rule's constraint allows. `reason` says why the op was
 // not deferred.

@@ -43,7 +43,8 @@ OnDefaultStream::OnDefaultStream(c10::Device device) {
     return;
   }
   ++immortal<Progress>().epoch;
-  if (cuda().getDevice() != device) {
+  static const bool several_gpus = cuda().deviceCount() > 1;
+  if (several_gpus && cuda().getDevice() != device) {
     previous_device_ = cuda().exchangeDevice(device);
   }
   if (!on_default_stream(device)) {

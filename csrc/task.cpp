@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 
+#include "buffers.h"
 #include "task.h"
 
 namespace eagerlayout {
@@ -98,14 +99,14 @@ Arguments Task::bind(const Graph& graph) const {
 c10::Storage Task::storage_for(const Output& output, const Graph& graph) const {
   for (const Donor& donor : donors) {
     Node& buffer = graph[donor.node];
-    if (c10::raw::intrusive_ptr::use_count(&buffer) == donor.readers && buffer.is_private() &&
-        buffer.storage.use_count() == 1 && buffer.storage.resizable() && buffer.offset == 0 &&
+    if (buffer.owners == donor.readers && buffer.is_private() && buffer.storage.use_count() == 1 &&
+        buffer.storage.resizable() && buffer.offset == 0 &&
         static_cast<int64_t>(buffer.storage.nbytes()) == output.bytes &&
         reinterpret_cast<uintptr_t>(buffer.storage.data()) % kVectorBytes == 0) {
       return buffer.storage;
     }
   }
-  return allocate_storage(output.bytes, graph[output.node].device);
+  return allocate_buffer(output.bytes, graph[output.node].device);
 }
 
 std::shared_ptr<const Task> find_task(Graph& graph, const Demand& demand, const Policy& policy) {
@@ -114,10 +115,10 @@ std::shared_ptr<const Task> find_task(Graph& graph, const Demand& demand, const 
   if (key.empty()) {
     return make_task(graph, demand, policy);
   }
-  if (const auto found = tasks.find(key); found != tasks.end()) {
-    return found->second;
+  if (const auto* found = tasks.find(key)) {
+    return *found;
   }
-  return remember(tasks, key, make_task(graph, demand, policy), limits.exact_shapes);
+  return tasks.remember(key, make_task(graph, demand, policy), limits.exact_shapes);
 }
 
 } // namespace eagerlayout

@@ -32,7 +32,7 @@ struct Task {
   struct Donor {
     int node;
     // How many of the kernel's nodes hold it. If nothing else does, it dies with them.
-    size_t readers;
+    int readers;
   };
 
   // The kernel's arguments for this graph, but for the outputs' addresses.

@@ -13,7 +13,7 @@ namespace {
 constexpr size_t kReadersSearched = 1024;
 
 struct Watches {
-  std::unordered_map<c10::StorageImpl*, Watch> by_storage;
+  ska::flat_hash_map<c10::StorageImpl*, std::unique_ptr<Watch>> by_storage;
   // Those that gained a reader while unarmed, since the last protect_borrowed().
   std::vector<Watch*> unprotected;
   size_t next_sweep = 1024;
@@ -22,7 +22,7 @@ struct Watches {
 Watch* find_watch(c10::StorageImpl* storage) {
   auto& table = immortal<Watches>().by_storage;
   const auto found = table.find(storage);
-  return found == table.end() ? nullptr : &found->second;
+  return found == table.end() ? nullptr : found->second.get();
 }
 
 Watch& watch_of(const c10::Storage& storage) {
@@ -33,7 +33,7 @@ Watch& watch_of(const c10::Storage& storage) {
   if (watches.by_storage.size() >= watches.next_sweep) {
     sweep_watches();
   }
-  return watches.by_storage.try_emplace(storage.unsafeGetStorageImpl(), storage).first->second;
+  return *(watches.by_storage[storage.unsafeGetStorageImpl()] = std::make_unique<Watch>(storage));
 }
 
 // Memory from numpy, DLPack, a file or another process has a foreign deleter or cannot be resized.
@@ -64,13 +64,13 @@ void copy_for_readers(Watch& watch) {
   const c10::SmallVector<Node*, 4> readers(watch.readers.begin(), watch.readers.end());
   c10::SmallVector<NodePtr, 4> alive;
   for (Node* reader : readers) {
-    alive.push_back(NodePtr::unsafe_reclaim_from_nonowning(reader));
+    alive.push_back(NodePtr(reader));
   }
   for (const NodePtr& reader : alive) {
     forget_constants_of(*reader);
   }
   for (const NodePtr& reader : alive) {
-    if (reader.use_count() > 1 && reader->watch) {
+    if (reader->owners > 1 && reader->watch) {
       if (reporting) {
         report("snapshot", "a pending value's input is about to change", reader->bytes());
       }
@@ -117,7 +117,7 @@ NodePtr borrow(const at::Tensor& tensor) {
   for (Node* reader : c10::ArrayRef<Node*>(watch.readers).slice(0, searched)) {
     if (reader->offset == tensor.storage_offset() && reader->dtype == tensor.scalar_type() &&
         tensor.sizes().equals(reader->sizes) && tensor.strides().equals(reader->strides)) {
-      return NodePtr::unsafe_reclaim_from_nonowning(reader);
+      return NodePtr(reader);
     }
   }
   NodePtr node = make_buffer(tensor);
@@ -216,16 +216,20 @@ void mark_seen(const c10::Storage& storage) {
 void sweep_watches() {
   auto& watches = immortal<Watches>();
   std::erase_if(watches.unprotected, [](const Watch* watch) { return watch->readers.empty(); });
-  std::vector<NodePtr> mirrors;
-  std::erase_if(watches.by_storage, [&](auto& entry) {
-    const bool dead = entry.second.storage.expired();
-    if (dead && entry.second.mirror) {
-      mirrors.push_back(entry.second.mirror);
+  // They die after the loop, since a dying storage may bring the runtime back here.
+  std::vector<std::unique_ptr<Watch>> dead;
+  for (auto entry = watches.by_storage.begin(); entry != watches.by_storage.end();) {
+    if (entry->second->storage.expired()) {
+      dead.push_back(std::move(entry->second));
+      entry = watches.by_storage.erase(entry);
+    } else {
+      ++entry;
     }
-    return dead;
-  });
-  for (const NodePtr& mirror : mirrors) {
-    mirror->count_cell(-1);
+  }
+  for (const std::unique_ptr<Watch>& watch : dead) {
+    if (watch->mirror) {
+      watch->mirror->count_cell(-1);
+    }
   }
   watches.next_sweep = std::max<size_t>(1024, 2 * watches.by_storage.size());
 }

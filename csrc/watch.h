@@ -9,7 +9,7 @@ namespace eagerlayout {
 // What the runtime remembers about a plain storage.
 //
 // Invariant: between calls into the runtime, a storage is armed exactly while it has readers.
-struct Watch {
+struct Watch final : Recycled<Watch, Threads::UnderLock> {
   explicit Watch(const c10::Storage& watched) : storage(watched.getWeakStorageImpl()) {}
 
   // Weak, yet it keeps the address, which is this watch's key, from being reused.

@@ -29,6 +29,8 @@ class Limits:
     # Launches, and convolutions, that are remembered with their exact sizes.
     exact_shapes: int = 8192
     constant_bytes: int = 1 << 30
+    # Small buffers that are kept for the next kernel that needs one of their size.
+    spare_bytes: int = 4 << 20
 
     # A reduction with few results and this many elements for each is shared among programs. Rows lie along
     # memory, and columns across it. From `python -m bench.kernels`.

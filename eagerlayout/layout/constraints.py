@@ -93,7 +93,8 @@ def registered(name: str, overload: str) -> Constraint | None:
 def register_layout_constraint(op: object, constraint: str) -> None:
     """Says in which layouts a custom op may be given its inputs.
 
-    This also promises that the op writes only what its schema declares, and keeps no reference to an input.
+    This also promises that the op writes only what its schema declares, keeps no reference to an input,
+    and has finished with its inputs when the current stream has run it.
 
     Args:
         op: An op such as `torch.ops.torchvision.roi_align`, one of its overloads, or a `custom_op`.

@@ -108,6 +108,9 @@ class Extension(Protocol):
 
     def counters(self, reset: bool) -> dict[str, int]: ...
 
+    def arena_bytes(self) -> int:
+        """The most that nodes and cells have taken of their own region, which malloc does not count."""
+
     def count_python_call(self) -> None: ...
 
     def set_reporting(self, on: bool) -> None: ...

@@ -34,10 +34,20 @@ class Kind(enum.IntEnum):
     CONVOLUTION_BACKWARD = 7
 
 
+class View(enum.IntEnum):
+    """The views whose geometry csrc/views.cpp works out itself."""
+
+    OTHER = 0
+    TRANSPOSE = 1
+    PERMUTE = 2
+    RESHAPE = 3
+
+
 @dataclass(frozen=True)
 class Rule:
     kind: Kind
     constraint: Constraint = Constraint.EAGER
+    view: View = View.OTHER
     # Bit masks over the arguments.
     written: int = 0
     # Those whose values recipes may branch on. Sizes and scalars are not, so new ones need no Python.
@@ -62,6 +72,13 @@ _VIEWS = frozenset(
     """view _unsafe_view _reshape_alias alias as_strided expand permute transpose t squeeze unsqueeze select
     slice split split_with_sizes unsafe_split unsafe_split_with_sizes unbind unfold diagonal""".split()
 )
+_SIMPLE_VIEWS = {
+    ("t", ""): View.TRANSPOSE,
+    ("transpose", "int"): View.TRANSPOSE,
+    ("permute", ""): View.PERMUTE,
+    ("view", ""): View.RESHAPE,
+    ("_unsafe_view", ""): View.RESHAPE,
+}
 _METADATA = frozenset(
     """empty_like zeros_like ones_like full_like rand_like randn_like new_empty new_empty_strided new_zeros
     new_ones new_full is_same_size _fused_sdp_choice _new_zeros_with_same_feature_meta""".split()
@@ -121,13 +138,13 @@ def classify(name: str, overload: str, settings: Settings) -> Rule:
         constraint = constraints.registered(name, overload)
         if constraint is None:
             return Rule(Kind.OPAQUE)
-        return Rule(Kind.READS, constraint if rearranges else Constraint.EAGER, written)
+        return Rule(Kind.READS, constraint if rearranges else Constraint.EAGER, written=written)
 
     short = name.removeprefix("aten::")
     if short == "detach":
         return Rule(Kind.DETACH)
     if not written and short in _VIEWS and overload != "dtype":
-        return Rule(Kind.VIEW)
+        return Rule(Kind.VIEW, view=_SIMPLE_VIEWS.get((short, overload), View.OTHER))
     if not written and short in _METADATA and overload in ("", "generator"):
         return Rule(Kind.METADATA)
     if op.is_view or torch.Tag.inplace_view in op.tags or short.startswith(_STORAGE_PREFIXES):

@@ -30,6 +30,10 @@ MAX_GENERATED_INTENSITY = 110
 MAX_GENERATED_PRODUCTS = 1 << 32
 # In training there is no tail to take in, and the GPU has more other work to hide the host behind.
 MAX_GENERATED_TRAINING_PRODUCTS = 1 << 30
+# Channels that are no multiple of eight are loaded a few at a time, which only a short kernel can afford.
+MAX_GENERATED_UNALIGNED_PRODUCTS = 1 << 23
+# On older GPUs Triton uses neither tensor cores nor bfloat16 instructions.
+MIN_GENERATED_CAPABILITY = (8, 0)
 # The narrowest tile.
 MIN_GENERATED_DEPTHWISE_CHANNELS = 8
 
@@ -66,21 +70,20 @@ def _can_be_generated(conv: routing.Convolution) -> bool:
         return False
     if conv.groups == conv.in_channels == conv.out_channels:
         return conv.dtype in (*HALVES, torch.float32) and conv.groups % 2 == 0
-    aligned = conv.in_channels % 8 == conv.out_channels % 8 == 0
-    return conv.taps == conv.groups == 1 and conv.dtype in HALVES and aligned
+    return conv.taps == conv.groups == 1 and conv.dtype in HALVES
 
 
 def _is_worth_generating(conv: routing.Convolution) -> bool:
-    # On older GPUs Triton uses neither tensor cores nor bfloat16 instructions. A route serves every GPU.
-    if not conv.on_gpu or min(map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))) < (
-        8,
-        0,
-    ):
+    # A route serves every GPU.
+    capabilities = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+    if not conv.on_gpu or min(capabilities) < MIN_GENERATED_CAPABILITY:
         return False
     if conv.groups > 1:
         return conv.groups >= MIN_GENERATED_DEPTHWISE_CHANNELS
     intensity = conv.in_channels * conv.out_channels / (conv.in_channels + conv.out_channels)
     products = conv.elements * conv.out_channels // conv.stride
+    if conv.in_channels % 8 or conv.out_channels % 8:
+        return products <= MAX_GENERATED_UNALIGNED_PRODUCTS
     most = MAX_GENERATED_TRAINING_PRODUCTS if conv.trains else MAX_GENERATED_PRODUCTS
     return intensity <= MAX_GENERATED_INTENSITY or products <= most
 

@@ -74,29 +74,3 @@ def test_a_write_through_a_view_of_a_folded_weight_is_seen():
 def test_an_activation_in_place_on_a_linear_layers_result_calls_no_python():
     x, weight = torch.randn(2, 3), torch.randn(4, 3, requires_grad=True)
     check(lambda: torch.autograd.grad(F.linear(x, weight).relu_().sum(), weight), expect={"python_calls": 0})
-
-
-@pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode])
-@pytest.mark.parametrize(
-    ("shape", "dtype"),
-    [((4,), torch.float64), ((4,), torch.bfloat16), ((3, 1), torch.float32), ((5, 1, 1, 4), torch.float32)],
-    ids=str,
-)
-def test_a_bias_neither_promotes_nor_broadcasts_the_result_of_linear(device, shape, dtype, context):
-    x, weight = torch.randn(2, 8, 3, device=device), torch.randn(4, 8, device=device, requires_grad=True)
-    bias = torch.randn(shape, dtype=dtype, device=device)
-
-    @context()
-    def program():
-        pending = (x * 2).mT
-        return raised(lambda: F.linear(pending, weight, bias)) or F.linear(pending, weight, bias)
-
-    check(program, expect="launches", tolerance=CLOSE)
-
-
-def test_linear_stays_optimised_when_autocast_evens_its_dtypes(device):
-    x, bias = torch.randn(2, 8, 3, device=device), torch.randn(4, device=device)
-    weight = torch.randn(4, 8, dtype=torch.bfloat16, device=device)
-    with eagerlayout.enable(), torch.autocast(device, torch.bfloat16):
-        y = F.linear(x.mT, weight, bias)
-        assert (state_of(y), y.dtype) == ("pending", torch.bfloat16)

@@ -18,6 +18,9 @@ LAYERS = {
     "1x1": (16, 24, 1, 1, 0, 1),
     "1x1 of several tiles": (136, 264, 1, 1, 0, 1),
     "1x1 strided": (8, 40, 1, (2, 3), 0, 1),
+    "1x1 of odd channels": (7, 5, 1, 1, 0, 1),
+    "1x1 squeezing": (144, 6, 1, 1, 0, 1),
+    "1x1 exciting": (20, 136, 1, 1, 0, 1),
     "1x1 padded": (8, 8, 1, 1, (1, 2), 1),
     "depthwise": (24, 24, 3, 1, 1, 24),
     "depthwise of several tiles": (136, 136, 3, 2, 1, 136),
@@ -88,21 +91,21 @@ def test_each_layer(device, name, dtype, bias):
 def test_random_layers(device, seed):
     choose = random.Random(seed).choice
     for _ in range(12 if device == "cpu" else 4):
-        inputs, grouped = choose([8, 24, 40, 72, 200]), choose([False, True])
+        inputs, grouped = choose([8, 10, 24, 40, 72, 200]), choose([False, True])
         kernel = [choose([1, 2, 3, 5]) if grouped else 1 for _ in range(2)]
         stride, padding = [choose([1, 1, 2, 4]), choose([1, 1, 2, 3])], [choose([0, 0, 1, 2]) for _ in kernel]
         sizes = [
             max(choose([1, 2, 7, 13]), taps - 2 * each) for taps, each in zip(kernel, padding, strict=True)
         ]
         x = whole_numbers(choose([1, 2, 5]), inputs, *sizes, device=device)
-        channels = (inputs, 1) if grouped else (choose([8, 48, 96, 136]), inputs)
+        channels = (inputs, 1) if grouped else (choose([1, 8, 28, 48, 96, 136]), inputs)
         weight = whole_numbers(*channels, *kernel, device=device)
         layer = partial(F.conv2d, x, weight, None, stride, padding, 1, inputs if grouped else 1)
         assert kernels_of(layer) == ["convolution"], (x.shape, weight.shape, stride, padding)
 
 
 @pytest.mark.parametrize("tail", TAILS)
-@pytest.mark.parametrize("name", ["1x1", "depthwise", "depthwise in pairs"])
+@pytest.mark.parametrize("name", ["1x1", "1x1 of odd channels", "depthwise", "depthwise in pairs"])
 def test_the_ops_after_it_join_its_kernel(device, name, tail):
     layer, x = make_layer(name, device)
     other = whole_numbers(*layer(x).shape, device=device).contiguous(memory_format=torch.channels_last)
@@ -249,7 +252,10 @@ def test_by_default_the_library_keeps_a_long_product(channels, batch, generated)
     assert ("convolution_abs" in names) == generated
 
 
-@pytest.mark.parametrize(("name", "count"), [("1x1", 2), ("1x1 of several tiles", 2), ("1x1 padded", 1)])
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("1x1", 2), ("1x1 of several tiles", 2), ("1x1 of odd channels", 2), ("1x1 padded", 1)],
+)
 def test_a_1x1_layer_leaves_its_weight_gradient_to_the_backend(device, name, count):
     assert convolutions_of(partial(gradients, *make_layer(name, device))) == TRAINING[:count]
 
@@ -316,4 +322,5 @@ def test_the_backend_stands_in_for_a_kernel_that_is_not_there(device, kernel, st
     assert kernels_of(lambda: (layer() * other).trunc()) == ["add_mul_trunc"]
     module = nn.Conv2d(56, 56, kernel, stride, groups=groups, bias=False)
     module.weight.data = weight
-    assert convolutions_of(partial(gradients, module, x)) == []
+    # On the CPU eager rounds the weight's gradient after each image.
+    assert convolutions_of(partial(gradients, module, x), tolerance=HALF) == []

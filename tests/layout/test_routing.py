@@ -135,7 +135,7 @@ def test_cudnn_routes_follow_the_sweep(layout, changes):
 
 @pytest.mark.parametrize("where", DEVICES)
 @pytest.mark.parametrize("dims", [1, 2, 3])
-@pytest.mark.parametrize(("padding", "products"), [(0, 3), (1, 0)])
+@pytest.mark.parametrize(("padding", "products"), [(0, 4), (1, 0)])
 def test_an_unpadded_pointwise_convolution_is_a_matmul(
     forced, without_onednn, where, dims, padding, products
 ):

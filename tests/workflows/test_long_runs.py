@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import eagerlayout
+from eagerlayout import runtime
 from tests.lazy import plain
 from tests.networks import classifier, images
 
@@ -27,13 +28,13 @@ class _MallocInfo(ctypes.Structure):
 
 
 def host_bytes():
-    """What malloc has handed out, which unlike the resident size does not depend on fragmentation."""
+    """What has been handed out, which unlike the resident size does not depend on fragmentation."""
     mallinfo2 = getattr(ctypes.CDLL(None), "mallinfo2", None)
     if mallinfo2 is None:
         pytest.skip("needs glibc 2.33")
     mallinfo2.restype = _MallocInfo
     info = mallinfo2()
-    return info.in_use + info.mapped
+    return info.in_use + info.mapped + runtime.start().extension.arena_bytes()
 
 
 def memory(device):

@@ -1,0 +1,125 @@
+"""Calls that torch would take down a wrong or a slow path under a mode."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+from torch.utils import _pytree
+
+import eagerlayout
+from tests.support import CLOSE, check, raised, state_of
+
+CHECKED_PUT = "aten::index_put_"
+
+
+def count_calls(program, op):
+    with eagerlayout.enable(), profile(activities=[ProfilerActivity.CPU]) as profiler:
+        program()
+    return sum(event.name == op for event in profiler.events())
+
+
+@pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((4,), torch.float64), ((4,), torch.bfloat16), ((3, 1), torch.float32), ((5, 1, 1, 4), torch.float32)],
+    ids=str,
+)
+def test_a_bias_neither_promotes_nor_broadcasts_the_result_of_linear(device, shape, dtype, context):
+    x, weight = torch.randn(2, 8, 3, device=device), torch.randn(4, 8, device=device, requires_grad=True)
+    bias = torch.randn(shape, dtype=dtype, device=device)
+
+    @context()
+    def program():
+        pending = (x * 2).mT
+        return raised(lambda: F.linear(pending, weight, bias)) or F.linear(pending, weight, bias)
+
+    check(program, expect="launches", tolerance=CLOSE)
+
+
+def test_linear_stays_optimised_when_autocast_evens_its_dtypes(device):
+    x, bias = torch.randn(2, 8, 3, device=device), torch.randn(4, device=device)
+    weight = torch.randn(4, 8, dtype=torch.bfloat16, device=device)
+    with eagerlayout.enable(), torch.autocast(device, torch.bfloat16):
+        y = F.linear(x.mT, weight, bias)
+        assert (state_of(y), y.dtype) == ("pending", torch.bfloat16)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_the_backward_of_indexing_does_not_check_its_indices_again(device, create_graph):
+    table = torch.randn(5, 3, 2, device=device, requires_grad=True)
+    rows, mask = torch.tensor([4, -1, 0, 4], device=device), torch.tensor([True, False, True], device=device)
+
+    def program():
+        picks = [(table * 2)[rows], table[:, mask], table[rows, :, rows % 2]]
+        return [torch.autograd.grad(each.square().sum(), table, create_graph=create_graph) for each in picks]
+
+    check(program, expect="launches", tolerance=CLOSE)
+    assert count_calls(program, CHECKED_PUT) == 3 * create_graph
+
+
+def test_a_hook_on_that_node_still_has_its_indices_checked(forced):
+    def hook(grad):
+        torch.zeros(2).index_put((torch.tensor([1]),), grad, accumulate=True)
+
+    def program():
+        picked = torch.ones(3, requires_grad=True)[torch.tensor([2])]
+        picked.register_hook(hook)
+        picked.sum().backward()
+
+    assert (count_calls(program, CHECKED_PUT), count_calls(program, "aten::_index_put_impl_")) == (1, 2)
+
+
+def test_indices_of_a_subclass_see_eagers_ops(forced):
+    seen = []
+
+    class Spy(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args, kwargs=None):
+            seen.append(op)
+            return op(*_pytree.tree_map_only(Spy, lambda _: rows, args), **(kwargs or {}))
+
+    rows, table = torch.tensor([2, 0]), torch.randn(3, requires_grad=True)
+
+    def program():
+        seen.clear()
+        picked = (table * 2)[torch.Tensor._make_wrapper_subclass(Spy, (2,), dtype=torch.int64)]
+        return torch.autograd.grad(picked.sum(), table), [str(op) for op in seen]
+
+    check(program, expect="replays")
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("context", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_batch_norm_of_a_lazy_tensor_goes_straight_to_its_kernel(device, training, context):
+    # cuDNN takes no bfloat16.
+    x = torch.randint(-4, 5, (2, 3, 4, 4), device=device, dtype=torch.bfloat16)
+    original = nn.BatchNorm2d(3, device=device).train(training)
+
+    def program():
+        norm = copy.deepcopy(original)
+        with context():
+            y = norm(x * 2)
+        return y, type(y.grad_fn).__name__, norm.running_mean, norm.running_var
+
+    check(program, expect="launches", tolerance={"rtol": 2**-7, "atol": 1e-4})
+    assert not count_calls(program, "aten::_batch_norm_impl_index")
+
+
+@pytest.mark.parametrize("odd", [None, torch.ones(4), torch.ones(1, 3), torch.ones(3).double()], ids=str)
+@pytest.mark.parametrize("position", range(4))
+def test_batch_norm_with_an_odd_vector_does_as_eager(forced, position, odd):
+    x, vectors = torch.randn(2, 3, 4, 4), [torch.ones(3) for _ in range(4)]
+    vectors[position] = odd
+
+    def program():
+        def normalise():
+            return torch.batch_norm(x * 2, *vectors, False, 0.1, 1e-5, True)
+
+        return x * 3, raised(normalise) or normalise()
+
+    check(program, expect="replays", tolerance=CLOSE)
