@@ -11,7 +11,7 @@ struct Decision;
 struct Rule {
   enum class Kind { Opaque, Composite, Metadata, View, Detach, Reads, Convolution, ConvolutionBackward };
   enum class Constraint { Eager, Follows, ChannelsLast, Dense, Contiguous, Aligned };
-  enum class View { Other, Transpose, Permute, Reshape };
+  enum class View { Other, Transpose, Permute, Reshape, Slice };
 
   const Policy* policy;
   int64_t generation;

@@ -41,23 +41,12 @@ Graph::Graph(const Demand& demand, const Policy& policy) : identity_(++graphs_ma
   // Describing a node numbers its inputs.
   for (size_t next = 0; next < nodes_.size(); ++next) {
     if (next == kMaxDescribedNodes) {
-      key.clear();
       return;
     }
     describe(*nodes_[next], demand);
   }
-  key.push_back(word_);
-}
-
-void Graph::add(uint64_t number) {
-  constexpr uint64_t kMore = 1 << 15;
-  do {
-    word_ |= (number < kMore ? number : number % kMore | kMore) << bits_filled_;
-    if ((bits_filled_ += 16) == 64) {
-      key.push_back(std::exchange(word_, 0));
-      bits_filled_ = 0;
-    }
-  } while ((number /= kMore) != 0);
+  key.resize((digits_.size_in_bytes() + sizeof(int64_t) - 1) / sizeof(int64_t));
+  std::memcpy(key.data(), digits_.data(), digits_.size_in_bytes());
 }
 
 int Graph::number_of(Node& node) {

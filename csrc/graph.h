@@ -18,12 +18,18 @@ class Graph {
   }
 
   // Empty if the graph is too large to be worth describing.
-  c10::SmallVector<int64_t, 512> key;
+  c10::SmallVector<int64_t, 256> key;
 
  private:
   void describe(Node& node, const Demand& demand);
-  // Most numbers are small, and a short key is a fast one: each takes as many quarters of a word as it needs.
-  void add(uint64_t number);
+  // Most numbers are small, and a short key is a fast one: each takes as many digits as it needs.
+  C10_ALWAYS_INLINE void add(uint64_t number) {
+    constexpr uint64_t kMore = 1 << 15;
+    for (; number >= kMore; number /= kMore) {
+      digits_.push_back(number % kMore | kMore);
+    }
+    digits_.push_back(number);
+  }
   void add_each(IntArrayRef numbers) {
     for (int64_t number : numbers) {
       add(number);
@@ -32,9 +38,7 @@ class Graph {
 
   const uint64_t identity_;
   c10::SmallVector<Node*, 64> nodes_;
-  // The word being filled.
-  uint64_t word_ = 0;
-  int bits_filled_ = 0;
+  c10::SmallVector<uint16_t, 1024> digits_;
 };
 
 } // namespace eagerlayout

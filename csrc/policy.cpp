@@ -30,7 +30,9 @@ const Policy* policy_of(const PyObject* mode) {
 }
 
 const Policy* policy_at(int64_t position) {
-  return policy_of(object_of(*TorchDispatchModeTLS::get_stack_at(position)));
+  const auto& mode = TorchDispatchModeTLS::get_stack_at(position);
+  const Policy* newest = policies.load(std::memory_order_acquire);
+  return newest && newest->mode == mode ? newest : policy_of(object_of(*mode));
 }
 
 const Policy* active_policy() {

@@ -24,50 +24,86 @@ bool wrap_dimension(int64_t& dim, int64_t rank) {
   return dim >= 0 && dim < rank;
 }
 
-// t() has no arguments.
-bool transpose_geometry(const Call& call, Dims& sizes, Dims& strides) {
-  const bool is_t = call.count == 1;
-  int64_t first = is_t ? 0 : call.argument(1).toInt(), second = is_t ? 1 : call.argument(2).toInt();
-  const int64_t rank = sizes.size();
-  if ((is_t && rank != 2) || !wrap_dimension(first, rank) || !wrap_dimension(second, rank)) {
-    return false;
-  }
-  std::swap(sizes[first], sizes[second]);
-  std::swap(strides[first], strides[second]);
-  return true;
-}
+// Starts as the base's. Each way of changing it returns false to leave the call to the op's own kernel.
+struct ViewGeometry {
+  explicit ViewGeometry(const at::Tensor& base)
+      : base(base), sizes(base.sizes()), strides(base.strides()), offset(base.storage_offset()) {}
 
-bool permute_geometry(const Call& call, const at::Tensor& base, Dims& sizes, Dims& strides) {
-  Dims order;
-  if (!read_integers(call.argument(1), order) || order.size() != sizes.size()) {
-    return false;
-  }
-  for (size_t place = 0; place < order.size(); ++place) {
-    int64_t& dim = order[place];
-    if (!wrap_dimension(dim, base.dim()) || contains(IntArrayRef(order).slice(0, place), dim)) {
+  bool transpose(int64_t first, int64_t second) {
+    if (!wrap_dimension(first, base.dim()) || !wrap_dimension(second, base.dim())) {
       return false;
     }
-    sizes[place] = base.sizes()[dim];
-    strides[place] = base.strides()[dim];
+    std::swap(sizes[first], sizes[second]);
+    std::swap(strides[first], strides[second]);
+    return true;
   }
-  return true;
-}
 
-// The two functions that the op's own kernel calls, the first of which raises its errors.
-bool reshape_geometry(const Call& call, const at::Tensor& base, Dims& sizes, Dims& strides) {
-  Dims wanted;
-  if (!read_integers(call.argument(1), wanted)) {
-    return false;
+  bool permute(const c10::IValue& dims) {
+    Dims order;
+    if (!read_integers(dims, order) || order.size() != sizes.size()) {
+      return false;
+    }
+    for (size_t place = 0; place < order.size(); ++place) {
+      int64_t& dim = order[place];
+      if (!wrap_dimension(dim, base.dim()) || contains(IntArrayRef(order).slice(0, place), dim)) {
+        return false;
+      }
+      sizes[place] = base.sizes()[dim];
+      strides[place] = base.strides()[dim];
+    }
+    return true;
   }
-  const at::DimVector inferred = at::infer_size_dv(wanted, base.numel());
-  const std::optional<at::DimVector> found =
-      at::detail::computeStride(base.sizes(), base.strides(), inferred);
-  if (found) {
-    sizes.assign(inferred.begin(), inferred.end());
-    strides.assign(found->begin(), found->end());
+
+  // By the two functions that the op's own kernel calls, the first of which raises its errors.
+  bool reshape(const c10::IValue& shape) {
+    Dims wanted;
+    if (!read_integers(shape, wanted)) {
+      return false;
+    }
+    const at::DimVector inferred = at::infer_size_dv(wanted, base.numel());
+    const std::optional<at::DimVector> found =
+        at::detail::computeStride(base.sizes(), base.strides(), inferred);
+    if (found) {
+      sizes.assign(inferred.begin(), inferred.end());
+      strides.assign(found->begin(), found->end());
+    }
+    return found.has_value();
   }
-  return found.has_value();
-}
+
+  // Only a run of neighbours, counted from the front.
+  bool slice(int64_t dim, const c10::IValue& start, const c10::IValue& end, const c10::IValue& step) {
+    if (!start.isInt() || !end.isInt() || !step.isInt() || step.toInt() != 1 ||
+        !wrap_dimension(dim, base.dim())) {
+      return false;
+    }
+    const int64_t first = start.toInt(), stop = std::min(end.toInt(), sizes[dim]);
+    if (first < 0 || first >= stop) {
+      return false;
+    }
+    sizes[dim] = stop - first;
+    offset += first * strides[dim];
+    return true;
+  }
+
+  bool change(const Call& call, Rule::View view) {
+    switch (view) {
+      case Rule::View::Transpose:
+        // t() has no other arguments.
+        return call.count == 1 ? base.dim() == 2 && transpose(0, 1)
+                               : transpose(call.argument(1).toInt(), call.argument(2).toInt());
+      case Rule::View::Permute:
+        return permute(call.argument(1));
+      case Rule::View::Reshape:
+        return reshape(call.argument(1));
+      default:
+        return slice(call.argument(1).toInt(), call.argument(2), call.argument(3), call.argument(4));
+    }
+  }
+
+  const at::Tensor& base;
+  Dims sizes, strides;
+  int64_t offset;
+};
 
 } // namespace
 
@@ -75,15 +111,12 @@ bool run_simple_view(const Call& call, Rule::View view) {
   if (view == Rule::View::Other || !call.any_cell || !call.all_ordinary || call.tensors[0]->numel() == 0) {
     return false;
   }
-  const at::Tensor& base = *call.tensors[0];
-  Dims sizes(base.sizes()), strides(base.strides());
-  const bool found = view == Rule::View::Transpose ? transpose_geometry(call, sizes, strides)
-      : view == Rule::View::Permute                ? permute_geometry(call, base, sizes, strides)
-                                                   : reshape_geometry(call, base, sizes, strides);
-  if (found) {
-    call.finish(make_alias(base, {sizes, strides}, base.storage_offset()));
+  ViewGeometry geometry(*call.tensors[0]);
+  if (!geometry.change(call, view)) {
+    return false;
   }
-  return found;
+  call.finish(make_alias(geometry.base, {geometry.sizes, geometry.strides}, geometry.offset));
+  return true;
 }
 
 void run_view(const Call& call) {

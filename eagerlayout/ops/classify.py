@@ -41,6 +41,7 @@ class View(enum.IntEnum):
     TRANSPOSE = 1
     PERMUTE = 2
     RESHAPE = 3
+    SLICE = 4
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ _SIMPLE_VIEWS = {
     ("permute", ""): View.PERMUTE,
     ("view", ""): View.RESHAPE,
     ("_unsafe_view", ""): View.RESHAPE,
+    ("slice", "Tensor"): View.SLICE,
 }
 _METADATA = frozenset(
     """empty_like zeros_like ones_like full_like rand_like randn_like new_empty new_empty_strided new_zeros

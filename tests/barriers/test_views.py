@@ -45,7 +45,10 @@ def views_of(x):
         (0, 4),
         (),
     ]
+    bounds = [None, -9, -1, 0, 1, 3, 2**63 - 1]
+    slices = itertools.product([-5, -1, 0, 1, 4], bounds, bounds, [0, 1, 2])
     yield x.t
+    yield from (lambda each=each: torch.ops.aten.slice(x, *each) for each in slices)
     yield from (lambda pair=pair: x.transpose(*pair) for pair in itertools.product(dims, dims))
     yield from (lambda order=order: x.permute(order) for order in orders)
     yield from (lambda shape=shape: x.view(shape) for shape in shapes)
@@ -69,6 +72,6 @@ def test_they_call_no_other_op(forced):
     with eagerlayout.enable():
         y = x * 2
         with profile(activities=[ProfilerActivity.CPU]) as profiler:
-            y.permute(0, 1, 3, 2).transpose(2, 3).view(2, -1).t()
+            y.permute(0, 1, 3, 2).transpose(2, 3).view(2, -1).t()[1:3]
     names = [event.name for event in profiler.events()]
-    assert names == ["aten::permute", "aten::transpose", "aten::view", "aten::t"]
+    assert names == ["aten::permute", "aten::transpose", "aten::view", "aten::t", "aten::slice"]
