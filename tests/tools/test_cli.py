@@ -82,8 +82,7 @@ def test_doctor_notes_what_is_not_fatal(selfcheck, monkeypatch, capsys, name, va
 
 
 def test_failed_build_shows_the_compiler_output(root, tmp_path, monkeypatch, capsys):
-    (tmp_path / "torch_headers.h").write_text("#error planted\n")
-    (tmp_path / "module.cpp").touch()
+    (tmp_path / "module.cpp").write_text("#error planted\n")
     monkeypatch.setattr(sources, "folder", lambda: tmp_path)
     assert main(["build"]) == 1
     assert "planted" in capsys.readouterr().err

@@ -43,11 +43,10 @@ TORCH_LIBRARY(eagerlayout_foreign, library) {
 # A process may load it only once, and a worker can leave this module and come back.
 @pytest.fixture(scope="session")
 def extension(tmp_path_factory):
-    folder, compiler = tmp_path_factory.mktemp("extension"), Compiler.find()
-    source, compiled, library = (folder / name for name in ("foreign.cpp", "foreign.o", "foreign.so"))
+    folder = tmp_path_factory.mktemp("extension")
+    source, library = folder / "foreign.cpp", folder / "foreign.so"
     source.write_text(EXTENSION)
-    run(*compiler.compile_command(), "-O0", "-fvisibility=default", "-c", source, "-o", compiled)
-    run(*compiler.link_command([compiled], library))
+    run(*Compiler.find().build_command(str(source), str(library)), "-O0", "-fvisibility=default")
     return ctypes.PyDLL(str(library))
 
 
