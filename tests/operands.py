@@ -1,5 +1,6 @@
 """Gives any tensor's values and strides back in a state that only the runtime can tell apart."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -36,7 +37,10 @@ def hidden(tensor):
     batch, channels = sizes[:2] if len(sizes) > 2 else (1, sizes[0])
     image = tensor.detach().as_strided([tensor.numel()], [1]).view(batch, channels, -1, 1)
     # A convolution that needs a gradient runs at once.
-    with torch.enable_grad():
+    with torch.enable_grad(), pytest.MonkeyPatch.context() as patch:
+        # Under oneDNN, one in half precision would keep eager's layout.
+        if tensor.element_size() == 2:
+            patch.setattr(torch.backends.mkldnn, "enabled", False)
         result = F.conv2d(image, tensor.new_ones(channels, 1, 1, 1).requires_grad_(), groups=channels)
     result = result.detach().contiguous().as_strided(tensor.shape, tensor.stride())
     return result.detach().requires_grad_(tensor.requires_grad)
