@@ -70,6 +70,7 @@ def test_a_hook_on_that_node_still_has_its_indices_checked(forced):
         picked.sum().backward()
 
     assert (count_calls(program, CHECKED_PUT), count_calls(program, "aten::_index_put_impl_")) == (1, 2)
+    assert eagerlayout.stats().replays > 0
 
 
 def test_indices_of_a_subclass_see_eagers_ops(forced):

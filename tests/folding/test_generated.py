@@ -322,5 +322,6 @@ def test_the_backend_stands_in_for_a_kernel_that_is_not_there(device, kernel, st
     assert kernels_of(lambda: (layer() * other).trunc()) == ["add_mul_trunc"]
     module = nn.Conv2d(56, 56, kernel, stride, groups=groups, bias=False)
     module.weight.data = weight
-    # On the CPU eager rounds the weight's gradient after each image.
-    assert convolutions_of(partial(gradients, module, x), tolerance=HALF) == []
+    # On the CPU eager rounds the weight's gradient after each image, and a matmul only once.
+    images = x[:1] if kernel == stride == 1 else x
+    assert convolutions_of(partial(gradients, module, images)) == []

@@ -41,6 +41,7 @@ def test_only_a_small_result_needs_no_allocation_the_second_time(device, no_coll
     assert [allocations(device, program) for _ in range(2)] == [1, expected]
     gc.collect()
     assert allocations(device, program) == 1
+    assert eagerlayout.stats().launches == 3
 
 
 HOLDERS = {
