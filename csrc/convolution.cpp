@@ -45,11 +45,7 @@ at::Tensor run_bare(
     const at::Tensor& source,
     const at::Tensor& other,
     const Policy& policy) {
-  const ConvolutionCall& call = layer.call;
-  const bool has_kernel = call.generated &&
-      (call.groups > 1 || result == Layer::Result::Output ||
-       (result == Layer::Result::InputGradient && call.is_matmul()));
-  if (!has_kernel) {
+  if (!layer.wants_kernel(result)) {
     return {};
   }
   OnDefaultStream stream(source.device());

@@ -118,7 +118,7 @@ bool run_chain(Node& top, const Chain& chain, const Epilogue& epilogue, const Po
 // Follows `node` down to a chain whose convolution is generated, by way of ops that its kernel can take.
 std::optional<Chain> find_generated(Node& node, Links& tail) {
   if (std::optional<Chain> chain = find_chain(node)) {
-    return chain->convolution->call->route->generated ? chain : std::nullopt;
+    return chain->convolution->call->generated ? chain : std::nullopt;
   }
   for (size_t operand = 0; operand < node.inputs.size() && extends_tail(node, tail); ++operand) {
     if (const NodePtr& input = node.inputs[operand]; input->awaits_convolution && input->owners == 1) {

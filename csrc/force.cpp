@@ -70,9 +70,8 @@ void launch_task(const Task& task, const Kernel& kernel, const Graph& graph, con
     if (output.root < 0) {
       buffers[i] = task.storage_for(output, graph);
     }
-    const void* address =
-        output.root < 0 ? buffers[i].data() : roots[output.root].destination->const_data_ptr();
-    arguments[output.slot] = reinterpret_cast<int64_t>(address);
+    arguments[output.slot] = output.root < 0 ? reinterpret_cast<int64_t>(buffers[i].data())
+                                             : address_of(*roots[output.root].destination);
     bytes += output.bytes;
   }
   launch(kernel, task.extents, arguments, device);

@@ -45,7 +45,8 @@ Layer layer_of(const Node& convolution) {
 const Kernel* generated_kernel(const Chain& chain, const Links& tail, const Policy& policy) {
   const Node& convolution = *chain.convolution;
   const Layer layer = layer_of(convolution);
-  if (!layer.call.generated || !std::ranges::all_of(convolution.inputs, starts_aligned)) {
+  if (!layer.wants_kernel(Layer::Result::Output) ||
+      !std::ranges::all_of(convolution.inputs, starts_aligned)) {
     return nullptr;
   }
   Key key = layer.key(Layer::Result::Output, !chain.links.empty() || convolution.inputs.size() > 2);

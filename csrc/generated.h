@@ -1,4 +1,4 @@
-// Pending 1x1 and depthwise convolutions as kernels of our own, which also run the pointwise ops after them:
+// Pending convolutions as kernels of our own, which also run the pointwise ops after them:
 // the tail. Needs the Lock.
 #pragma once
 

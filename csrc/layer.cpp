@@ -20,18 +20,34 @@ constexpr int64_t kStripRows = 8;
 // A strip costs the same however few of its rows exist, which up to here is less than a library call.
 constexpr int64_t kMaxElementsInShortStrips = 1 << 20;
 
+// A transposed convolution is the input's gradient of an ordinary one, whose input is its output.
+Layer::Result as_ordinary(const ConvolutionCall& call, Layer::Result result) {
+  using enum Layer::Result;
+  return !call.transposed || result == WeightGradient ? result : result == Output ? InputGradient : Output;
+}
+
 } // namespace
 
 bool Layer::fits_kernel() const {
-  const double padded = static_cast<double>(image[0] * image[1]) * (image[2] + 2.0 * call.padding[0]) *
-      (image[3] + 2.0 * call.padding[1]);
+  const auto fits_padded = [&](IntArrayRef sizes) {
+    const double area = (sizes[2] + 2.0 * call.padding[0]) * (sizes[3] + 2.0 * call.padding[1]);
+    return static_cast<double>(sizes[0] * sizes[1]) * area <= kMaxElements;
+  };
   const int64_t outputs = c10::multiply_integers(call.output_sizes);
   const bool fills_strips = 2 * call.output_sizes[2] >= kStripRows || outputs <= kMaxElementsInShortStrips;
   const int64_t weights = c10::multiply_integers(weight);
   const bool fits = call.groups == 1 ? weights <= kMaxElements
                                      : weights <= kMaxDepthwiseWeights && weight[2] <= kMaxKernelHeight &&
           weight[3] <= kMaxKernelWidth && kStripRows % call.stride[0] == 0 && fills_strips;
-  return fits && padded <= kMaxElements && outputs <= kMaxElements;
+  return fits && fits_padded(image) && fits_padded(call.output_sizes);
+}
+
+bool Layer::wants_kernel(Result result) const {
+  const Route& route = *call.route;
+  if (!call.generated || (result == Result::WeightGradient && !route.generates_weight_gradient)) {
+    return false;
+  }
+  return route.launches_per_size == 0 || route.sizes_met.launches_left(image, route.launches_per_size) > 0;
 }
 
 // A depthwise kernel reads each tap's weights as one row.
@@ -40,14 +56,17 @@ Dims Layer::weight_strides() const {
 }
 
 Key Layer::key(Result result, bool has_bias) const {
+  const int64_t in_channels = image[1], out_channels = call.output_sizes[1];
+  const bool goes_back =
+      result == Result::InputGradient || (result == Result::WeightGradient && call.transposed);
   Key key{
       static_cast<int64_t>(Schedule::Kind::Convolution),
-      static_cast<int64_t>(result),
+      static_cast<int64_t>(as_ordinary(call, result)),
       static_cast<int64_t>(dtype),
       call.groups > 1,
       has_bias,
-      result == Result::InputGradient ? weight[0] : image[1],
-      result == Result::InputGradient ? image[1] : weight[0],
+      goes_back ? out_channels : in_channels,
+      goes_back ? in_channels : out_channels,
       weight[2],
       weight[3]};
   key.append(call.stride);
@@ -56,17 +75,23 @@ Key Layer::key(Result result, bool has_bias) const {
 }
 
 at::Tensor Layer::run(const Kernel& kernel, Result result, const Operands& operands) const {
-  const at::Tensor& source = operands.source;
-  const int64_t source_address = address_of(source), other_address = address_of(operands.other);
+  const bool sums = result == Result::WeightGradient, swaps = sums && call.transposed;
+  const at::Tensor& source = swaps ? operands.other : operands.source;
+  const int64_t source_address = address_of(source);
+  const int64_t other_address = address_of(swaps ? operands.source : operands.other);
   const int64_t bias_address = operands.bias ? address_of(*operands.bias) : 0;
   if ((source_address | other_address | bias_address) % kVectorBytes != 0) {
     return {};
   }
-  // A position is a pixel, or a strip of them if the kernel is depthwise.
-  const IntArrayRef windows = result == Result::InputGradient ? image : call.output_sizes;
+  const IntArrayRef windows = result == Result::InputGradient || swaps ? image : call.output_sizes;
+  // A position is a pixel; or a strip of them if the kernel is depthwise; or else, for a strided input's
+  // gradient, one for each phase.
+  const bool is_depthwise = call.groups > 1;
+  const bool is_phased = !is_depthwise && as_ordinary(call, result) == Result::InputGradient;
+  const int64_t down = is_phased ? call.stride[0] : 1, across = is_phased ? call.stride[1] : 1;
+  const int64_t positions =
+      windows[0] * divide_up(windows[2], is_depthwise ? kStripRows : down) * divide_up(windows[3], across);
   const int64_t channels = windows[1];
-  const int64_t positions = windows[0] * divide_up(windows[2], call.groups > 1 ? kStripRows : 1) * windows[3];
-  const bool sums = result == Result::WeightGradient;
   const IntArrayRef sizes = sums ? weight : windows;
   const int64_t bytes = c10::multiply_integers(sizes) * source.itemsize();
   c10::Storage output = allocate_buffer(bytes, source.device());
@@ -82,10 +107,17 @@ at::Tensor Layer::run(const Kernel& kernel, Result result, const Operands& opera
     arguments.push_back(bias_address);
   }
   arguments.append({source.size(2), source.size(3), windows[2], windows[3]});
-  // Each tile of channels is shared by programs that take a column of taps each, or else a tile of positions.
-  const int64_t programs = sums ? divide_up(channels, kernel.x_block) * weight[3]
-                                : divide_up(channels, kernel.r_block) * divide_up(positions, kernel.x_block);
+  int64_t programs = divide_up(channels, sums ? kernel.x_block : kernel.r_block);
+  if (!sums) {
+    programs *= divide_up(positions, kernel.x_block) * down * across;
+  } else {
+    // Each takes a column of taps, or else one tap of a tile of the input's channels.
+    programs *= weight[3] * (is_depthwise ? 1 : weight[2] * divide_up(weight[1], kernel.x_block));
+  }
   launch(kernel, {.x = programs * kernel.x_block, .r = positions}, arguments, source.device());
+  if (call.route->launches_per_size > 0) {
+    --call.route->sizes_met.launches_left(image, call.route->launches_per_size);
+  }
   if (reporting) {
     report("fusion", kernel.name, bytes);
   }

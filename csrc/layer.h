@@ -1,4 +1,4 @@
-// A convolution's shapes, and whether a kernel of our own runs it. convolution.py and depthwise.py in
+// A convolution's shapes, and whether a kernel of our own runs it. dense.py and depthwise.py in
 // eagerlayout/kernels write those kernels.
 #pragma once
 
@@ -14,6 +14,8 @@ struct Layer {
 
   // Whether it is within the limits of such a kernel.
   bool fits_kernel() const;
+  // Whether to launch it now, if it is compiled. Needs the Lock.
+  bool wants_kernel(Result result) const;
   // How that kernel, or else the backend, wants the weight.
   Dims weight_strides() const;
   // The start of a plan's key, which eagerlayout.fusion.convolution reads.

@@ -80,6 +80,8 @@ ask_python(const Policy& policy, const Key& key, ConvBackend backend, ScalarType
       flag("as_matmul"),
       flag("unfolds"),
       flag("generated"),
+      flag("generates_weight_gradient"),
+      answer.attr("launches_per_size").cast<int64_t>(),
       flag("fuses_relu"),
       flag("fuses_residual"),
       flag("prepacks"),

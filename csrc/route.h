@@ -3,6 +3,7 @@
 
 #include "call.h"
 #include "primitive.h"
+#include "sizes_met.h"
 #include "strides.h"
 
 namespace eagerlayout {
@@ -19,13 +20,17 @@ struct Route {
   // Whether one that waits is run as unfolding.h describes.
   bool unfolds;
   // Whether it is run by a kernel of our own: see layer.h. The bias is then always left to fusion.
-  bool generated;
+  bool generated, generates_weight_gradient;
+  // If not zero, the library's kernel is the faster, and ours serves only as sizes_met.h describes.
+  int64_t launches_per_size;
   // What the backend's own epilogue should take.
   bool fuses_relu, fuses_residual, prepacks;
   // Where set, the bias and its gradient are left to fusion.
   const Primitive* add_bias;
   const Primitive* sum_bias;
   std::string label;
+
+  mutable SizesMet sizes_met = {};
 };
 
 // The global switches that a convolution reads, as they were when the program called it.

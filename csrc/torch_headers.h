@@ -1,4 +1,4 @@
-// Every library header that the extension uses.
+// The library headers that most of the extension's files need.
 #pragma once
 
 #include <ATen/ATen.h>

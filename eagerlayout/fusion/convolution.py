@@ -32,7 +32,7 @@ _IMAGE = Address((Stride.VARIES,), (Stride.UNIT,), aligned=True)
 
 
 class Result(IntEnum):
-    """Mirrors `Layer::Result` in csrc/layer.h. A 1x1 convolution has no kernel for its weight's gradient."""
+    """Mirrors `Layer::Result` in csrc/layer.h. A transposed convolution swaps the first two."""
 
     OUTPUT = 0
     INPUT_GRADIENT = 1
@@ -43,7 +43,7 @@ class Result(IntEnum):
 class Convolution:
     result: Result
     dtype: torch.dtype
-    # If not, it has one tap and one group.
+    # If not, it has one group.
     depthwise: bool
     has_bias: bool
     # Of the image that the kernel reads and of the one that it makes, so swapped for the input's gradient.

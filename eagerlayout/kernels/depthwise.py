@@ -9,10 +9,9 @@ from __future__ import annotations
 from collections import defaultdict
 
 from ..fusion.convolution import Convolution, Result
-from ..fusion.program import Group, Kind, Program
 from . import casts
 from .codegen import Generated, assemble
-from .convolution import NAMES, declare_operands, run_tail, start_tile
+from .convolution import NAMES, run_tail, start_tile, start_weight_gradient
 from .tuning import Launch
 from .writer import Writer
 
@@ -101,12 +100,7 @@ def _image(conv: Convolution, launch: Launch) -> Generated:
 
 def _weight_gradient(conv: Convolution, launch: Launch) -> Generated:
     """A program sums one column of taps for a tile of channels, along x, over a chunk of strips, along r."""
-    channels, strips = Group(1, vector=True), Group(1, vector=False)
-    writer = Writer(Program(Kind.CONVOLUTION, False, True, 0, channels, strips, (), ()), conv.vector)
-    writer.pointer("out", conv.dtype)
-    declare_operands(writer, conv, "grad")
-    writer.integer("r_chunk")
-    writer.add_workspace()
+    writer = start_weight_gradient(conv, is_split=True)
     rows, columns = conv.kernel
     writer.line(f"j = tl.program_id(0) % {columns}")
     writer.line(f"x_lanes = {writer.lanes(launch.x_block)}[:, None]")

@@ -5,6 +5,7 @@ Nothing is timed at run time, so the same program always sums in the same order.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from ..fusion.convolution import Convolution, Result
@@ -15,6 +16,11 @@ UNLIMITED = 1 << 20
 # Loads that are under way wait in shared memory, of which every GPU has this much to give.
 STAGES = 3
 MAX_STAGED_BYTES = 48 << 10
+# How many pixels a dense weight's gradient takes in each turn, and at least in each chunk.
+PIXEL_BLOCK = 64
+PIXEL_CHUNK = 512
+# With more squares of weights than this, too few chunks of each would fit the workspace in csrc/plan.cpp.
+MAX_SPLIT_WEIGHTS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -78,8 +84,10 @@ def for_convolution(conv: Convolution) -> Launch:
         # Four channels of one strip for each thread. Eight would take so many registers that loads stall.
         width = 64 if channels % 64 == 0 else width
         return Launch(512 // width, width, 4)
+    if conv.result == Result.WEIGHT_GRADIENT:
+        return _for_dense_weight_gradient(conv)
     depth = depth_block(conv)
-    turns = -(-conv.in_channels // depth)
+    turns = -(-conv.in_channels // depth) * math.prod(conv.kernel)
     # With one turn the stores take the time, and a tile's unused columns cost as much as the rest. With more,
     # the loads do, which each further tile repeats.
     if channels <= (64 if turns == 1 else 128):
@@ -91,8 +99,15 @@ def for_convolution(conv: Convolution) -> Launch:
     return Launch(128, width, 8 if width * depth == 128 * 64 else 4, stages=min(turns, STAGES))
 
 
+def _for_dense_weight_gradient(conv: Convolution) -> Launch:
+    side = 128 if conv.in_channels % 128 == conv.out_channels % 128 == 0 else 64
+    squares = -(-conv.in_channels // side) * -(-conv.out_channels // side) * math.prod(conv.kernel)
+    is_split = squares * side * side <= MAX_SPLIT_WEIGHTS
+    return Launch(side, PIXEL_CHUNK, side // 16, 4 if is_split else 0, STAGES)
+
+
 def depth_block(conv: Convolution) -> int:
-    """How many input channels a 1x1 convolution takes in each turn."""
+    """How many input channels a dense convolution takes in each turn."""
     return 32 if conv.in_channels <= 32 or 64 < conv.in_channels <= 96 else 64
 
 

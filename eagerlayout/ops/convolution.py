@@ -8,7 +8,7 @@ import torch
 
 from ..fusion.program import HALVES
 from ..layout import routing
-from . import elementwise
+from . import elementwise, generation
 from .algebra import reduction
 from .symbols import Value
 from .trace import Target, Trace
@@ -21,21 +21,6 @@ MAX_UNALIGNED_MATMUL_ELEMENTS = 1 << 16
 MIN_UNFOLDED_TAPS = 25
 MIN_UNFOLDED_ELEMENTS = 1 << 20
 MIN_UNFOLDED_OUT_CHANNELS = 32
-# A generated kernel has its strides written into it.
-MAX_GENERATED_STRIDE = 16
-# From `python -m bench.conv_sweep --epilogues`. Up to this many products for each element moved, memory
-# limits a 1x1 convolution, and ours is as fast as the libraries'.
-MAX_GENERATED_INTENSITY = 110
-# Beyond it ours takes a quarter longer, which up to this many products is less than the host saves.
-MAX_GENERATED_PRODUCTS = 1 << 32
-# In training there is no tail to take in, and the GPU has more other work to hide the host behind.
-MAX_GENERATED_TRAINING_PRODUCTS = 1 << 30
-# Channels that are no multiple of eight are loaded a few at a time, which only a short kernel can afford.
-MAX_GENERATED_UNALIGNED_PRODUCTS = 1 << 23
-# On older GPUs Triton uses neither tensor cores nor bfloat16 instructions.
-MIN_GENERATED_CAPABILITY = (8, 0)
-# The narrowest tile.
-MIN_GENERATED_DEPTHWISE_CHANNELS = 8
 
 
 @dataclass(frozen=True)
@@ -49,6 +34,8 @@ class Lowering:
     as_matmul: bool = False
     unfolds: bool = False
     generated: bool = False
+    generates_weight_gradient: bool = False
+    launches_per_size: int = 0
     fuses_relu: bool = False
     fuses_residual: bool = False
     prepacks: bool = False
@@ -63,29 +50,6 @@ def _is_worth_unfolding(conv: routing.Convolution, forced: bool) -> bool:
     )
     large = conv.elements >= MIN_UNFOLDED_ELEMENTS and conv.out_channels >= MIN_UNFOLDED_OUT_CHANNELS
     return plain and stem and (forced or (large and conv.backend == "Cudnn"))
-
-
-def _can_be_generated(conv: routing.Convolution) -> bool:
-    if conv.dims != 2 or conv.dilated or conv.transposed or conv.stride > MAX_GENERATED_STRIDE:
-        return False
-    if conv.groups == conv.in_channels == conv.out_channels:
-        return conv.dtype in (*HALVES, torch.float32) and conv.groups % 2 == 0
-    return conv.taps == conv.groups == 1 and conv.dtype in HALVES
-
-
-def _is_worth_generating(conv: routing.Convolution) -> bool:
-    # A route serves every GPU.
-    capabilities = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
-    if not conv.on_gpu or min(capabilities) < MIN_GENERATED_CAPABILITY:
-        return False
-    if conv.groups > 1:
-        return conv.groups >= MIN_GENERATED_DEPTHWISE_CHANNELS
-    intensity = conv.in_channels * conv.out_channels / (conv.in_channels + conv.out_channels)
-    products = conv.elements * conv.out_channels // conv.stride
-    if conv.in_channels % 8 or conv.out_channels % 8:
-        return products <= MAX_GENERATED_UNALIGNED_PRODUCTS
-    most = MAX_GENERATED_TRAINING_PRODUCTS if conv.trains else MAX_GENERATED_PRODUCTS
-    return intensity <= MAX_GENERATED_INTENSITY or products <= most
 
 
 def lower(conv: routing.Convolution, target: Target) -> Lowering:
@@ -121,9 +85,10 @@ def lower(conv: routing.Convolution, target: Target) -> Lowering:
     as_matmul = conv.taps == conv.stride == conv.groups == 1 and not conv.transposed and conv.dtype in HALVES
     as_matmul &= channels_last and (settings.force or bool(conv.on_gpu))
     as_matmul &= aligned or conv.elements <= MAX_UNALIGNED_MATMUL_ELEMENTS
-    generated = channels_last and target.compiles and _can_be_generated(conv)
-    generated = generated and (settings.force or _is_worth_generating(conv))
-    onednn_runs_it = conv.backend == "Mkldnn" and not (as_matmul or unfolds or generated)
+    use = None
+    if channels_last and target.compiles and not unfolds:
+        use = generation.choose(conv, as_matmul, settings.force)
+    onednn_runs_it = conv.backend == "Mkldnn" and not (as_matmul or unfolds or use)
     return Lowering(
         f"{label}; its few channels are unfolded" if unfolds else label,
         managed=True,
@@ -131,7 +96,9 @@ def lower(conv: routing.Convolution, target: Target) -> Lowering:
         deferred=settings.folding,
         as_matmul=as_matmul,
         unfolds=unfolds,
-        generated=generated,
+        generated=use is not None,
+        generates_weight_gradient=use is not None and use.weight_gradient,
+        launches_per_size=use.launches_per_size if use else 0,
         fuses_relu=has_epilogue,
         fuses_residual=has_epilogue,
         prepacks=onednn_runs_it and channels_last and conv.dims == 2,

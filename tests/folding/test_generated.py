@@ -1,4 +1,4 @@
-"""1x1 and depthwise convolutions that run as kernels of our own, with the pointwise ops after them."""
+"""Convolutions that run as kernels of our own, with the pointwise ops after them."""
 
 import random
 from functools import partial
@@ -10,7 +10,8 @@ from torch import nn
 
 import eagerlayout
 from eagerlayout import runtime
-from eagerlayout.kernels import convolution, depthwise
+from eagerlayout.kernels import dense, depthwise
+from tests.folding.generated import TRAINING, convolutions_of, kernels_of, whole_numbers
 from tests.networks import eval_norm
 from tests.support import EXACT, HALF, check
 
@@ -22,6 +23,8 @@ LAYERS = {
     "1x1 squeezing": (144, 6, 1, 1, 0, 1),
     "1x1 exciting": (20, 136, 1, 1, 0, 1),
     "1x1 padded": (8, 8, 1, 1, (1, 2), 1),
+    "3x3": (8, 24, 3, 1, 1, 1),
+    "3x2 strided": (16, 8, (3, 2), (2, 3), (0, 1), 1),
     "depthwise": (24, 24, 3, 1, 1, 24),
     "depthwise of several tiles": (136, 136, 3, 2, 1, 136),
     "depthwise 5x5": (8, 8, 5, 2, 2, 8),
@@ -44,39 +47,12 @@ def without_grad(without_onednn):
         yield
 
 
-def whole_numbers(*shape, device, dtype=torch.bfloat16):
-    """Their sums are exact in any order, so results must equal eager's."""
-    return torch.randint(-2, 3, shape, device=device).to(dtype)
-
-
 def make_layer(name, device, dtype=torch.bfloat16, bias=True):
     inputs, outputs, kernel, stride, padding, groups = LAYERS[name]
     layer = nn.Conv2d(inputs, outputs, kernel, stride, padding, 1, groups, bias, device=device, dtype=dtype)
     for parameter in layer.parameters():
         parameter.copy_(whole_numbers(*parameter.shape, device=device))
     return layer, whole_numbers(3, inputs, 9, 11, device=device, dtype=dtype)
-
-
-def kernels_of(program, tolerance=EXACT, repeats=2, **expect):
-    """Checks the program against eager. Returns the kernels of its last run, but for changes of layout."""
-    names = []
-
-    def listen(event):
-        if event.kind == "fusion" and event.detail not in ("fused_copy", "fused_to_copy"):
-            names.append(event.detail.removeprefix("fused_"))
-
-    def run():
-        names.clear()
-        return program()
-
-    runtime.start().listen(listen)
-    try:
-        check(
-            run, expect={"hidden_convs": bool, "replays": 0, **expect}, tolerance=tolerance, repeats=repeats
-        )
-    finally:
-        runtime.start().stop_listening(listen)
-    return names
 
 
 @pytest.mark.parametrize("bias", [False, True])
@@ -105,7 +81,7 @@ def test_random_layers(device, seed):
 
 
 @pytest.mark.parametrize("tail", TAILS)
-@pytest.mark.parametrize("name", ["1x1", "1x1 of odd channels", "depthwise", "depthwise in pairs"])
+@pytest.mark.parametrize("name", ["1x1", "1x1 of odd channels", "3x3", "depthwise", "depthwise in pairs"])
 def test_the_ops_after_it_join_its_kernel(device, name, tail):
     layer, x = make_layer(name, device)
     other = whole_numbers(*layer(x).shape, device=device).contiguous(memory_format=torch.channels_last)
@@ -156,7 +132,7 @@ def test_an_operand_that_would_need_a_pass_of_its_own_ends_the_tail(device):
     assert kernels_of(lambda: layer(x).relu() * other.abs()) == ["convolution_relu", "abs_mul"]
 
 
-@pytest.mark.parametrize("name", ["1x1", "depthwise"])
+@pytest.mark.parametrize("name", ["1x1", "3x3", "depthwise"])
 def test_a_nan_reaches_just_the_results_that_read_it(device, name):
     layer, x = make_layer(name, device)
     x[1, 0, 0, 0] = float("nan")
@@ -172,17 +148,16 @@ def gradients(layer, x, wanted=("input", "weight")):
         )
 
 
-def convolutions_of(program, **options):
-    return [name for name in kernels_of(program, **options) if name.startswith("convolution")]
-
-
-TRAINING = ["convolution", "convolution_input_gradient", "convolution_weight_gradient"]
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("name", [name for name in LAYERS if name.startswith("depthwise")])
 def test_a_depthwise_layer_trains_in_three_kernels(device, name, dtype):
     layer, x = make_layer(name, device, dtype)
+    assert convolutions_of(partial(gradients, layer, x, ("input", "weight", "bias"))) == TRAINING
+
+
+@pytest.mark.parametrize("name", [name for name in LAYERS if not name.startswith("depthwise")])
+def test_a_dense_layer_trains_in_three_kernels(device, name):
+    layer, x = make_layer(name, device, torch.float16)
     assert convolutions_of(partial(gradients, layer, x, ("input", "weight", "bias"))) == TRAINING
 
 
@@ -199,8 +174,9 @@ def test_the_gradients_of_random_depthwise_layers(device, seed):
         assert convolutions_of(partial(gradients, layer, x)) == TRAINING, (x.shape, layer)
 
 
-def test_only_the_gradients_that_are_wanted_get_a_kernel(device):
-    layer, x = make_layer("depthwise", device)
+@pytest.mark.parametrize("name", ["3x3", "depthwise"])
+def test_only_the_gradients_that_are_wanted_get_a_kernel(device, name):
+    layer, x = make_layer(name, device, torch.float16)
     assert convolutions_of(partial(gradients, layer, x, ["weight"])) == [TRAINING[0], TRAINING[2]]
     assert convolutions_of(partial(gradients, layer, x, ["input"])) == TRAINING[:2]
     assert convolutions_of(partial(gradients, layer, x, ["bias"])) == TRAINING[:1]
@@ -252,14 +228,6 @@ def test_by_default_the_library_keeps_a_long_product(channels, batch, generated)
     assert ("convolution_abs" in names) == generated
 
 
-@pytest.mark.parametrize(
-    ("name", "count"),
-    [("1x1", 2), ("1x1 of several tiles", 2), ("1x1 of odd channels", 2), ("1x1 padded", 1)],
-)
-def test_a_1x1_layer_leaves_its_weight_gradient_to_the_backend(device, name, count):
-    assert convolutions_of(partial(gradients, *make_layer(name, device))) == TRAINING[:count]
-
-
 def test_the_backend_takes_an_unaligned_image_in_training(device, monkeypatch):
     # The CPU's other kernels run a channels-last program as stock eager.
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", True)
@@ -304,14 +272,14 @@ def test_the_backend_takes_a_deterministic_convolution(device, monkeypatch):
     assert kernels_of(lambda: layer(x).abs()) == ["add_abs"]
 
 
-@pytest.mark.parametrize(("kernel", "stride", "groups"), [(1, 1, 1), (1, 2, 1), (3, 1, 56)])
+@pytest.mark.parametrize(("kernel", "stride", "groups"), [(1, 1, 1), (1, 2, 1), (2, 2, 1), (3, 1, 56)])
 def test_the_backend_stands_in_for_a_kernel_that_is_not_there(device, kernel, stride, groups, monkeypatch):
     """A kernel that is still compiling takes the same path as one that failed."""
 
     def refuse(*_):
         raise RuntimeError("no kernel")
 
-    monkeypatch.setattr(convolution, "generate", refuse)
+    monkeypatch.setattr(dense, "generate", refuse)
     monkeypatch.setattr(depthwise, "generate", refuse)
     monkeypatch.setattr(runtime.start().kernels, "_warned", True)
     # Kernels and failures are both remembered, so no other test may have a layer of 56 channels.
