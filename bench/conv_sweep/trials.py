@@ -107,11 +107,10 @@ class EpilogueTrial(_SweepTrial):
             runs["mm"] = partial(torch.mm, rows, columns)
             runs["addmm"] = partial(torch.addmm, bias, rows, columns)
             runs["addmm_relu"] = partial(torch._addmm_activation, bias, rows, columns)
-        if layer.kernel == 1 or groups > 1:
+        if layer.in_channels != IMAGE_CHANNELS:
             biased = partial(torch.conv2d, x, weight, bias, *geometry)
             runs["ours_relu"] = partial(_generated, lambda: biased().relu())
             runs["ours_add_relu"] = partial(_generated, lambda: (biased() + residual).relu())
-        if groups > 1:
             operands = (residual, x, weight, None, *layer.arguments, [True, True, False])
             runs["backward"] = partial(torch.ops.aten.convolution_backward, *operands)
             runs["ours_backward"] = partial(_generated, runs["backward"])

@@ -5,7 +5,6 @@ The key holds the layer's shape, but no size of the image or the batch.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -54,11 +53,6 @@ class Convolution:
     padding: tuple[int, int]
     # The pointwise ops after it. Instruction 0 is the convolution's result.
     tail: Program
-
-    @property
-    def vector(self) -> int:
-        """How many neighbouring channels a thread may load at once."""
-        return math.gcd(self.in_channels, self.out_channels, 8)
 
 
 def decode(key: Sequence[int], primitives: Sequence[Primitive]) -> Convolution:

@@ -7,11 +7,14 @@ r. For the input's gradient, `image` is the output's gradient.
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
+
 from ..fusion.convolution import Convolution, Result
-from ..fusion.program import Group, Kind, Program
+from ..fusion.program import Group
 from . import casts
 from .tuning import Launch
-from .writer import Writer
+from .writer import VECTOR, Writer
 
 NAMES = {
     Result.OUTPUT: "convolution",
@@ -20,9 +23,14 @@ NAMES = {
 }
 
 
+def _vector(channels: int) -> int:
+    """How many neighbouring channels a thread may load at once."""
+    return math.gcd(channels, VECTOR)
+
+
 def _declare_operands(writer: Writer, conv: Convolution, other: str) -> None:
     writer.pointer("image", conv.dtype)
-    writer.integer("depth", vector=True)
+    writer.multiple("depth", _vector(conv.in_channels))
     writer.pointer(other, conv.dtype)
     if conv.has_bias:
         writer.pointer("bias", conv.dtype)
@@ -32,7 +40,7 @@ def _declare_operands(writer: Writer, conv: Convolution, other: str) -> None:
 
 def start_tile(conv: Convolution, launch: Launch, position: str, phases: int = 1) -> Writer:
     """Defines `position`, r with its mask and, if each position is taken several times, `phase`."""
-    writer = Writer(conv.tail, conv.vector)
+    writer = Writer(conv.tail, _vector(conv.out_channels))
     _declare_operands(writer, conv, "weight")
     # Neighbouring programs read the same pixels, and so find them in the cache.
     writer.line(f"r_tiles = tl.cdiv(r_extent, {launch.r_block})")
@@ -50,7 +58,8 @@ def start_tile(conv: Convolution, launch: Launch, position: str, phases: int = 1
 def start_weight_gradient(conv: Convolution, is_split: bool) -> Writer:
     """The output's channels lie along x, and its positions along r, which programs may share in chunks."""
     channels, positions = Group(1, vector=True), Group(1, vector=False)
-    writer = Writer(Program(Kind.CONVOLUTION, False, is_split, 0, channels, positions, (), ()), conv.vector)
+    program = replace(conv.tail, x=channels, r=positions, instructions=(), stores=())
+    writer = Writer(program, _vector(conv.out_channels))
     writer.pointer("out", conv.dtype)
     _declare_operands(writer, conv, "grad")
     if is_split:

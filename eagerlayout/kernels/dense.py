@@ -1,6 +1,6 @@
 """Writes the kernels of a convolution of one group and of its two gradients, each as a tiled matrix product.
 
-A turn of the main loop multiplies one tap's block of channels or, for the weight's gradient, a block of pixels.
+A turn of the main loop takes one tap's block of channels or, for the weight's gradient, a block of pixels.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from ..fusion.convolution import Convolution, Result
 from . import casts
 from .codegen import Generated, assemble
 from .convolution import NAMES, run_tail, start_tile, start_weight_gradient
-from .tuning import PIXEL_BLOCK, Launch, depth_block
+from .tuning import TURN_ELEMENTS, Launch, depth_block
 from .writer import Writer
 
 
@@ -115,7 +115,7 @@ def _multiply_phase(writer: Writer, conv: Convolution, launch: Launch) -> None:
 def _weight_gradient(conv: Convolution, launch: Launch) -> Generated:
     """A program sums one tap's square of weights, x by k, over a chunk of the output's pixels, along r."""
     side, taps, columns = launch.x_block, math.prod(conv.kernel), conv.kernel[1]
-    is_split = launch.programs_per_multiprocessor > 0
+    block, is_split = TURN_ELEMENTS // side, launch.programs_per_multiprocessor > 0
     writer = start_weight_gradient(conv, is_split)
     writer.line(f"tap, square = tl.program_id(0) % {taps}, tl.program_id(0) // {taps}")
     writer.line(f"lanes = {writer.lanes(side)}")
@@ -126,8 +126,8 @@ def _weight_gradient(conv: Convolution, launch: Launch) -> Generated:
     if is_split:
         writer.line("start = tl.program_id(1) * r_chunk")
     bounds = ("start", "tl.minimum(start + r_chunk, r_extent)") if is_split else ("0", "r_extent")
-    with writer.loop("r_start", *bounds, PIXEL_BLOCK, launch.stages):
-        writer.line(f"r = r_start + {writer.lanes(PIXEL_BLOCK)}")
+    with writer.loop("r_start", *bounds, block, launch.stages):
+        writer.line(f"r = r_start + {writer.lanes(block)}")
         writer.split_index("r")
         pixel, inside = "r", "r_mask"
         if not _is_pointwise(conv):
@@ -162,7 +162,9 @@ def _weight_gradient(conv: Convolution, launch: Launch) -> Generated:
     writer.line(f"tl.store(slots + tl.program_id(1) * {side * side}, total)")
     with writer.block("if rt.is_last(counters + tl.program_id(0), chunks):"):
         writer.line(f"merged = tl.zeros([{side}, {side}], tl.float32)")
-        with writer.loop("chunk", "0", "chunks", 1, 1):
+        # Each load would otherwise wait for the one before it.
+        unroll = 8 if side == 64 else 1
+        with writer.block(f"for chunk in tl.range(0, chunks, loop_unroll_factor={unroll}):"):
             writer.line(f'merged += tl.load(slots + chunk * {side * side}, cache_modifier=".cg")')
         store("merged")
     # A partial result has room for two floats.

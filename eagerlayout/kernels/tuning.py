@@ -16,10 +16,10 @@ UNLIMITED = 1 << 20
 # Loads that are under way wait in shared memory, of which every GPU has this much to give.
 STAGES = 3
 MAX_STAGED_BYTES = 48 << 10
-# How many pixels a dense weight's gradient takes in each turn, and at least in each chunk.
-PIXEL_BLOCK = 64
-PIXEL_CHUNK = 512
-# With more squares of weights than this, too few chunks of each would fit the workspace in csrc/plan.cpp.
+# How many elements of each operand a dense weight's gradient takes in a turn, and how many turns at least.
+TURN_ELEMENTS = 1 << 13
+CHUNK_TURNS = 8
+# Beyond this many weights, too few copies of their sums would fit the workspace in csrc/plan.cpp.
 MAX_SPLIT_WEIGHTS = 1 << 20
 
 
@@ -100,10 +100,15 @@ def for_convolution(conv: Convolution) -> Launch:
 
 
 def _for_dense_weight_gradient(conv: Convolution) -> Launch:
-    side = 128 if conv.in_channels % 128 == conv.out_channels % 128 == 0 else 64
-    squares = -(-conv.in_channels // side) * -(-conv.out_channels // side) * math.prod(conv.kernel)
-    is_split = squares * side * side <= MAX_SPLIT_WEIGHTS
-    return Launch(side, PIXEL_CHUNK, side // 16, 4 if is_split else 0, STAGES)
+    def weights(side: int) -> int:
+        squares = -(-conv.in_channels // side) * -(-conv.out_channels // side) * math.prod(conv.kernel)
+        return squares * side * side
+
+    # Large squares load less, but leave more to add up at the end, which a short 1x1 layer cannot afford.
+    is_short = conv.kernel == conv.stride == (1, 1) and weights(64) <= MAX_SPLIT_WEIGHTS
+    side = 128 if conv.in_channels % 128 == conv.out_channels % 128 == 0 and not is_short else 64
+    programs = 2 if weights(side) <= MAX_SPLIT_WEIGHTS else 0
+    return Launch(side, CHUNK_TURNS * TURN_ELEMENTS // side, side // 16, programs, STAGES)
 
 
 def depth_block(conv: Convolution) -> int:

@@ -90,7 +90,10 @@ class Writer:
         return self.block(f"for {name} in {turns}:")
 
     def integer(self, name: str, vector: bool = False) -> str:
-        self.parameters.append(Parameter(name, self.index_type, self._vector if vector else 1))
+        return self.multiple(name, self._vector if vector else 1)
+
+    def multiple(self, name: str, divisor: int) -> str:
+        self.parameters.append(Parameter(name, self.index_type, divisor))
         return name
 
     def pointer(self, name: str, dtype: torch.dtype, aligned: bool = True) -> None:

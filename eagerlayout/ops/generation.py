@@ -1,7 +1,8 @@
-"""Which convolutions run as kernels of our own. The limits come from `python -m bench.conv_sweep --epilogues`."""
+"""Which convolutions run as kernels of our own. `python -m bench.conv_sweep --epilogues` times them."""
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -18,15 +19,17 @@ MIN_DEPTHWISE_CHANNELS = 8
 # Up to this many products for each element moved, memory limits a 1x1 convolution, and ours is as fast as the
 # libraries'.
 MAX_INTENSITY = 110
-# Beyond it ours takes longer, which up to this many products is less than the host saves.
+# Beyond it ours takes up to a half longer, and a weight's gradient twice as long. Up to this many products
+# that is less than the host saves.
 MAX_PRODUCTS = 1 << 32
-# In training there is no tail to take in, and the GPU has more other work to hide the host behind.
-MAX_TRAINING_PRODUCTS = 1 << 30
-# Channels that are no multiple of eight are loaded a few at a time, which only a short kernel can afford.
-MAX_UNALIGNED_PRODUCTS = 1 << 23
-# Over this many products ours lose about as long as cuDNN takes to choose a kernel for a new size.
-PRODUCTS_PER_CHOICE = 1 << 39
+# One program makes all the products for its tile, where a library would share them out.
+MAX_PRODUCTS_PER_ELEMENT = 1 << 13
+# Over this many products ours lose about as long as cuDNN takes to choose its kernels for a new size.
+PRODUCTS_PER_CHOICE = 1 << 41
 MIN_LAUNCHES_PER_SIZE = 4
+# A dense kernel's narrowest tile, and the channels in its widest load.
+TILE_CHANNELS = 32
+VECTOR = 8
 
 
 class Use(NamedTuple):
@@ -60,13 +63,22 @@ def _has_kernel(conv: Convolution) -> bool:
 
 
 def _for_dense(conv: Convolution, as_matmul: bool) -> Use | None:
-    products = conv.elements * conv.out_channels * conv.taps // (1 if conv.transposed else conv.stride)
-    aligned = conv.in_channels % 8 == conv.out_channels % 8 == 0
-    most = MAX_UNALIGNED_PRODUCTS if not aligned else MAX_TRAINING_PRODUCTS if conv.trains else MAX_PRODUCTS
-    if products <= most:
+    inputs, outputs = conv.in_channels, conv.out_channels
+    if max(inputs, outputs if conv.trains else 0) * conv.taps > MAX_PRODUCTS_PER_ELEMENT:
+        return None
+    products = _equivalent_products(conv)
+    if products <= MAX_PRODUCTS:
         return Use()
-    intensity = conv.in_channels * conv.out_channels / (conv.in_channels + conv.out_channels)
-    if aligned and conv.taps == 1 and intensity <= MAX_INTENSITY:
+    if inputs % VECTOR:
+        return None
+    if conv.taps == 1 and outputs % VECTOR == 0 and inputs * outputs <= MAX_INTENSITY * (inputs + outputs):
         return Use(weight_gradient=False)
     launches = PRODUCTS_PER_CHOICE // products
     return None if as_matmul or launches < MIN_LAUNCHES_PER_SIZE else Use(launches_per_size=launches)
+
+
+def _equivalent_products(conv: Convolution) -> int:
+    """A tile costs the same however few of its channels exist, and more as its loads get narrower."""
+    windows = conv.elements // conv.in_channels // (1 if conv.transposed else conv.stride) or 1
+    weights = max(conv.in_channels, TILE_CHANNELS) * max(conv.out_channels, TILE_CHANNELS) * conv.taps
+    return windows * weights * (VECTOR // math.gcd(conv.in_channels, conv.out_channels, VECTOR))

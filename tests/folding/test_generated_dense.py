@@ -122,7 +122,7 @@ def test_a_poisoned_value_reaches_just_the_gradients_that_read_it(device, poison
 
 @pytest.fixture
 def use(monkeypatch):
-    """Sets how every convolution is generated. Routes are remembered, so each test needs channels of its own."""
+    """Sets how convolutions are generated. Routes are remembered, so each test needs its own channels."""
     return lambda **fields: monkeypatch.setattr(generation, "choose", lambda *_: generation.Use(**fields))
 
 
