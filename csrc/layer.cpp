@@ -19,11 +19,24 @@ constexpr int64_t kMaxDepthwiseWeights = 1 << 17;
 constexpr int64_t kStripRows = 8;
 // A strip costs the same however few of its rows exist, which up to here is less than a library call.
 constexpr int64_t kMaxElementsInShortStrips = 1 << 20;
+// A dense kernel multiplies the taps that fall outside its image too. Where most do, as when a pixel is
+// transposed into a whole map, it may make only this many products.
+constexpr double kMaxMostlyEmptyProducts = 1 << 30;
 
 // A transposed convolution is the input's gradient of an ordinary one, whose input is its output.
 Layer::Result as_ordinary(const ConvolutionCall& call, Layer::Result result) {
   using enum Layer::Result;
   return !call.transposed || result == WeightGradient ? result : result == Output ? InputGradient : Output;
+}
+
+bool multiplies_mostly_zeros(const Layer& layer) {
+  const ConvolutionCall& call = layer.call;
+  const double in = layer.image[2] * layer.image[3], out = call.output_sizes[2] * call.output_sizes[3];
+  const double stride = call.stride[0] * call.stride[1];
+  const auto [fewer, more] =
+      call.transposed ? std::minmax({in, out / stride}) : std::minmax({in / stride, out});
+  return more > 4 * fewer &&
+      more * layer.image[0] * c10::multiply_integers(layer.weight) > kMaxMostlyEmptyProducts;
 }
 
 } // namespace
@@ -36,7 +49,7 @@ bool Layer::fits_kernel() const {
   const int64_t outputs = c10::multiply_integers(call.output_sizes);
   const bool fills_strips = 2 * call.output_sizes[2] >= kStripRows || outputs <= kMaxElementsInShortStrips;
   const int64_t weights = c10::multiply_integers(weight);
-  const bool fits = call.groups == 1 ? weights <= kMaxElements
+  const bool fits = call.groups == 1 ? weights <= kMaxElements && !multiplies_mostly_zeros(*this)
                                      : weights <= kMaxDepthwiseWeights && weight[2] <= kMaxKernelHeight &&
           weight[3] <= kMaxKernelWidth && kStripRows % call.stride[0] == 0 && fills_strips;
   return fits && fits_padded(image) && fits_padded(call.output_sizes);

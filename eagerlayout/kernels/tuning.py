@@ -104,9 +104,11 @@ def _for_dense_weight_gradient(conv: Convolution) -> Launch:
         squares = -(-conv.in_channels // side) * -(-conv.out_channels // side) * math.prod(conv.kernel)
         return squares * side * side
 
-    # Large squares load less, but leave more to add up at the end, which a short 1x1 layer cannot afford.
+    # Large squares load less, but leave more to add up at the end. Few squares, each in many chunks, cannot
+    # afford that, and nor can a short 1x1 layer.
     is_short = conv.kernel == conv.stride == (1, 1) and weights(64) <= MAX_SPLIT_WEIGHTS
-    side = 128 if conv.in_channels % 128 == conv.out_channels % 128 == 0 and not is_short else 64
+    fills = conv.in_channels % 128 == conv.out_channels % 128 == 0 and weights(128) >= 8 * 128 * 128
+    side = 128 if fills and not is_short else 64
     programs = 2 if weights(side) <= MAX_SPLIT_WEIGHTS else 0
     return Launch(side, CHUNK_TURNS * TURN_ELEMENTS // side, side // 16, programs, STAGES)
 

@@ -22,8 +22,11 @@ MAX_INTENSITY = 110
 # Beyond it ours takes up to a half longer, and a weight's gradient twice as long. Up to this many products
 # that is less than the host saves.
 MAX_PRODUCTS = 1 << 32
-# One program makes all the products for its tile, where a library would share them out.
-MAX_PRODUCTS_PER_ELEMENT = 1 << 13
+# One program takes all the turns for its tile, a tap's block of channels in each, where a library would share
+# them out. With an odd number of channels each turn also waits for its loads.
+MAX_TURNS = 128
+MAX_ODD_TURNS = 32
+TURN_CHANNELS = 64
 # Over this many products ours lose about as long as cuDNN takes to choose its kernels for a new size.
 PRODUCTS_PER_CHOICE = 1 << 41
 MIN_LAUNCHES_PER_SIZE = 4
@@ -64,7 +67,8 @@ def _has_kernel(conv: Convolution) -> bool:
 
 def _for_dense(conv: Convolution, as_matmul: bool) -> Use | None:
     inputs, outputs = conv.in_channels, conv.out_channels
-    if max(inputs, outputs if conv.trains else 0) * conv.taps > MAX_PRODUCTS_PER_ELEMENT:
+    turns = conv.taps * -(-max(inputs, outputs if conv.trains else 0) // TURN_CHANNELS)
+    if turns > (MAX_ODD_TURNS if inputs % 2 or outputs % 2 else MAX_TURNS):
         return None
     products = _equivalent_products(conv)
     if products <= MAX_PRODUCTS:

@@ -1,5 +1,6 @@
 """Generated convolutions of one group: every geometry, and when they take a new size from the library."""
 
+import math
 import random
 from functools import partial
 
@@ -10,6 +11,7 @@ from torch import nn
 
 import eagerlayout
 from eagerlayout import runtime
+from eagerlayout.layout import routing
 from eagerlayout.ops import generation
 from tests.folding.generated import TRAINING, convolutions_of, kernels_of, whole_numbers
 from tests.networks import eval_norm
@@ -75,7 +77,7 @@ def test_random_layers_train_exactly(device, seed, transposed):
     ("image", "weight"),
     [
         pytest.param((3, 8, 23, 21), (16, 8, 3, 3), id="several chunks"),
-        pytest.param((1, 256, 5, 4), (128, 256, 2, 1), id="large squares"),
+        pytest.param((1, 256, 5, 4), (128, 256, 2, 2), id="large squares"),
         pytest.param((1, 1024, 3, 2), (640, 1024, 2, 1), id="too many weights to split"),
     ],
 )
@@ -118,6 +120,39 @@ def test_a_poisoned_value_reaches_just_the_gradients_that_read_it(device, poison
     assert names == TRAINING
     for ours, exact in zip(got, want, strict=True):
         torch.testing.assert_close(ours.cpu(), exact.half(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_library_keeps_a_large_layer_whose_taps_mostly_miss(device):
+    weight = whole_numbers(8, 8, 8, 8, device=device)
+    for batch, expected in ((2, ["convolution_input_gradient"]), (4200, [])):
+        x = whole_numbers(batch, 8, 1, 1, device=device)
+        assert launched(partial(F.conv_transpose2d, x, weight))[1] == expected
+
+
+@pytest.mark.parametrize(
+    ("image", "outputs", "taps", "stride", "expected"),
+    [
+        pytest.param((64, 128, 14, 14), 32, 9, 1, "always", id="short"),
+        pytest.param((128, 58, 28, 28), 58, 1, 1, "always", id="unaligned"),
+        pytest.param((512, 64, 56, 56), 256, 1, 1, "not the weight's gradient", id="limited by memory"),
+        pytest.param((2, 256, 240, 240), 256, 9, 1, "at new sizes", id="long"),
+        pytest.param((512, 1024, 14, 14), 1024, 1, 1, "never", id="long matmul"),
+        pytest.param((64, 3, 224, 224), 32, 9, 4, "never", id="stem"),
+        pytest.param((1, 3, 224, 224), 768, 256, 256, "never", id="patches"),
+        pytest.param((1, 8, 64, 64), 8, 961, 1, "never", id="many taps"),
+        pytest.param((1, 2048, 4, 4), 64, 9, 1, "never", id="deep"),
+    ],
+)
+def test_which_layers_are_generated_by_default(monkeypatch, image, outputs, taps, stride, expected):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    layer = ("Cudnn", torch.bfloat16, 1, 2, image[1], outputs, 1, taps, stride)
+    flags = dict.fromkeys(["dilated", "transposed", "eager_channels_last"], 0)
+    flags |= dict.fromkeys(["trains", "input_hidden", "cudnn_enabled", "tf32"], 1)
+    conv = routing.Convolution(*layer, elements=math.prod(image), **flags)
+    use = generation.choose(conv, as_matmul=taps == stride == 1, forced=False)
+    names = {generation.Use(): "always", generation.Use(False): "not the weight's gradient", None: "never"}
+    assert names.get(use, "at new sizes") == expected
 
 
 @pytest.fixture
