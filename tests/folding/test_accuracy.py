@@ -38,8 +38,12 @@ def with_special_values(tensor):
 @pytest.mark.parametrize("kind", ["bias", "norm"])
 @pytest.mark.parametrize("source", ["input", "input with a residual", "residual"])
 @pytest.mark.parametrize(("channels", "size"), [(16, 3), (64, 3), (64, 1)])
+@pytest.mark.parametrize("deterministic", [False, True], ids=["generated", "library"])
 @torch.no_grad()
-def test_nan_and_infinity_survive_the_relu(device, channels, size, source, kind, dtype):
+def test_nan_and_infinity_survive_the_relu(
+    device, channels, size, source, kind, dtype, deterministic, monkeypatch
+):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", deterministic)
     block = positive_block(device, dtype, kind, channels, size)
     x, residual = (torch.randn(2, channels, 8, 8, device=device, dtype=dtype) for _ in range(2))
     with_special_values(residual if source == "residual" else x)
