@@ -151,6 +151,23 @@ def test_an_unpadded_pointwise_convolution_is_a_matmul(
     assert sum(event.name in ("aten::mm", "aten::addmm") for event in profile.events()) == products
 
 
+def test_a_nan_beside_padding_spreads_as_in_eagers_channels_last_kernel(forced):
+    """In an image one pixel wide the side taps meet only padding, which a kernel may skip or multiply."""
+    x, weight, grad = torch.randn(3, 8, 4, 1), torch.randn(2, 4, 3, 3), torch.randn(3, 2, 4, 1)
+    grad[:, 1] = float("nan")
+
+    def weight_gradient(x):
+        leaf = weight.detach().requires_grad_()
+        return torch.autograd.grad(torch.conv2d(x, leaf, padding=1, groups=2), leaf, grad)[0]
+
+    want = weight_gradient(x.contiguous(memory_format=torch.channels_last))
+    with eagerlayout.enable():
+        got = weight_gradient(x)
+    assert eagerlayout.stats().hidden_convs == 2
+    assert got[0].isfinite().all() and got[1, :, :, 1].isnan().all()
+    torch.testing.assert_close(got, want, equal_nan=True)
+
+
 def backend(name, device, off=(), marks=(), **options):
     marks = [*marks, gpu] if device == "cuda" else marks
     return pytest.param(name, device, off, options, marks=marks, id=f"{name}-{device}")
