@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ..fusion.program import HALVES
+from ..kernels.writer import VECTOR
 from ..layout.routing import Convolution
 
 # On older GPUs Triton uses neither tensor cores nor bfloat16 instructions.
@@ -30,9 +31,8 @@ TURN_CHANNELS = 64
 # Over this many products ours lose about as long as cuDNN takes to choose its kernels for a new size.
 PRODUCTS_PER_CHOICE = 1 << 41
 MIN_LAUNCHES_PER_SIZE = 4
-# A dense kernel's narrowest tile, and the channels in its widest load.
+# A dense kernel's narrowest tile.
 TILE_CHANNELS = 32
-VECTOR = 8
 
 
 class Use(NamedTuple):

@@ -11,9 +11,9 @@ from torch import nn
 
 import eagerlayout
 from eagerlayout import runtime
-from eagerlayout.layout import routing
 from eagerlayout.ops import generation
 from tests.folding.generated import TRAINING, convolutions_of, kernels_of, whole_numbers
+from tests.layout.described import cudnn_convolution
 from tests.networks import eval_norm
 from tests.support import HALF
 
@@ -146,10 +146,8 @@ def test_the_library_keeps_a_large_layer_whose_taps_mostly_miss(device):
 def test_which_layers_are_generated_by_default(monkeypatch, image, outputs, taps, stride, expected):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    layer = ("Cudnn", torch.bfloat16, 1, 2, image[1], outputs, 1, taps, stride)
-    flags = dict.fromkeys(["dilated", "transposed", "eager_channels_last"], 0)
-    flags |= dict.fromkeys(["trains", "input_hidden", "cudnn_enabled", "tf32"], 1)
-    conv = routing.Convolution(*layer, elements=math.prod(image), **flags)
+    layer = {"in_channels": image[1], "out_channels": outputs, "taps": taps, "stride": stride}
+    conv = cudnn_convolution(**layer, elements=math.prod(image), input_hidden=1)
     use = generation.choose(conv, as_matmul=taps == stride == 1, forced=False)
     names = {generation.Use(): "always", generation.Use(False): "not the weight's gradient", None: "never"}
     assert names.get(use, "at new sizes") == expected

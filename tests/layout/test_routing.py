@@ -10,6 +10,7 @@ from torch.profiler import ProfilerActivity
 import eagerlayout
 from eagerlayout.layout import routing
 from eagerlayout.settings import Settings
+from tests.layout.described import cudnn_convolution
 from tests.support import HALF, LOOSE, check, raised, state_of
 
 gpu = pytest.mark.gpu
@@ -126,11 +127,7 @@ def test_thresholds_route_as_reported(where, dtype, dims, size, kind, request):
     ids=str,
 )
 def test_cudnn_routes_follow_the_sweep(layout, changes):
-    fields = dict.fromkeys(["dilated", "transposed", "eager_channels_last", "input_hidden"], 0)
-    fields |= dict.fromkeys(["on_gpu", "groups", "stride", "trains", "cudnn_enabled", "tf32"], 1)
-    fields |= {"dtype": torch.bfloat16, "dims": 2, "in_channels": 192, "out_channels": 192, "taps": 9}
-    conv = routing.Convolution("Cudnn", **fields | {"elements": 1 << 22} | changes)
-    assert routing.route(conv, Settings()).layout == layout
+    assert routing.route(cudnn_convolution(**changes), Settings()).layout == layout
 
 
 @pytest.mark.parametrize("where", DEVICES)
