@@ -16,6 +16,9 @@ UNLIMITED = 1 << 20
 # Loads that are under way wait in shared memory, of which every GPU has this much to give.
 STAGES = 3
 MAX_STAGED_BYTES = 48 << 10
+# A dense convolution's narrowest tile, and the most input channels that it takes in a turn.
+TILE_CHANNELS = 32
+TURN_CHANNELS = 64
 # How many elements of each operand a dense weight's gradient takes in a turn, and how many turns at least.
 TURN_ELEMENTS = 1 << 13
 CHUNK_TURNS = 8
@@ -91,7 +94,7 @@ def for_convolution(conv: Convolution) -> Launch:
     # With one turn the stores take the time, and a tile's unused columns cost as much as the rest. With more,
     # the loads do, which each further tile repeats.
     if channels <= (64 if turns == 1 else 128):
-        width = max(1 << (channels - 1).bit_length(), 32)
+        width = max(1 << (channels - 1).bit_length(), TILE_CHANNELS)
     else:
         width = 128 if (7 if turns == 1 else 3) * (-channels % 128) <= channels else 64
     if turns == 1:
@@ -115,7 +118,8 @@ def _for_dense_weight_gradient(conv: Convolution) -> Launch:
 
 def depth_block(conv: Convolution) -> int:
     """How many input channels a dense convolution takes in each turn."""
-    return 32 if conv.in_channels <= 32 or 64 < conv.in_channels <= 96 else 64
+    half = TURN_CHANNELS // 2
+    return half if -(-conv.in_channels // half) in (1, 3) else TURN_CHANNELS
 
 
 def for_interpreter(launch: Launch, program: Program) -> Launch:

@@ -84,11 +84,10 @@ def _sample(argument: Any) -> Any:
     if isinstance(argument, Tensor) and argument.wrapped:
         argument = argument.trace.host_value(argument)
     if isinstance(argument, Value | Tensor):
-        return torch.ones((1,) * argument.rank, dtype=argument.dtype)
+        return torch.ones((1,) * argument.rank, dtype=argument.dtype, device="cpu")
     if isinstance(argument, Number):
-        return (
-            argument.type(1) if argument.tensor_dtype is None else torch.ones((), dtype=argument.tensor_dtype)
-        )
+        dtype = argument.tensor_dtype
+        return argument.type(1) if dtype is None else torch.ones((), dtype=dtype, device="cpu")
     return argument
 
 

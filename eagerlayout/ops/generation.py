@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ..fusion.program import HALVES
+from ..kernels.tuning import TILE_CHANNELS, TURN_CHANNELS
 from ..kernels.writer import VECTOR
 from ..layout.routing import Convolution
 
@@ -27,12 +28,9 @@ MAX_PRODUCTS = 1 << 32
 # them out. With an odd number of channels each turn also waits for its loads.
 MAX_TURNS = 128
 MAX_ODD_TURNS = 32
-TURN_CHANNELS = 64
 # Over this many products ours lose about as long as cuDNN takes to choose its kernels for a new size.
 PRODUCTS_PER_CHOICE = 1 << 41
 MIN_LAUNCHES_PER_SIZE = 4
-# A dense kernel's narrowest tile.
-TILE_CHANNELS = 32
 
 
 class Use(NamedTuple):
@@ -48,13 +46,16 @@ def choose(conv: Convolution, as_matmul: bool, forced: bool) -> Use | None:
         return None
     if forced:
         return Use()
-    # A route serves every GPU.
-    capabilities = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
-    if not conv.on_gpu or min(capabilities) < MIN_CAPABILITY:
+    if not conv.on_gpu or _oldest_capability() < MIN_CAPABILITY:
         return None
     if conv.groups > 1:
         return Use() if conv.groups >= MIN_DEPTHWISE_CHANNELS else None
     return _for_dense(conv, as_matmul)
+
+
+def _oldest_capability() -> tuple[int, int]:
+    """A route serves every GPU. `device_count` would believe a CUDA_VISIBLE_DEVICES that was set too late."""
+    return min(map(torch.cuda.get_device_capability, range(torch._C._cuda_getDeviceCount())))
 
 
 def _has_kernel(conv: Convolution) -> bool:

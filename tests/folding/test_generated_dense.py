@@ -144,8 +144,7 @@ def test_the_library_keeps_a_large_layer_whose_taps_mostly_miss(device):
     ],
 )
 def test_which_layers_are_generated_by_default(monkeypatch, image, outputs, taps, stride, expected):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(generation, "_oldest_capability", lambda: (9, 0))
     layer = {"in_channels": image[1], "out_channels": outputs, "taps": taps, "stride": stride}
     conv = cudnn_convolution(**layer, elements=math.prod(image), input_hidden=1)
     use = generation.choose(conv, as_matmul=taps == stride == 1, forced=False)
