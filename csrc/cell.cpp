@@ -91,18 +91,14 @@ class LazyImpl final : public c10::TensorImpl, public Recycled<LazyImpl> {
     if (C10_LIKELY(!is_lazy())) {
       return;
     }
-    Lock lock;
-    const int64_t restores = counters.restores;
     cell->restore("raw access");
+    Lock lock;
     // The front takes the mode off the stack while an op runs, so with the mode on this is not an op's
     // access.
     if (active_policy()) {
       mark_exposed(storage_, false);
     } else {
       mark_seen(storage_);
-      if (!current_op && counters.restores != restores) {
-        finish_deferred_work(storage_.device());
-      }
     }
   }
 };
@@ -140,7 +136,7 @@ Cell::Cell(NodePtr value, IntArrayRef value_strides, const Policy& policy)
               c10::GetAllocator(value->device.type()),
               true)),
       policy(&policy) {
-  bind(std::move(value), value_strides);
+  write(std::move(value), value_strides);
 }
 
 Cell::~Cell() {
@@ -186,38 +182,50 @@ void Cell::bind(NodePtr value, IntArrayRef value_strides) {
   }
 }
 
-void Cell::restore(const char* reason) {
-  Lock lock;
-  if (!node) {
-    return;
-  }
+void Cell::write(NodePtr value, IntArrayRef value_strides) {
+  bind(std::move(value), value_strides);
+  earlier_synchronisations = synchronisations;
+}
+
+bool Cell::fill_storage(const char* reason) {
   const c10::Device device = node->device;
-  {
-    OnDefaultStream stream(device);
-    const Location location = store_visibly(*this, reason);
-    Node& buffer = *location.buffer;
-    const Node* owner = node.get();
-    while (owner != &buffer && owner->inputs[0]->owners == 1) {
-      owner = owner->inputs[0].get();
-    }
-    // resize_() outside the front reaches the storage with no virtual call, and may have allocated.
-    const bool allocated = storage.data() != nullptr;
-    if (!allocated && owner == &buffer && node->owners == 1 && buffer.is_private() &&
-        buffer.storage.use_count() == 1 && location.offset == 0 &&
-        buffer.storage.nbytes() == storage.nbytes()) {
-      storage.set_data_ptr_noswap(buffer.storage.set_data_ptr(c10::DataPtr(nullptr, device)));
-    } else {
-      if (!allocated) {
-        storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
-      }
-      const int64_t count = std::min<int64_t>(node->numel, storage.nbytes() / c10::elementSize(node->dtype));
-      make_tensor(storage, node->dtype, {count, 1}, 0)
-          .copy_(tensor_at({&buffer, {1}, location.offset}, count));
-    }
+  OnDefaultStream stream(device);
+  const bool was_stored = is_stored_visibly(*this);
+  const Location location = store_visibly(*this, reason);
+  Node& buffer = *location.buffer;
+  const Node* owner = node.get();
+  while (owner != &buffer && owner->inputs[0]->owners == 1) {
+    owner = owner->inputs[0].get();
   }
-  unlink(*this);
-  storage = {};
-  plain.store(true, std::memory_order_release);
+  // resize_() outside the front reaches the storage with no virtual call, and may have allocated.
+  const bool allocated = storage.data() != nullptr;
+  if (!allocated && owner == &buffer && node->owners == 1 && buffer.is_private() &&
+      buffer.storage.use_count() == 1 && location.offset == 0 &&
+      buffer.storage.nbytes() == storage.nbytes()) {
+    storage.set_data_ptr_noswap(buffer.storage.set_data_ptr(c10::DataPtr(nullptr, device)));
+    return !was_stored;
+  }
+  if (!allocated) {
+    storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
+  }
+  const int64_t count = std::min<int64_t>(node->numel, storage.nbytes() / c10::elementSize(node->dtype));
+  make_tensor(storage, node->dtype, {count, 1}, 0).copy_(tensor_at({&buffer, {1}, location.offset}, count));
+  return true;
+}
+
+void Cell::restore(const char* reason) {
+  std::optional<c10::Device> awaited;
+  if (Lock lock; node) {
+    if (fill_storage(reason) && !current_op && synchronisations != earlier_synchronisations) {
+      awaited = node->device;
+    }
+    unlink(*this);
+    storage = {};
+    plain.store(true, std::memory_order_release);
+  }
+  if (awaited) {
+    finish_deferred_work(*awaited);
+  }
 }
 
 bool has_cell(const at::Tensor& tensor) {

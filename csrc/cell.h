@@ -20,6 +20,8 @@ struct Cell final : c10::BackendMeta, Recycled<Cell> {
 
   // Gives the storage a new value, or describes the old one in another shape. Needs the Lock.
   void bind(NodePtr value, IntArrayRef value_strides);
+  // The same for a write by the program, which it has yet to synchronise with.
+  void write(NodePtr value, IntArrayRef value_strides);
   // Makes the cell plain.
   void restore(const char* reason);
 
@@ -33,6 +35,12 @@ struct Cell final : c10::BackendMeta, Recycled<Cell> {
   Cell* newer = nullptr;
   Cell* older = nullptr;
   int64_t bound_at = 0;
+  // The count of `synchronisations` at the last write().
+  int64_t earlier_synchronisations = 0;
+
+ private:
+  // Returns whether that moved any data. Needs the Lock.
+  bool fill_storage(const char* reason);
 };
 
 struct Cells {

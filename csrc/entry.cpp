@@ -36,7 +36,7 @@ bool allows(const Argument& argument) {
     return !argument || !argument->defined() || allows<bypass>(*argument);
   } else if constexpr (std::is_same_v<Argument, std::optional<at::Device>>) {
     static_assert(bypass == Bypass::IfOnDefaultStream);
-    return !argument || !gpu_work_was_deferred() || on_default_stream(*argument);
+    return !argument || !names_side_stream(*argument);
   } else if constexpr (!std::is_same_v<Argument, at::Tensor>) {
     static_assert(!std::is_convertible_v<Argument, at::ITensorListRef>);
     return true;

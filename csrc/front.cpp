@@ -5,8 +5,8 @@
 #include "entry.h"
 #include "flush.h"
 #include "front.h"
-#include "hidden_writers.h"
 #include "matmul.h"
+#include "op_guards.h"
 #include "stock.h"
 #include "streams.h"
 #include "values.h"
@@ -57,11 +57,10 @@ bool join_side_streams(const Call& call) {
       }
     }
   }
-  // A factory on another stream may be given memory that a deferred read has only just let go of.
-  for (size_t index = 0; call.device.is_cpu() && index < call.count; ++index) {
+  // A factory or a transfer may be given memory that a deferred read has only just let go of.
+  for (size_t index = 0; index < call.count; ++index) {
     const c10::IValue& argument = call.argument(index);
-    if (argument.isDevice() && argument.toDevice().is_cuda() && gpu_work_was_deferred() &&
-        !on_default_stream(argument.toDevice())) {
+    if (argument.isDevice() && names_side_stream(argument.toDevice())) {
       Lock lock;
       flush("an op ran on another stream");
       wait_for_deferred_work(argument.toDevice());
@@ -128,6 +127,9 @@ class Front final : public c10::OperatorKernel {
     const Call call(op, keys, *stack);
     if (modes > 1) {
       InsideOp inside(op);
+      if (!runtime_is_off()) {
+        join_side_streams(call);
+      }
       expose_arguments(call, "another dispatch mode is on");
       return to_python(op, keys, stack);
     }
@@ -220,7 +222,7 @@ void front_all_ops() {
     registry.composites->impl(
         "max_pool1d", torch::CppFunction::makeFromBoxedFunction<&max_pool1d_as_without_mode>());
     register_unboxed_entries();
-    guard_hidden_writers();
+    register_op_guards();
   }
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     if (registry.fronted.count(name)) {

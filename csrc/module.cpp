@@ -161,6 +161,7 @@ void before_graph(bool capture) {
     ++captures_under_way;
   } else {
     flush("a CUDA graph is replayed");
+    wait_for_deferred_work();
   }
   // A graph's kernels write through addresses that no barrier sees.
   clear_constants();
@@ -260,7 +261,7 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
              }));
   module.def("before_raw_address", checked(&before_raw_address));
   module.def("release_storage", checked(&release_storage));
-  module.def("note_event", [] { program_uses_events = true; });
+  module.def("note_synchronisation", [] { ++synchronisations; });
   module.def("before_graph", checked(&before_graph));
   module.def("after_capture", [] { --captures_under_way; });
 

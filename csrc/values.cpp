@@ -142,6 +142,10 @@ bool is_pending(const at::Tensor& tensor) {
   return cell && !locate(*cell->node);
 }
 
+bool is_stored_visibly(Cell& cell) {
+  return locate_own(*cell.node, cell.strides).has_value();
+}
+
 Location store_visibly(Cell& cell, const char* reason) {
   if (auto location = locate_own(*cell.node, cell.strides)) {
     return *location;

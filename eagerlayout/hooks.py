@@ -40,16 +40,12 @@ def _run_before(owner: object, name: str, action: Callable[..., object]) -> None
 
 def _hook_synchronisation(extension: Extension) -> None:
     def flush(*_args: object, **_kwargs: object) -> None:
+        extension.note_synchronisation()
         extension.flush("the program synchronised")
 
     _run_before(torch._C, "_cuda_synchronize", flush)
     _run_before(torch._C, "_accelerator_synchronizeDevice", flush)
-
-    def before_event(*_args: object, **_kwargs: object) -> None:
-        extension.note_event()
-        flush()
-
-    _run_before(torch.cuda.Event, "record", before_event)
+    _run_before(torch.cuda.Event, "record", flush)
     _run_before(torch.cuda.Stream, "synchronize", flush)
     _run_before(torch.cuda.Stream, "query", flush)
 

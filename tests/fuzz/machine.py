@@ -124,7 +124,7 @@ class Machine(contextlib.ExitStack):
         self.callback(self._leave_all)
         torch.default_generator.manual_seed(0)
         if self.names["device"] != "cpu":
-            torch.cuda.manual_seed(0)
+            torch.cuda.manual_seed_all(0)
         return self
 
     def tensors(self):

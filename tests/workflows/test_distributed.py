@@ -4,8 +4,13 @@ import shutil
 import sys
 
 import pytest
+import torch
+import torch.distributed as dist
 
+import eagerlayout
+from tests.lazy import hidden
 from tests.processes import REPOSITORY, run
+from tests.support import state_of
 
 
 @pytest.mark.parametrize(
@@ -31,3 +36,32 @@ def test_ranks_train_as_in_eager_and_stay_optimised(ranks, job, tmp_path):
         NCCL_SOCKET_IFNAME="lo",
         OMP_NUM_THREADS=1,
     )
+
+
+@pytest.fixture
+def group_that_moves_no_data():
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    "collective",
+    [
+        lambda x: dist.all_reduce(x, async_op=True),
+        lambda x: dist.broadcast(x, 0, async_op=True),
+        lambda x: dist.isend(x, 1),
+        lambda x: dist.reduce_scatter(torch.empty(x.shape), [x, x], async_op=True),
+    ],
+    ids=["all_reduce", "broadcast", "send", "reduce_scatter"],
+)
+def test_collective_after_the_block_has_its_data_before_the_backend_asks(
+    forced, group_that_moves_no_data, collective
+):
+    """NCCL orders its stream first, and so would not wait for a change of layout."""
+    with eagerlayout.enable():
+        x = hidden("cpu")
+    collective(x)
+    assert state_of(x) == "plain"

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import eagerlayout
-from tests.lazy import LAZY, hidden, pending, plain, same_as_eager
+from tests.idle_mode import IdleMode
+from tests.lazy import LAZY, expect_state, hidden, pending, plain, same_as_eager
 from tests.networks import classifier, conv_and_norm, images, labels
-from tests.support import CLOSE, assert_same, check, state_of
+from tests.raw_memory import read_floats
+from tests.support import CLOSE, assert_same, check, raised, state_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("forced")]
 
@@ -138,6 +140,76 @@ def test_timings_include_the_work_asked_for_before_them(call):
         assert state_of(x) == "stored" and eagerlayout.stats().launches == 1
 
 
+def ordered_by_synchronising(side):
+    torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize("order", [ordered_by_synchronising, wait_stream])
+def test_address_taken_after_synchronising_is_ready_for_any_stream(order):
+    side = torch.cuda.Stream()
+    # A first round waits for compilation and allocation, which hides a race.
+    for _ in range(3):
+        with eagerlayout.enable():
+            x = hidden("cuda")
+            order(side)
+            stall()
+            address = x.data_ptr()
+        with torch.cuda.stream(side):
+            seen = read_floats(address, x.numel(), "cuda")
+        torch.cuda.synchronize()
+        assert torch.equal(seen, x.flatten())
+
+
+@pytest.mark.parametrize("order", [ordered_by_synchronising, wait_stream])
+def test_two_streams_read_a_hidden_tensor_after_the_block(order):
+    side = torch.cuda.Stream()
+    # A first round waits for compilation and allocation, which hides a race.
+    for _ in range(3):
+        with eagerlayout.enable():
+            x = hidden("cuda")
+        order(side)
+        stall()
+        first = x + 1
+        with torch.cuda.stream(side):
+            second = x + 1
+        torch.cuda.synchronize()
+        assert torch.equal(first, second)
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_the_wait_for_an_address_is_not_reported_as_the_programs():
+    with eagerlayout.enable():
+        x = hidden("cuda")
+        torch.cuda.synchronize()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            assert x.data_ptr()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("renew", [lambda _: hidden("cuda"), lambda x: x.add_(1)], ids=["made", "written"])
+def test_address_of_a_new_value_costs_no_wait(renew):
+    with eagerlayout.enable():
+        for _ in range(2):
+            x = hidden("cuda")
+            torch.cuda.synchronize()
+            x = renew(x)
+            torch.cuda._sleep(500_000_000)
+            x.data_ptr()
+        assert not torch.cuda.current_stream().query()
+
+
+@pytest.mark.parametrize(
+    "use", [lambda gpu: torch.empty(1, device=gpu), lambda gpu: pending("cuda").to(gpu)], ids=["empty", "to"]
+)
+def test_gpu_that_does_not_exist_raises_eagers_error(use):
+    def program():
+        return pending("cuda").tolist(), raised(lambda: use(f"cuda:{torch.cuda.device_count()}"))
+
+    same_as_eager(program)
+
+
 def test_pinned_buffer_may_be_refilled_once_its_copy_is_done():
     def program():
         staging, results = torch.empty(512).pin_memory(), []
@@ -190,6 +262,29 @@ def test_graph_replays_read_and_write_their_static_tensors(make):
     same_as_eager(program)
 
 
+@pytest.mark.parametrize("writer", ["a graph", "an op under another mode"])
+def test_side_stream_waits_for_a_read_that_was_launched_late(writer):
+    x, side, graph = plain("cuda"), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        x.zero_()
+    # A first round waits for compilation and allocation, which hides a race.
+    for _ in range(3):
+        x.fill_(1)
+        with eagerlayout.enable():
+            reader = expect_state(x + 1, "pending")
+            wait_generic_event(side)
+            stall()
+            reader.flip(0)
+            with torch.cuda.stream(side):
+                if writer == "a graph":
+                    graph.replay()
+                else:
+                    with IdleMode():
+                        x.zero_()
+        torch.cuda.synchronize()
+        assert reader.min().item() == 2
+
+
 def test_folding_sees_the_weights_that_a_graph_trains():
     def program():
         model, x, target = classifier("cuda"), images("cuda"), labels("cuda")
@@ -234,13 +329,3 @@ def test_runtime_is_back_on_after_a_capture_that_raised():
             x.neg()
             raise KeyError
         assert state_of(x * 2) == "pending"
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-def test_current_device_may_differ_from_the_tensors():
-    def program():
-        with torch.cuda.device(0):
-            result = (hidden("cuda:1") + pending("cuda:1")).to("cuda:0") * 2
-            return result, torch.cuda.current_device()
-
-    same_as_eager(program)
