@@ -89,3 +89,9 @@ def test_paired(capsys):
     assert paired.main(["--models", "mlp", "--variants", "eagerlayout", "--seconds", "0.01"]) == 0
     name, _, speedup = capsys.readouterr().out.split()[-3:]
     assert name == "mlp" and float(speedup) > 0
+
+
+def test_paired_takes_the_models_of_a_suite_that_run_in_the_mode(capsys):
+    arguments = ["--suite", "overhead", "--mode", "train", "--variants", "eagerlayout", "--seconds", "0.01"]
+    assert paired.main(arguments) == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]] == ["mlp", "lstm"]
