@@ -118,8 +118,7 @@ def _for_dense_weight_gradient(conv: Convolution) -> Launch:
 
 def depth_block(conv: Convolution) -> int:
     """How many input channels a dense convolution takes in each turn."""
-    half = TURN_CHANNELS // 2
-    return half if -(-conv.in_channels // half) in (1, 3) else TURN_CHANNELS
+    return 32 if conv.in_channels <= 32 or 64 < conv.in_channels <= 96 else TURN_CHANNELS
 
 
 def for_interpreter(launch: Launch, program: Program) -> Launch:
