@@ -63,5 +63,6 @@ def test_collective_after_the_block_has_its_data_before_the_backend_asks(
     """NCCL orders its stream first, and so would not wait for a change of layout."""
     with eagerlayout.enable():
         x = hidden("cpu")
+    assert state_of(x) == "hidden"
     collective(x)
     assert state_of(x) == "plain"
