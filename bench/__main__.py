@@ -17,7 +17,7 @@ from bench.harness.pool import Pool, share_compile_threads
 from bench.harness.variants import VARIANTS
 from bench.models.report import Report
 from bench.models.step import DTYPES, default_dtype
-from bench.models.suites import MODES, SUITES, find_model
+from bench.models.suites import MODES, SUITES, choose_models
 from bench.models.trial import Case, ModelTrial
 
 SMALL_BATCH = 2
@@ -72,11 +72,7 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[Case]]:
     parser.add_argument("--fresh-processes", action="store_true", help="give each variant a new process")
     args = cli.parse(parser, argv)
 
-    try:
-        names = args.models or [name for suite in args.suite for name in SUITES[suite]]
-        models = {name: find_model(name) for name in names}
-    except ValueError as error:
-        parser.error(f"argument --models: {error}")
+    models = choose_models(parser, args.models, args.suite)
     cases = [
         Case(name, mode, dtype, args.batch or (min(model.batch, SMALL_BATCH) if args.small else model.batch))
         for dtype in args.dtype or [default_dtype(args.device)]

@@ -1,6 +1,6 @@
 """Times models on a host whose speed drifts, by running the variants' steps in turn in one process.
 
-Each figure is the median, over rounds, of eager's time divided by the variant's.
+Each figure is the median, over rounds, of the ratio between two steps of one round.
 """
 
 import argparse
@@ -8,59 +8,112 @@ import statistics
 import sys
 import time
 from collections.abc import Sequence
-
-import torch
+from dataclasses import asdict, dataclass
 
 from bench.harness import cli
-from bench.harness.output import number, table
+from bench.harness.output import Results, number, table
+from bench.harness.pool import Pool
 from bench.harness.timing import latency_ms
+from bench.harness.trial import Record, Trial
 from bench.harness.variants import VARIANTS
 from bench.models.step import Step, default_dtype
-from bench.models.suites import MODES, SUITES, find_model
+from bench.models.suites import MODES, SUITES, choose_models, find_model
+from bench.models.trial import ASSUMED_PEAK_BYTES, Case
 
 DEFAULT_BATCH = 8
 
 
+@dataclass
+class PairedTrial(Trial):
+    case: Case
+    variants: list[str]  # Eager is the first.
+    small: bool
+    seconds: float
+
+    @property
+    def subject(self) -> str:
+        return f"{self.case.model} {self.case.mode}"
+
+    def identity(self) -> Record:
+        return asdict(self.case)
+
+    def expected_bytes(self) -> int:
+        return ASSUMED_PEAK_BYTES[self.case.mode]
+
+    def prepare(self) -> Record:
+        self._steps = [self._warm_step(name) for name in self.variants]
+        return {}
+
+    def measure(self) -> Record:
+        for step in self._steps:
+            step()  # Refills the allocator's cache.
+        rounds: list[list[tuple[float, float]]] = []
+        deadline = time.monotonic() + self.seconds
+        while not rounds or time.monotonic() < deadline:
+            rounds.append([latency_ms(step, self.device) for step in self._steps])
+        speedups, host_ratios = {}, {}
+        for index, name in enumerate(self.variants[1:], 1):
+            pairs = [(*each[0], *each[index]) for each in rounds]
+            speedups[name] = statistics.median(eager / total for _, eager, _, total in pairs)
+            host_ratios[name] = statistics.median(host / eager for eager, _, host, _ in pairs)
+        eager_ms = statistics.median(total for (_, total), *_ in rounds)
+        return {"rounds": len(rounds), "eager_ms": eager_ms, "speedups": speedups, "host_ratios": host_ratios}
+
+    def _warm_step(self, name: str) -> Step:
+        variant = VARIANTS[name]()
+        with self.device:
+            workload = find_model(self.case.model).build(self.case.batch, self.small)
+        workload.model.to(self.device)
+        step = Step(workload, variant, self.device, self.case.dtype, self.case.mode == "train")
+        variant.warm_up(step, self.device)
+        return step
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m bench.paired", description=__doc__)
+    parser = cli.make_parser("bench.paired", __doc__)
     cli.add_names(parser, "--models", None, ["resnet50", "mobilenet_v2"], "as for `python -m bench`")
     cli.add_names(parser, "--suite", SUITES, None, "in place of --models, each at its own batch size")
     cli.add_names(parser, "--variants", VARIANTS, ["folded", "eagerlayout"])
-    parser.add_argument("--device", type=torch.device, default="cpu", help="cuda or cpu (default: cpu)")
-    parser.add_argument("--mode", choices=MODES, default="infer")
+    cli.add_names(parser, "--modes", MODES, ["infer"])
     parser.add_argument("--batch", type=cli.positive_int, help=f"(default: {DEFAULT_BATCH})")
-    parser.add_argument("--seconds", type=cli.positive_float, default=20, help="for each model (default: 20)")
-    args = parser.parse_args(argv)
+    parser.add_argument("--seconds", type=cli.positive_float, default=20, help="for each case (default: 20)")
+    args = cli.parse(parser, argv)
 
-    variants, rows = cli.eager_first(args.variants), []
-    for name, batch in _batches(args).items():
-        steps = [_warm_step(name, batch, each, args.mode == "train", args.device) for each in variants]
-        rounds: list[list[float]] = []
-        deadline = time.monotonic() + args.seconds
-        while not rounds or time.monotonic() < deadline:
-            rounds.append([latency_ms(step, args.device)[1] for step in steps])
-        ratios = (statistics.median(each[0] / each[i] for each in rounds) for i in range(1, len(variants)))
-        rows.append([name, number(statistics.median(each[0] for each in rounds)), *map(number, ratios)])
-    title = f"Speed-up over eager, in {default_dtype(args.device)}."
-    print(table(title, ["", "eager ms", *variants[1:]], rows))
-    return 0
+    variants, results = cli.eager_first(args.variants), Results(args)
+    trials = [
+        PairedTrial(args.device, case, list(filter(case.supports, variants)), args.small, args.seconds)
+        for case in _cases(parser, args)
+    ]
+    timeout_s = args.seconds + max(cli.timeout_s(args, variant) for variant in variants)
+    with Pool(args.device, args.workers) as pool:
+        results.extend(pool.run(trials, timeout_s))
+    return results.finish([_table(results.records, variants[1:], default_dtype(args.device))])
 
 
-def _batches(args: argparse.Namespace) -> dict[str, int]:
-    if not args.suite:
-        return dict.fromkeys(args.models, args.batch or DEFAULT_BATCH)
-    models = {name: model for suite in args.suite for name, model in SUITES[suite].items()}
-    return {name: args.batch or model.batch for name, model in models.items() if args.mode in model.modes}
+def _cases(parser: argparse.ArgumentParser, args: argparse.Namespace) -> list[Case]:
+    models = choose_models(parser, None if args.suite else args.models, args.suite)
+    dtype = default_dtype(args.device)
+    return [
+        Case(name, mode, dtype, args.batch or (model.batch if args.suite else DEFAULT_BATCH))
+        for mode in args.modes
+        for name, model in models.items()
+        if mode in model.modes
+    ]
 
 
-def _warm_step(model: str, batch: int, name: str, training: bool, device: torch.device) -> Step:
-    variant = VARIANTS[name]()
-    with device:
-        workload = find_model(model).build(batch, False)
-    workload.model.to(device)
-    step = Step(workload, variant, device, default_dtype(device), training)
-    variant.warm_up(step, device)
-    return step
+def _table(records: Sequence[Record], variants: Sequence[str], dtype: str) -> str:
+    def cells(record: Record) -> list[str]:
+        return [number(record[field].get(name)) for name in variants for field in ("speedups", "host_ratios")]
+
+    return table(
+        f"Speed-up over eager in {dtype}, and host time as a multiple of eager's.",
+        ["", "rounds", "eager ms", *(column for name in variants for column in (name, "host"))],
+        [
+            [f"{r['model']} {r['mode']}", str(r["rounds"]), number(r["eager_ms"]), *cells(r)]
+            for r in records
+            if "rounds" in r
+        ],
+    )
 
 
 if __name__ == "__main__":

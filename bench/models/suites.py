@@ -1,6 +1,7 @@
 """The models by name, and the suites they form."""
 
-from collections.abc import Callable
+import argparse
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -79,3 +80,15 @@ def find_model(name: str) -> Model:
     if library not in _LIBRARIES or not architecture:
         raise ValueError(f"expected torchvision:NAME, timm:NAME or one of {', '.join(_NAMED)}, got {name!r}")
     return _LIBRARIES[library](architecture)
+
+
+def choose_models(
+    parser: argparse.ArgumentParser, names: Sequence[str] | None, suites: Sequence[str]
+) -> dict[str, Model]:
+    """The models that a command line names, or else those of its suites."""
+    if not names:
+        return {name: model for suite in suites for name, model in SUITES[suite].items()}
+    try:
+        return {name: find_model(name) for name in names}
+    except ValueError as error:
+        parser.error(f"argument --models: {error}")

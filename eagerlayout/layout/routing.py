@@ -15,7 +15,7 @@ from ..settings import Settings
 # Smaller inputs take less time to convolve than to route and convert.
 MIN_CPU_ELEMENTS = 1 << 12
 MIN_GPU_FLOAT32_ELEMENTS = 1 << 16
-# In training, for each element of the input. From `python -m bench.paired --mode train`.
+# In training, for each element of the input. From `python -m bench.paired --modes train`.
 MAX_CPU_WEIGHTS_PER_ELEMENT = 2
 # An input with this few channels is an image, whose conversion only the layers after it can repay.
 IMAGE_CHANNELS = 4

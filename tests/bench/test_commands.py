@@ -85,13 +85,16 @@ def test_bad_arguments(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_paired(capsys):
-    assert paired.main(["--models", "mlp", "--variants", "eagerlayout", "--seconds", "0.01"]) == 0
-    name, _, speedup = capsys.readouterr().out.split()[-3:]
-    assert name == "mlp" and float(speedup) > 0
+def test_paired(run, capsys):
+    (record,) = run(paired, "--models mlp --variants eagerlayout --seconds 0.01")
+    speedup, host_ratio = record["speedups"]["eagerlayout"], record["host_ratios"]["eagerlayout"]
+    assert speedup > 0 and host_ratio > 0
+    assert capsys.readouterr().out.split()[-2:] == [f"{speedup:.2f}", f"{host_ratio:.2f}"]
 
 
-def test_paired_takes_the_models_of_a_suite_that_run_in_the_mode(capsys):
-    arguments = ["--suite", "overhead", "--mode", "train", "--variants", "eagerlayout", "--seconds", "0.01"]
-    assert paired.main(arguments) == 0
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]] == ["mlp", "lstm"]
+def test_paired_takes_the_models_and_the_variants_that_run_in_the_mode(run):
+    records = run(paired, "--suite overhead --modes train --variants folded eagerlayout --seconds 0.01")
+    assert [(each["model"], list(each["speedups"])) for each in records] == [
+        ("mlp", ["eagerlayout"]),
+        ("lstm", ["eagerlayout"]),
+    ]
