@@ -190,8 +190,8 @@ void Cell::write(NodePtr value, IntArrayRef value_strides) {
 bool Cell::fill_storage(const char* reason) {
   const c10::Device device = node->device;
   OnDefaultStream stream(device);
-  const bool was_stored = is_stored_visibly(*this);
-  const Location location = store_visibly(*this, reason);
+  const std::optional<Location> stored = locate_visibly(*this);
+  const Location location = stored ? *stored : store_visibly(*this, reason);
   Node& buffer = *location.buffer;
   const Node* owner = node.get();
   while (owner != &buffer && owner->inputs[0]->owners == 1) {
@@ -203,7 +203,7 @@ bool Cell::fill_storage(const char* reason) {
       buffer.storage.use_count() == 1 && location.offset == 0 &&
       buffer.storage.nbytes() == storage.nbytes()) {
     storage.set_data_ptr_noswap(buffer.storage.set_data_ptr(c10::DataPtr(nullptr, device)));
-    return !was_stored;
+    return !stored;
   }
   if (!allocated) {
     storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));

@@ -1,8 +1,7 @@
 #include "torch_headers.h"
 
-#include "call.h"
-#include "cell.h"
 #include "op_guards.h"
+#include "stock.h"
 #include "tripwire.h"
 #include "watch.h"
 
@@ -37,9 +36,7 @@ void release_written(const c10::OperatorHandle& op, c10::DispatchKeySet keys, to
 }
 
 void expose_all(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  for (const c10::IValue& argument : torch::jit::last(*stack, op.schema().arguments().size())) {
-    for_each_tensor(argument, [](const at::Tensor& tensor) { expose(tensor, "a collective"); });
-  }
+  expose_arguments(Call(op, keys, *stack), "a collective");
   pass_on(op, keys, stack);
 }
 

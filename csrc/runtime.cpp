@@ -16,15 +16,8 @@ int python_calls_under_way = 0;
 bool was_collecting = false;
 
 void take_lock() {
-  if (lock_depth++ > 0 || mutex.try_lock()) {
-    return;
-  }
-  if (Py_IsInitialized() && PyGILState_Check()) {
-    PyThreadState* state = PyEval_SaveThread();
-    mutex.lock();
-    PyEval_RestoreThread(state);
-  } else {
-    mutex.lock();
+  if (lock_depth++ == 0 && !mutex.try_lock()) {
+    wait_without_gil([] { mutex.lock(); });
   }
 }
 

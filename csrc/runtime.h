@@ -31,6 +31,25 @@ class Lock {
   bool taken_ = true;
 };
 
+// Calls `wait`, and gives up the GIL meanwhile if this thread has it.
+template <class Wait>
+void wait_without_gil(Wait wait) {
+  PyThreadState* state = Py_IsInitialized() && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+  std::exception_ptr error;
+  try {
+    wait();
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
+  // Not in a destructor: a daemon thread that wakes after Python has ended is unwound from here.
+  if (state) {
+    PyEval_RestoreThread(state);
+  }
+  if (error) {
+    std::rethrow_exception(error);
+  }
+}
+
 // True in the child of a fork, where the front is off.
 bool in_forked_child();
 

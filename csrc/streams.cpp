@@ -88,11 +88,7 @@ void finish_deferred_work(c10::Device device) {
   // Unlike the stream's own synchronize(), this is no error under torch.cuda.set_sync_debug_mode().
   c10::Event done(c10::kCUDA);
   done.record(default_stream(device));
-  std::optional<py::gil_scoped_release> unlocked;
-  if (Py_IsInitialized() && PyGILState_Check()) {
-    unlocked.emplace();
-  }
-  done.synchronize();
+  wait_without_gil([&] { done.synchronize(); });
 }
 
 void wait_for_deferred_work(c10::Device device) {

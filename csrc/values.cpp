@@ -142,12 +142,12 @@ bool is_pending(const at::Tensor& tensor) {
   return cell && !locate(*cell->node);
 }
 
-bool is_stored_visibly(Cell& cell) {
-  return locate_own(*cell.node, cell.strides).has_value();
+std::optional<Location> locate_visibly(Cell& cell) {
+  return locate_own(*cell.node, cell.strides);
 }
 
 Location store_visibly(Cell& cell, const char* reason) {
-  if (auto location = locate_own(*cell.node, cell.strides)) {
+  if (auto location = locate_visibly(cell)) {
     return *location;
   }
   // A kernel that computes the value writes it in any layout at no extra cost.

@@ -26,8 +26,8 @@ bool is_pending(const at::Tensor& tensor);
 
 // Puts the cell's value in memory in the visible layout. The cell stays lazy.
 Location store_visibly(Cell& cell, const char* reason);
-// Whether that would take no work.
-bool is_stored_visibly(Cell& cell);
+// Where it lies, if that would take no work.
+std::optional<Location> locate_visibly(Cell& cell);
 
 // Plain tensors for an op to read in place of `tensor`: with its visible strides, with the given dense
 // strides, or in whichever dense layout costs least.
