@@ -18,25 +18,73 @@ bool autograd_is_next(c10::DispatchKeySet keys) {
       next == c10::DispatchKey::Python;
 }
 
+// Whether the program has given one of the ops a kernel for the tensor's device, which a shortcut would skip.
+template <class... Ops>
+bool is_overridden(const at::Tensor& tensor) {
+  using c10::DispatchKey;
+  static const std::array ops{
+      c10::Dispatcher::singleton().findSchemaOrThrow(Ops::name, Ops::overload_name)...};
+  return std::ranges::any_of(ops, [on_gpu = tensor.is_cuda()](const c10::OperatorHandle& op) {
+    return op.hasKernelForDispatchKey(on_gpu ? DispatchKey::CUDA : DispatchKey::CPU) ||
+        op.hasKernelForDispatchKey(on_gpu ? DispatchKey::AutogradCUDA : DispatchKey::AutogradCPU);
+  });
+}
+
+// Whether autograd, backward or forward, would record an op that reads it.
+bool is_differentiated(const at::Tensor& tensor) {
+  return (c10::GradMode::is_enabled() && tensor.requires_grad()) || tensor._fw_grad(0).defined();
+}
+
+// One that autograd does not know of.
+at::Tensor untracked_view(const at::Tensor& base, Strided geometry) {
+  const c10::Storage& storage = base.unsafeGetTensorImpl()->unsafe_storage();
+  return has_cell(base) ? make_alias(base, geometry, base.storage_offset())
+                        : make_tensor(storage, base.scalar_type(), geometry, base.storage_offset());
+}
+
+// The product that torch would make, without its views' trips through the dispatcher.
+MaybeTensor linear_without_grad(const at::Tensor& input, const at::Tensor& weight, const MaybeTensor& bias) {
+  const auto is_fit = [](const at::Tensor& tensor) {
+    return is_representable(tensor) && !is_differentiated(tensor);
+  };
+  if (!is_fit(weight) || weight.dim() != 2 || (bias && !(is_fit(*bias) && bias->is_contiguous())) ||
+      !is_fit(input) || input.dim() < 2 || input.size(-1) != weight.size(1) ||
+      input.dtype() != weight.dtype() || !input.strides().equals(row_major_strides(input.sizes())) ||
+      is_overridden<at::_ops::linear, at::_ops::matmul>(input)) {
+    return std::nullopt;
+  }
+  const int64_t width = weight.size(0), depth = weight.size(1);
+  const at::Tensor rows = untracked_view(input, {{input.numel() / depth, depth}, {depth, 1}});
+  const at::Tensor columns = untracked_view(weight, {{depth, width}, {weight.stride(1), weight.stride(0)}});
+  at::Tensor product = bias ? at::addmm(*bias, rows, columns) : at::mm(rows, columns);
+  if (input.dim() == 2) {
+    return product;
+  }
+  Dims sizes(input.sizes());
+  sizes.back() = width;
+  // Torch's result is a view that autograd knows of only if there is a bias.
+  return bias ? product.view(sizes) : untracked_view(product, {sizes, row_major_strides(sizes)});
+}
+
 } // namespace
 
-// Under any mode `linear` adds its bias out of place, so that one of another dtype or shape would promote or
-// broadcast the result. Autocast calls it again after its casts.
+// Autocast calls `linear` again after its casts.
 MaybeTensor intercept(
     at::_ops::linear op,
     c10::DispatchKeySet keys,
     const at::Tensor& input,
     const at::Tensor& weight,
     const MaybeTensor& bias) {
-  if (!bias || keys.has_any(c10::autocast_dispatch_keyset) ||
-      !(is_ordinary(input) && is_ordinary(weight) && is_ordinary(*bias))) {
+  if (keys.has_any(c10::autocast_dispatch_keyset) || !is_ordinary(input) || !is_ordinary(weight) ||
+      (bias && !is_ordinary(*bias)) || !only_our_mode()) {
     return std::nullopt;
   }
-  const bool is_odd =
-      weight.dim() != 2 || bias->sizes() != weight.sizes().slice(0, 1) || bias->dtype() != weight.dtype();
-  if (!is_odd || !only_our_mode()) {
-    return std::nullopt;
+  const bool has_odd_bias = bias &&
+      (weight.dim() != 2 || bias->sizes() != weight.sizes().slice(0, 1) || bias->dtype() != weight.dtype());
+  if (!has_odd_bias) {
+    return autograd_is_next(keys) ? linear_without_grad(input, weight, bias) : std::nullopt;
   }
+  // Under any mode the bias is added out of place, so it would promote or broadcast the result.
   torch::jit::Stack stack{input, weight, bias};
   run_without_mode(c10::Dispatcher::singleton().findSchemaOrThrow(op.name, ""), keys, stack);
   return std::move(stack.back()).toTensor();
@@ -54,7 +102,7 @@ MaybeTensor intercept(
   const auto node = torch::autograd::get_current_node();
   if (!node || c10::GradMode::is_enabled() || !autograd_is_next(keys) || !only_our_mode() ||
       !is_ordinary(self) || !is_ordinary(values) || self.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() ||
-      node->name() != "IndexBackward0") {
+      node->name() != "IndexBackward0" || is_overridden<at::_ops::index_put, at::_ops::index_put_>(self)) {
     return std::nullopt;
   }
   for (const MaybeTensor index : indices) {
@@ -87,6 +135,7 @@ MaybeTensor intercept(
       eps > 0 && is_per_channel(weight) && is_per_channel(bias) && is_per_channel(running_mean) &&
       is_per_channel(running_var);
   if (!is_valid || !autograd_is_next(keys) || !only_our_mode() ||
+      is_overridden<at::_ops::batch_norm, at::_ops::_batch_norm_impl_index>(input) ||
       at::native::_select_batch_norm_backend(
           input, *weight, *bias, *running_mean, *running_var, training, eps) !=
           at::native::BatchNormBackend::Native) {

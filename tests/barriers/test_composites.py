@@ -6,11 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.profiler import ProfilerActivity, profile
 from torch.utils import _pytree
 
 import eagerlayout
-from tests.support import CLOSE, check, raised, state_of
+from tests.support import CLOSE, EXACT, check, raised, state_of
 
 CHECKED_PUT = "aten::index_put_"
 
@@ -124,3 +125,85 @@ def test_batch_norm_with_an_odd_vector_does_as_eager(forced, position, odd):
         return x * 3, raised(normalise) or normalise()
 
     check(program, expect="replays", tolerance=CLOSE)
+
+
+def as_linear_sees_it(y):
+    return y, y._is_view(), y._version if not y.is_inference() else None, y._is_view() and y._base.shape
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("rows", [(3,), (1, 1), (2, 3), (2, 1, 3)], ids=str)
+def test_linear_without_grad_makes_no_views_of_its_arguments(device, rows, has_bias, context):
+    x, layer = torch.randn(2, *rows, 8, device=device), nn.Linear(8, 5, has_bias, device=device)
+    by_columns = torch.randn(9, 6, device=device)[1:, 1:].t()
+
+    @context()
+    def program():
+        inputs, weights = (x[1], (x * 2)[1]), (layer.weight, layer.weight * 2, by_columns)
+        return [as_linear_sees_it(F.linear(x, weight, layer.bias)) for x in inputs for weight in weights]
+
+    check(program, expect="launches", tolerance=EXACT)
+    assert not count_calls(program, "aten::t")
+
+
+def test_linear_keeps_the_derivatives_of_each_argument(device):
+    arguments = [torch.randn(shape, device=device) for shape in [(2, 3, 8), (5, 8), (5,)]]
+
+    def program():
+        results = []
+        for position, argument in enumerate(arguments):
+
+            def linear(value, position=position):
+                return F.linear(*arguments[:position], value * 2, *arguments[position + 1 :])
+
+            leaf = argument.clone().requires_grad_()
+            results.append(torch.autograd.grad(linear(leaf).square().sum(), leaf))
+            with torch.no_grad(), forward_ad.dual_level():
+                dual = forward_ad.make_dual(argument, torch.ones_like(argument))
+                results.append(forward_ad.unpack_dual(linear(dual)).tangent)
+            results.append(torch.vmap(linear)(argument.expand(2, *argument.shape)))
+        return results
+
+    check(program, expect="launches", tolerance=CLOSE)
+
+
+@torch.no_grad()
+def test_linear_without_grad_raises_eagers_errors(device):
+    x, weight, freed = (torch.randn(shape, device=device) for shape in [(2, 3, 8), (5, 8), (5, 8)])
+    freed.untyped_storage().resize_(0)
+
+    def program():
+        weights = [weight[:, 1:], weight.double(), weight[None], weight.to("meta"), freed]
+        return x * 2, [raised(lambda each=each: F.linear(x * 2, each)) for each in weights]
+
+    check(program, expect="launches")
+
+
+@pytest.mark.parametrize("step", [0, 2])
+@torch.no_grad()
+def test_linear_adds_a_strided_bias_after_rounding_as_eager_does(device, step):
+    x, weight, bias = (torch.randn(shape, device=device).bfloat16() for shape in [(2, 3, 64), (33, 64), 66])
+    bias = bias.as_strided((33,), (step,))
+
+    def program():
+        y = F.linear(x * 2, weight, bias)
+        return y, y._is_view()
+
+    check(program, expect="launches", tolerance=EXACT)
+
+
+@pytest.mark.parametrize("key", ["", "Autograd"])
+@pytest.mark.parametrize("op", ["linear", "matmul", "batch_norm"])
+def test_a_shortcut_never_skips_the_programs_own_kernel(device, op, key):
+    x, weight, vector = (torch.randn(shape, device=device) for shape in [(2, 3, 8), (5, 8), 3])
+
+    @torch.no_grad()
+    def program():
+        # cuDNN takes no bfloat16.
+        normalised = F.batch_norm((x * 2).bfloat16(), vector, vector.abs(), vector, vector)
+        return F.linear(x * 2, weight), normalised.shape
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl(op, lambda input, *rest: input[0] + 1, key + device.upper())
+        check(program, expect="launches", tolerance=CLOSE)
