@@ -1,5 +1,8 @@
 #include "torch_headers.h"
 
+#include <ATen/SavedTensorHooks.h>
+
+#include "backward.h"
 #include "convolution.h"
 #include "decision.h"
 #include "entry.h"
@@ -125,6 +128,9 @@ class Front final : public c10::OperatorKernel {
       return to_python(op, keys, stack);
     }
     const Call call(op, keys, *stack);
+    if (!call.all_ordinary || !at::SavedTensorDefaultHooks::get_tls_state().stack.empty()) {
+      distrust_earlier_nodes();
+    }
     if (modes > 1) {
       InsideOp inside(op);
       if (!runtime_is_off()) {

@@ -3,6 +3,7 @@
 
 #include <torch/csrc/PyInterpreter.h>
 
+#include "backward.h"
 #include "constants.h"
 #include "convolution.h"
 #include "flush.h"
@@ -171,6 +172,7 @@ void before_graph(bool capture) {
 void push_mode(py::handle mode) {
   const Policy* policy = policy_of(mode.ptr());
   TORCH_INTERNAL_ASSERT(policy);
+  distrust_earlier_nodes();
   c10::impl::TorchDispatchModeTLS::push_non_infra_mode_onto_stack(policy->mode);
 }
 
@@ -241,10 +243,7 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
   module.def("forget_rules", &forget_rules);
 
   module.def("wait_for_queued_plans", [](int milliseconds) {
-    // Not a scoped guard: a daemon thread that wakes after Python has ended is unwound from here.
-    PyThreadState* state = PyEval_SaveThread();
-    wait_for_queued_plans(std::chrono::milliseconds(milliseconds));
-    PyEval_RestoreThread(state);
+    wait_without_gil([&] { wait_for_queued_plans(std::chrono::milliseconds(milliseconds)); });
   });
   module.def("take_queued_plans", &take_queued_plans);
 
@@ -264,6 +263,8 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
   module.def("note_synchronisation", [] { ++synchronisations; });
   module.def("before_graph", checked(&before_graph));
   module.def("after_capture", [] { --captures_under_way; });
+  module.def("distrust_earlier_nodes", &distrust_earlier_nodes);
+  module.def("run_backward", &run_backward);
 
   module.def("counters", &read_counters);
   module.def("arena_bytes", &Arena::bytes_taken);

@@ -18,6 +18,7 @@ def install(extension: Extension) -> None:
     _hook_synchronisation(extension)
     _hook_raw_memory(extension)
     _hook_graphs(extension)
+    _hook_backward(extension)
     # Cached weights hold on to their sources, so they go when the program asks for memory back.
     _run_before(torch._C, "_cuda_emptyCache", extension.sweep)
     _run_before(torch._C, "_accelerator_emptyCache", extension.sweep)
@@ -100,3 +101,10 @@ def _hook_graphs(extension: Extension) -> None:
     graph.capture_begin = capture_begin  # type: ignore[method-assign]
     graph.capture_end = capture_end  # type: ignore[method-assign]
     _run_before(graph, "replay", lambda _graph: extension.before_graph(False))
+
+
+def _hook_backward(extension: Extension) -> None:
+    # With no Python frame of ours, there is none for torch.compile to trace or for a traceback to show.
+    if engine := getattr(torch.autograd, "_engine_run_backward", None):
+        wrapper = functools.update_wrapper(functools.partial(extension.run_backward, engine), engine)
+        vars(torch.autograd)["_engine_run_backward"] = wrapper

@@ -61,6 +61,8 @@ def find_mode() -> tuple[Mode | None, int]:
 def _swap_mode(mode: Mode | None, beneath: int) -> None:
     """Takes our mode off the stack, wherever it is, and puts `mode` under the top `beneath` others."""
     current, above = find_mode()
+    if mode is not None and current is None:
+        mode.runtime.extension.distrust_earlier_nodes()
     lifted = [torch._C._pop_torch_dispatch_stack(None) for _ in range(above + (current is not None))]
     others = [other for other in lifted if other is not current]
     while len(others) < beneath and _count_modes():
