@@ -69,7 +69,7 @@ void Graph::describe(Node& node, const Demand& demand) {
   } else {
     pack(contains(demand.arguments, &node), 1);
     pack(demand.store_live && node.cells > 0, 1);
-    pack(std::min(node.times_computed, kFreeRecomputations), 2);
+    pack(std::min(node.times_computed, kFreeExpansions), 3);
     pack(std::min<uint64_t>(node.owners, kManyUsers), 10);
   }
   pack(static_cast<uint64_t>(node.kind), 4);

@@ -262,8 +262,9 @@ void Region::choose_stores(const Demand& demand) {
     }
     // Per-channel and per-row operands weigh a little, but not enough to tip the balance.
     const bool outweighed = 4 * traffic > 5 * node.bytes();
-    const bool wanted =
-        (demand.store_live && node.cells > 0) || outweighed || node.times_computed >= kFreeRecomputations;
+    const bool expands = 5 * traffic < 4 * node.bytes();
+    const bool repeated = node.times_computed >= (expands ? kFreeExpansions : kFreeRecomputations);
+    const bool wanted = (demand.store_live && node.cells > 0) || outweighed || repeated;
     if (wanted && static_cast<int64_t>(stores.size()) < limits.kernel_operands && covers(visit)) {
       store(visit);
       sources[visit.value] = source(&node, node.bytes());

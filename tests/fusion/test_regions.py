@@ -105,6 +105,25 @@ def test_a_live_value_is_stored_only_if_its_inputs_outweigh_it(device):
         assert eagerlayout.stats().launches == 1
 
 
+@pytest.mark.parametrize(("dtype", "stored_by"), [(torch.float32, 3), (torch.bfloat16, 5)])
+def test_a_value_larger_than_its_inputs_is_recomputed_for_longer(dtype, stored_by, device):
+    x = torch.randn(64, 64, device=device, dtype=dtype)
+    kernels = []
+
+    def program():
+        normal = F.layer_norm(x.float(), (64,))
+        results, states = [], []
+        for shift in range(1, 7):
+            results.append((normal + shift).flip(0))
+            states.append(state_of(normal))
+        if "stored" in states:
+            kernels.append(states.index("stored") + 1)
+        return results
+
+    check(program, expect={"launches": 6}, tolerance=CLOSE, repeats=2)
+    assert kernels == [stored_by, stored_by]
+
+
 def test_a_broadcast_value_that_many_kernels_read_is_stored(device):
     x, angle = torch.randn(8, 32, 32, device=device), torch.randn(32, 32, device=device)
     states = []
