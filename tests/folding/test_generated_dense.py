@@ -167,12 +167,15 @@ def test_the_backend_may_keep_the_weights_gradient(device, use):
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_ours_serve_each_new_size_for_a_while_once_sizes_change(device, use, layout, monkeypatch):
     use(launches_per_size=6)
-    # The CPU's other kernels run a channels-last program as stock eager.
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", layout == torch.channels_last)
-    weight = whole_numbers(8, 104, 2, 2, device=device).contiguous(memory_format=layout)
+    # On the CPU a channels-last program is taken only from oneDNN, which every CPU uses for a float32 batch.
+    onednn = device == "cpu" and layout == torch.channels_last
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
+    numbers = partial(whole_numbers, device=device, dtype=torch.float32 if onednn else torch.bfloat16)
+    weight = numbers(8, 104, 1, 2).contiguous(memory_format=layout)
 
     def launches(width):
-        x = whole_numbers(1, 104, 3, width, device=device).contiguous(memory_format=layout)
+        # All the widths share a route, since their element counts lie between the same powers of four.
+        x = numbers(3, 104, 1, width).contiguous(memory_format=layout)
         return len(launched(lambda: trained(F.conv2d, x, weight))[1])
 
     assert [launches(width) for width in (4, 5, 4, 5)] == [0, 0, 0, 0]
