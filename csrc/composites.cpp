@@ -6,6 +6,7 @@
 #include "composites.h"
 #include "front.h"
 #include "policy.h"
+#include "torch_versions.h"
 #include "values.h"
 
 namespace eagerlayout {
@@ -62,8 +63,8 @@ MaybeTensor linear_without_grad(const at::Tensor& input, const at::Tensor& weigh
   }
   Dims sizes(input.sizes());
   sizes.back() = width;
-  // Torch's result is a view that autograd knows of only if there is a bias.
-  return bias ? product.view(sizes) : untracked_view(product, {sizes, row_major_strides(sizes)});
+  const bool is_view = bias && kBiasedLinearReturnsView;
+  return is_view ? product.view(sizes) : untracked_view(product, {sizes, row_major_strides(sizes)});
 }
 
 } // namespace
