@@ -11,7 +11,7 @@ namespace eagerlayout {
 
 // A value is stored at its third computation, however cheap: chains that long cost arithmetic too.
 constexpr int kFreeRecomputations = 2;
-// One that is larger than its sources waits for its fifth, since storing it adds to both traffic and memory.
+// One that is larger than the reads it would spare waits for its fifth: storing it adds traffic and memory.
 constexpr int kFreeExpansions = 4;
 
 constexpr size_t kMaxAxes = 10;
