@@ -63,3 +63,11 @@ def gpu_recipes(forced, monkeypatch):
     forget_rules()
     yield
     forget_rules()
+
+
+@pytest.fixture
+def aten_library():
+    """For giving built-in ops other kernels. Rules made meanwhile would outlast those, so they go too."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        yield library
+    runtime.start().extension.forget_rules()

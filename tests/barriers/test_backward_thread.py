@@ -17,7 +17,7 @@ BACKENDS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSele
 
 
 @pytest.fixture
-def stayed(device):
+def stayed(device, aten_library):
     """For each `flip` in a backward pass, whether the pass was kept on the test's thread."""
     seen, caller = [], threading.get_ident()
 
@@ -27,9 +27,8 @@ def stayed(device):
             assert (threading.get_ident() == caller) == (seen[-1] or device == "cpu")
         return torch.ops.aten.flip.default.redispatch(keys & BACKENDS, tensor, dims)
 
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("flip", spy, "BackendSelect", with_keyset=True)
-        yield seen
+    aten_library.impl("flip", spy, "BackendSelect", with_keyset=True)
+    return seen
 
 
 @pytest.fixture

@@ -195,7 +195,7 @@ def test_linear_adds_a_strided_bias_after_rounding_as_eager_does(device, step):
 
 @pytest.mark.parametrize("key", ["", "Autograd"])
 @pytest.mark.parametrize("op", ["linear", "matmul", "batch_norm"])
-def test_a_shortcut_never_skips_the_programs_own_kernel(device, op, key):
+def test_a_shortcut_never_skips_the_programs_own_kernel(device, aten_library, op, key):
     x, weight, vector = (torch.randn(shape, device=device) for shape in [(2, 3, 8), (5, 8), 3])
 
     @torch.no_grad()
@@ -204,6 +204,5 @@ def test_a_shortcut_never_skips_the_programs_own_kernel(device, op, key):
         normalised = F.batch_norm((x * 2).bfloat16(), vector, vector.abs(), vector, vector)
         return F.linear(x * 2, weight), normalised.shape
 
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl(op, lambda input, *rest: input[0] + 1, key + device.upper())
-        check(program, expect="launches", tolerance=CLOSE)
+    aten_library.impl(op, lambda input, *rest: input[0] + 1, key + device.upper())
+    check(program, expect="launches", tolerance=CLOSE)

@@ -13,7 +13,7 @@ AFTER_AUTOGRAD = torch._C._after_autograd_keyset
 
 
 @pytest.fixture
-def modes_seen():
+def modes_seen(aten_library):
     """How many modes were on as each `bmm` reached autograd."""
     seen = []
 
@@ -21,9 +21,8 @@ def modes_seen():
         seen.append(torch._C._len_torch_dispatch_stack())
         return torch.ops.aten.bmm.default.redispatch(keys & AFTER_AUTOGRAD, left, right)
 
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("bmm", spy, "AutogradCPU", with_keyset=True)
-        yield seen
+    aten_library.impl("bmm", spy, "AutogradCPU", with_keyset=True)
+    return seen
 
 
 def test_plain_tensors_without_grad_bypass_the_front(modes_seen):

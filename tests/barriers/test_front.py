@@ -57,6 +57,14 @@ def test_custom_op_defined_inside_the_block_reads_writes_and_differentiates(devi
     same_as_eager(program)
 
 
+@pytest.mark.filterwarnings("ignore:Warning only once for all operators")
+def test_a_skipped_op_runs_the_kernel_that_replaced_torchs(device, aten_library):
+    x = images(device)
+    aten_library.impl("relu", torch.abs, device.upper())
+    assert torch.equal(x.relu(), x.abs())
+    check(lambda: (x * 2).relu() + 1, expect={"launches": 2}, skip="relu")
+
+
 def test_composite_ops_are_optimised_in_inference_mode(device):
     model, x = classifier(device).eval(), images(device)
     expect = {"hidden_convs": 2, "folds": 1, "launches": bool, "python_calls": 0}

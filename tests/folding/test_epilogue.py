@@ -15,7 +15,7 @@ OWN_SWITCHES = {"skip": "digamma"}
 
 
 @pytest.fixture
-def install(forced, monkeypatch):
+def install(forced, aten_library, monkeypatch):
     """Takes the backend's ReLU, and returns a list of the calls that reach it, trials aside."""
     lower, calls = convolution.lower, []
     epilogues = {"fuses_relu": True, "fuses_residual": True, "prepacks": False}
@@ -28,12 +28,11 @@ def install(forced, monkeypatch):
             y = F.conv2d(x, weight, bias, *geometry)
             return relu(y if residual is None else y + alpha * residual)
 
-        library.impl("cudnn_convolution_add_relu", add_relu, "CPU")
-        library.impl("cudnn_convolution_relu", lambda x, w, *rest: add_relu(x, w, None, 1, *rest), "CPU")
+        aten_library.impl("cudnn_convolution_add_relu", add_relu, "CPU")
+        aten_library.impl("cudnn_convolution_relu", lambda x, w, *rest: add_relu(x, w, None, 1, *rest), "CPU")
         return calls
 
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        yield install
+    return install
 
 
 def residual_block(size):
