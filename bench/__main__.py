@@ -20,8 +20,6 @@ from bench.models.step import DTYPES, default_dtype
 from bench.models.suites import MODES, SUITES, choose_models
 from bench.models.trial import Case, ModelTrial
 
-SMALL_BATCH = 2
-
 
 def main(argv: Sequence[str] | None = None) -> int:
     args, cases = _parse(argv)
@@ -74,7 +72,7 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[Case]]:
 
     models = choose_models(parser, args.models, args.suite)
     cases = [
-        Case(name, mode, dtype, args.batch or (min(model.batch, SMALL_BATCH) if args.small else model.batch))
+        Case(name, mode, dtype, args.batch or model.batch_size(args.small))
         for dtype in args.dtype or [default_dtype(args.device)]
         for mode in args.modes
         for name, model in models.items()

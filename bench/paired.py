@@ -16,8 +16,8 @@ from bench.harness.pool import Pool
 from bench.harness.timing import latency_ms
 from bench.harness.trial import Record, Trial
 from bench.harness.variants import VARIANTS
-from bench.models.step import Step, default_dtype
-from bench.models.suites import MODES, SUITES, choose_models, find_model
+from bench.models.step import default_dtype
+from bench.models.suites import MODES, SUITES, choose_models
 from bench.models.trial import ASSUMED_PEAK_BYTES, Case
 
 DEFAULT_BATCH = 8
@@ -41,7 +41,7 @@ class PairedTrial(Trial):
         return ASSUMED_PEAK_BYTES[self.case.mode]
 
     def prepare(self) -> Record:
-        self._steps = [self._warm_step(name) for name in self.variants]
+        self._steps = [self.case.warm_step(VARIANTS[v](), self.device, self.small) for v in self.variants]
         return {}
 
     def measure(self) -> Record:
@@ -58,15 +58,6 @@ class PairedTrial(Trial):
             host_ratios[name] = statistics.median(host / eager for eager, _, host, _ in pairs)
         eager_ms = statistics.median(total for (_, total), *_ in rounds)
         return {"rounds": len(rounds), "eager_ms": eager_ms, "speedups": speedups, "host_ratios": host_ratios}
-
-    def _warm_step(self, name: str) -> Step:
-        variant = VARIANTS[name]()
-        with self.device:
-            workload = find_model(self.case.model).build(self.case.batch, self.small)
-        workload.model.to(self.device)
-        step = Step(workload, variant, self.device, self.case.dtype, self.case.mode == "train")
-        variant.warm_up(step, self.device)
-        return step
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -8,6 +8,7 @@ from functools import partial
 from bench.models import workloads
 
 MODES = ("train", "infer")
+SMALL_BATCH = 2
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,9 @@ class Model:
     batch: int
     has_convolutions: bool = False
     modes: tuple[str, ...] = MODES
+
+    def batch_size(self, small: bool) -> int:
+        return min(self.batch, SMALL_BATCH) if small else self.batch
 
 
 def _torchvision(name: str, batch: int = 64, modes: tuple[str, ...] = MODES) -> Model:

@@ -9,7 +9,7 @@ from torch import nn
 
 from bench.harness import accuracy, profiling, timing
 from bench.harness.trial import GIB, Record, Trial
-from bench.harness.variants import VARIANTS
+from bench.harness.variants import VARIANTS, Variant
 from bench.models.step import SEED, Step
 from bench.models.suites import find_model
 
@@ -32,6 +32,14 @@ class Case:
         if VARIANTS[variant].inference_only and self.mode != "infer":
             return False
         return find_model(self.model).has_convolutions or not VARIANTS[variant].needs_convolutions
+
+    def warm_step(self, variant: Variant, device: torch.device, small: bool) -> Step:
+        with device:
+            workload = find_model(self.model).build(self.batch, small)
+        workload.model.to(device)
+        step = Step(workload, variant, device, self.dtype, self.mode == "train")
+        variant.warm_up(step, device)
+        return step
 
 
 @dataclass
