@@ -174,6 +174,7 @@ void flush(const char* reason) {
   if (cells.any_pending) {
     const std::exception_ptr error = force_each(find_pending([](const Cell&) { return true; }), reason);
     cells.any_pending = false;
+    cells.waiting_since = Cells::kNever;
     if (error) {
       std::rethrow_exception(error);
     }

@@ -162,6 +162,17 @@ def test_a_sum_waits_only_until_the_next_op_runs(device):
         assert state_of(total) == "stored"
 
 
+def test_a_sum_that_was_flushed_does_not_cut_a_later_ones_wait_short(device):
+    x = torch.randn(40, 64, device=device)
+    check(lambda: x.sum(0).double(), expect={"launches": 1}, tolerance=CLOSE)
+    eagerlayout.reset_stats()
+    for _ in range(LIMITS.waiting_ops):
+        with eagerlayout.enable():
+            total = x.sum(0).double()
+        assert state_of(total) == "stored"
+    assert eagerlayout.stats().launches == LIMITS.waiting_ops
+
+
 def test_a_waiting_sum_is_of_the_values_from_before_a_write(device):
     original = torch.randn(40, 64, device=device)
     copies = [original.clone() for _ in range(3)]
