@@ -88,6 +88,9 @@ def _choose(conv: Convolution, settings: Settings) -> tuple[str, str]:
         return "eager", "the program uses channels-last already"
     if conv.backend in _ONEDNN and (_overruns_onednn_workspace(conv) or _is_garbled_by_onednn(conv)):
         return "eager", "oneDNN's channels-last kernels are faulty for it"
+    if conv.backend == "CudaDepthwise3d":
+        # Not even when forced: its kernel misreads a channels-last volume of one voxel.
+        return "eager", "there are no channels-last kernels for it"
     if settings.force:
         return "channels_last", "forced"
     if conv.backend in _ONEDNN:
@@ -144,8 +147,6 @@ def _why_groups_are_slower(conv: Convolution) -> str | None:
 
 def _choose_for_cudnn(conv: Convolution) -> tuple[str, str]:
     if conv.dtype == torch.float64 or not conv.cudnn_enabled:
-        return "eager", "there are no channels-last kernels for it"
-    if conv.backend == "CudaDepthwise3d":
         return "eager", "there are no channels-last kernels for it"
     if conv.groups > 1 and (reason := _why_groups_are_slower(conv)):
         return "eager", reason

@@ -93,7 +93,8 @@ def switched_off(*names):
 def test_every_kind_can_be_hidden(forced, where, dtype, dims, kind, request):
     if dtype != torch.float32:
         request.getfixturevalue("without_onednn")
-    assert check_route(make_call(where, dtype, dims, **KINDS[kind])).layout == "channels_last"
+    route = check_route(make_call(where, dtype, dims, **KINDS[kind]))
+    assert route.layout == ("eager" if route.backend == "CudaDepthwise3d" else "channels_last")
 
 
 @pytest.mark.parametrize("where", DEVICES)
@@ -180,7 +181,6 @@ def backend(name, device, off=(), marks=(), **options):
         backend("Cudnn", "cuda"),
         backend("CudnnTranspose", "cuda", transposed=True),
         backend("CudaDepthwise2d", "cuda", ["cudnn"], groups=8),
-        backend("CudaDepthwise3d", "cuda", ["cudnn"], groups=8, dims=3),
         backend("Slow2d", "cuda", ["cudnn"]),
         *(
             backend(f"Slow{kind}{dims}d", where, ["mkldnn", "cudnn"], dims=dims, **options)
@@ -193,6 +193,11 @@ def backend(name, device, off=(), marks=(), **options):
 def test_each_backend(forced, name, where, off, options):
     with switched_off(*off):
         assert check_route(make_call(where, **options))[:2] == (name, "channels_last")
+
+
+def test_the_depthwise_3d_kernel_keeps_eagers_layout_even_when_forced():
+    conv = cudnn_convolution(backend="CudaDepthwise3d", dims=3, groups=192)
+    assert routing.route(conv, Settings(force=True)).layout == "eager"
 
 
 @pytest.mark.parametrize("where", DEVICES)
