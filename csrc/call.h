@@ -7,7 +7,7 @@ namespace eagerlayout {
 
 struct Decision;
 
-// Mirrors eagerlayout.ops.table.Rule. Immortal.
+// Mirrors eagerlayout.ops.classify.Rule. Immortal.
 struct Rule {
   enum class Kind { Opaque, Composite, Metadata, View, Detach, Reads, Convolution, ConvolutionBackward };
   enum class Constraint { Eager, Follows, ChannelsLast, Dense, Contiguous, Aligned };
@@ -24,8 +24,9 @@ struct Rule {
   uint64_t written, structural, weights, unread;
   // A mask of the ranks that the op takes channels-last.
   uint64_t image_ranks;
-  // The arguments that hold a number for each channel, and are no images whatever their rank.
-  uint64_t vectors;
+  // The arguments that hold a number for each channel, and are no images whatever their rank, and those of
+  // them that the program made, rather than a forward pass.
+  uint64_t vectors, parameters;
   // Where its channels-last GPU kernel is faulty: for these dtypes, unless these arguments are all zeros, and
   // without these tensors.
   uint64_t faulty_dtypes, faulty_unless_zero, faulty_without;

@@ -189,6 +189,7 @@ class Front final : public c10::OperatorKernel {
         field("unread"),
         field("image_ranks"),
         field("vectors"),
+        field("parameters"),
         field("faulty_dtypes"),
         field("faulty_unless_zero"),
         field("faulty_without"),

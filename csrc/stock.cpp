@@ -49,6 +49,29 @@ bool meets_faulty_kernel(const Call& call, const Rule& rule) {
   return faulty;
 }
 
+// Images in one dtype, contiguous vectors in that or its wider one, and parameters all alike. Which other
+// operands batch norm rejects or misreads depends on the layout.
+bool has_regular_operands(const Call& call, const Rule& rule) {
+  const ScalarType own = call.tensors[0]->scalar_type();
+  const ScalarType wide = at::isReducedFloatingType(own) ? at::kFloat : own;
+  std::optional<ScalarType> of_parameters;
+  bool regular = true;
+  for (size_t index = 0; index < call.count; ++index) {
+    for_each_tensor(call.argument(index), [&](const at::Tensor& tensor) {
+      const ScalarType dtype = tensor.scalar_type();
+      if (has_bit(rule.vectors, index)) {
+        regular &= (dtype == own || dtype == wide) && tensor.is_contiguous();
+      } else if (is_image(tensor)) {
+        regular &= dtype == own;
+      }
+      if (has_bit(rule.parameters, index)) {
+        regular &= std::exchange(of_parameters, dtype).value_or(dtype) == dtype;
+      }
+    });
+  }
+  return regular;
+}
+
 // Whether the op may run channels-last. Its results are known to be contiguous in eager only if every image
 // that it reads looks so.
 bool may_run_channels_last(const Call& call, const Rule& rule) {
@@ -77,7 +100,8 @@ bool may_run_channels_last(const Call& call, const Rule& rule) {
       return false;
     }
   }
-  return wanted && !(call.device.is_cuda() && meets_faulty_kernel(call, rule));
+  return wanted && (rule.vectors == 0 || has_regular_operands(call, rule)) &&
+      !(call.device.is_cuda() && meets_faulty_kernel(call, rule));
 }
 
 at::Tensor stand_in(const at::Tensor& tensor, const Rule& rule, bool channels_last, const char* reason) {

@@ -43,6 +43,8 @@ _BUILT_IN = {
 }
 # Batch norm accepts these in any shape, but only on some of its paths, which the layout selects.
 VECTORS = frozenset("weight bias running_mean running_var save_mean save_invstd save_var".split())
+# The same goes for these in unequal dtypes.
+PARAMETERS = frozenset("weight bias running_mean running_var".split())
 # With no positive amount in this argument the op clones a slice, which can have strides of its own.
 CLONES_UNLESS_POSITIVE = {("aten::constant_pad_nd", "pad")}
 

@@ -61,6 +61,8 @@ class Rule:
     image_ranks: int = 1 << 4 | 1 << 5
     # The arguments that hold a number for each channel, and are no images whatever their rank.
     vectors: int = 0
+    # Those of them that the program made, rather than a forward pass.
+    parameters: int = 0
     # Where its channels-last GPU kernel is faulty: masks for the fields of `constraints.Fault`.
     faulty_dtypes: int = 0
     faulty_unless_zero: int = 0
@@ -164,6 +166,7 @@ def classify(name: str, overload: str, settings: Settings) -> Rule:
         unread=_mask(op, lambda argument: argument.name == _UNREAD.get(short)),
         image_ranks=sum(1 << rank for rank in constraints.image_ranks(name)),
         vectors=_mask(op, lambda argument: argument.name in constraints.VECTORS),
+        parameters=_mask(op, lambda argument: argument.name in constraints.PARAMETERS),
         faulty_dtypes=sum(
             1 << code for code, dtype in DTYPES.items() if fault.always or dtype == fault.dtype
         ),

@@ -6,6 +6,7 @@ A printed program runs in the namespace that tests/fuzz/machine.py gives it.
 import argparse
 import collections
 import contextlib
+import functools
 import math
 import os
 import sys
@@ -14,6 +15,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from .compare import Difference, first_difference
+from .layers import generate_layer
 from .programs import MODES, generate, shrink
 from .worker import Crash, Worker, try_seed
 
@@ -25,6 +27,8 @@ class Campaign:
         self.failed = []
         self.counters = collections.Counter()
         self.deadline = time.monotonic() + options.seconds
+        write = generate_layer if options.layers else functools.partial(generate, mode=options.mode)
+        self._write = functools.partial(write, device=options.device)
         self._seeds = iter(range(options.seed, options.seed + options.programs))
         self._lock = threading.Lock()
 
@@ -37,7 +41,7 @@ class Campaign:
         with contextlib.closing(Worker(options.mode)) as worker:
             while (seed := self._next_seed()) is not None:
                 try:
-                    difference, counters = worker.call(try_seed, seed, options.device, options.mode)
+                    difference, counters = worker.call(try_seed, self._write, seed, options.device)
                 except Crash as crash:
                     difference, counters = Difference("crash", str(crash)), {}
                 with self._lock:
@@ -63,7 +67,7 @@ class Campaign:
             return same
 
         try:
-            program = worker.call(generate, seed, self.options.device, self.options.mode)
+            program = worker.call(self._write, seed)
         except Crash as crash:
             return f"stock eager crashed while the program was being written: {crash}"
         program = shrink(program, still_fails)
@@ -76,6 +80,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="the first program's; the others count up")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--mode", default="forced", choices=list(MODES))
+    parser.add_argument("--layers", action="store_true", help="programs of one layer, with odd operands")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no program after this long")
     parser.add_argument("--grace", type=float, default=20, help="seconds more in which to finish shrinking")

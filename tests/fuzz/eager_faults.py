@@ -39,6 +39,13 @@ def _misreads_a_layout(grad, image, *_):
     )
 
 
+def _misreads_a_vector(_grad, image, *vectors):
+    """Batch norm's channels-last kernel takes the weight and the statistics to be contiguous."""
+    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(image.dim())
+    is_last = math.prod(image.shape[2:]) == 1 or (last and image.is_contiguous(memory_format=last))
+    return is_last and any(isinstance(each, torch.Tensor) and not each.is_contiguous() for each in vectors)
+
+
 def _saturates_a_sum(_grad, rows, shape, *options):
     """Layer norm sums its parameters' gradients in their own dtype, where a long sum stops growing."""
     *_, wanted = options
@@ -46,9 +53,9 @@ def _saturates_a_sum(_grad, rows, shape, *options):
 
 
 _FAULTS = {
-    torch.ops.aten.convolution_backward.default: _overruns_onednn_workspace,
-    torch.ops.aten.native_batch_norm_backward.default: _misreads_a_layout,
-    torch.ops.aten.native_layer_norm_backward.default: _saturates_a_sum,
+    torch.ops.aten.convolution_backward.default: [_overruns_onednn_workspace],
+    torch.ops.aten.native_batch_norm_backward.default: [_misreads_a_layout, _misreads_a_vector],
+    torch.ops.aten.native_layer_norm_backward.default: [_saturates_a_sum],
 }
 
 
@@ -56,6 +63,6 @@ class StopAtFaults(TorchDispatchMode):
     """Raises instead of running such a kernel. Only the call shows the strides that a gradient arrives in."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func in _FAULTS and args[0].is_cpu and _FAULTS[func](*args):
+        if func in _FAULTS and args[0].is_cpu and any(meets(*args) for meets in _FAULTS[func]):
             raise EagerFault(func)
         return func(*args, **(kwargs or {}))

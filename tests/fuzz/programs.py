@@ -5,9 +5,11 @@ from .draft import Draft
 from .machine import Machine
 
 # The variables that select each way of running. "forced" compiles kernels on a GPU, and replays on a CPU.
+# "replayed" compiles nothing, and so gets through many more programs on a GPU.
 MODES = {
     "default": {"EAGERLAYOUT_FORCE": "0", "TRITON_INTERPRET": "0"},
     "forced": {"EAGERLAYOUT_FORCE": "1", "TRITON_INTERPRET": "0"},
+    "replayed": {"EAGERLAYOUT_FORCE": "1", "TRITON_INTERPRET": "0"},
     "interpreted": {"EAGERLAYOUT_FORCE": "1", "TRITON_INTERPRET": "1"},
 }
 PATTERN_SHARE = 0.08

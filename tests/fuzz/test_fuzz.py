@@ -8,6 +8,7 @@ import eagerlayout
 from tests import processes
 from tests.fuzz.compare import first_difference
 from tests.fuzz.draft import Draft, Unsuitable
+from tests.fuzz.layers import generate_layer
 from tests.fuzz.machine import Machine
 from tests.fuzz.programs import MODES, generate, shrink
 from tests.fuzz.worker import Crash, Worker
@@ -42,6 +43,21 @@ def test_no_program_can_tell(monkeypatch, device, mode, seeds, counters):
             pytest.fail("\n".join([f"seed {seed}: {difference.text}", "Shrunk to:", *program]))
     for name in counters:
         assert getattr(eagerlayout.stats(), name) > 0, name
+
+
+@pytest.mark.parametrize(
+    ("device", "seeds"),
+    [
+        ("cpu", range(1000)),
+        *(pytest.param("cuda", range(n, n + 12), marks=pytest.mark.gpu) for n in range(0, 48, 12)),
+    ],
+    ids=str,
+)
+def test_no_layer_with_odd_operands_can_tell(forced, device, seeds):
+    for seed in seeds:
+        program = generate_layer(seed, device)
+        assert first_difference(program, device) is None, "\n".join([f"seed {seed}:", *program])
+    assert eagerlayout.stats().hidden_convs > 0
 
 
 def test_a_seed_gives_one_program():
@@ -146,6 +162,8 @@ def test_strides_are_excused_only_if_an_idle_mode_gives_the_same(forced):
         ("F.instance_norm(x[:1])", True),
         ("F.instance_norm(x)", False),
         ("F.batch_norm(x[:1], None, None, training=True)", False),
+        ("F.batch_norm(last(x), None, None, weight.flatten()[::3], training=True)", True),
+        ("F.batch_norm(x, None, None, weight.flatten()[::3], training=True)", False),
         ("F.layer_norm(x.repeat(8, 1, 1, 1).bfloat16(), (4,), x[0, 0, 0].bfloat16())", True),
         ("F.layer_norm(x.bfloat16(), (4,), x[0, 0, 0].bfloat16())", False),
         ("F.layer_norm(x.repeat(8, 1, 1, 1), (4,), x[0, 0, 0])", False),

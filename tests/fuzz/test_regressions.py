@@ -4,6 +4,8 @@ import pytest
 
 import eagerlayout
 from tests.fuzz.compare import first_difference
+from tests.fuzz.machine import Machine
+from tests.support import state_of
 
 PROGRAMS = {
     "conv1d reads the stride of a size-1 channel": """
@@ -27,6 +29,10 @@ PROGRAMS = {
         x = data(0, (4,), torch.float32).as_strided((2, 1, 1, 1), (2, 1, 2, 2))
         y = F.conv2d(x, data(1, (3, 1, 1, 1), torch.float32), stride=2)
     """,
+    "the depthwise 3d kernel reads the strides of size-1 dimensions": """
+        x = data(0, (2, 2, 1, 1, 1), torch.float64) * 2
+        y = F.conv3d(x, data(1, (2, 1, 3, 3, 3), torch.float64), padding=1, groups=2)
+    """,
     "max_pool1d without a gradient is contiguous": """
         y = F.max_pool1d(data(0, (8, 5, 6), torch.float32).mT, 3, 1, 1)
     """,
@@ -40,6 +46,12 @@ PROGRAMS = {
         mean, bias = data(2, (4,), torch.float32), data(3, (4,), torch.float32).requires_grad_()
         y = F.batch_norm(x, mean, mean.abs(), None, bias)
         y.backward(data(4, (2, 4, 5, 3), torch.float32))
+    """,
+    "layer norm's backward rejects a wide bias with no weight": """
+        x = data(0, (4, 8), torch.bfloat16).requires_grad_()
+        y = x * 2
+        y = F.layer_norm(y, (8,), None, data(1, (8,), torch.float32))
+        y.backward(data(2, (4, 8), torch.bfloat16))
     """,
     "batch norm's backward rejects a weight of two dimensions": """
         x = data(0, (2, 2, 5, 3), torch.float64).requires_grad_()
@@ -85,6 +97,91 @@ def test_batch_norm_takes_or_rejects_a_vector_of_another_shape_as_in_eager(devic
         f"{name} = {name}.view({shape})",
         f"y = F.batch_norm(x, mean, variance, weight.requires_grad_(), bias, {training})",
         "y.backward(data(4, (2, 8, 5, 3), torch.float64))",
+    ]
+    assert first_difference(program, device) is None
+    assert eagerlayout.stats().hidden_convs > 0
+
+
+BATCH_NORM_VECTORS = ("weight", "bias", "mean", "variance")
+
+
+def batch_norm_operands(rank, dtype, vector_dtypes):
+    """Statements that make a hidden `x`, its gradient and the four vectors."""
+    shape, kernel = (2, 8, *[3] * (rank - 2)), (8, 8, *[1] * (rank - 2))
+    return [
+        "enter(enable())",
+        f"x = F.conv{rank - 2}d(data(0, {shape}, torch.float32), data(1, {kernel}, torch.float32))",
+        f"x = x.to(torch.{dtype}).requires_grad_()",
+        f"grad = data(2, {shape}, torch.{dtype})",
+        *(
+            f"{name} = data({seed}, (8,), torch.{each}, positive=True)"
+            for seed, (name, each) in enumerate(zip(BATCH_NORM_VECTORS, vector_dtypes, strict=True))
+        ),
+    ]
+
+
+@pytest.mark.parametrize(("rank", "training"), [(4, True), (5, False)])
+@pytest.mark.parametrize(
+    ("dtype", "vector_dtypes"),
+    [
+        ("float32", "bfloat16 bfloat16 bfloat16 bfloat16"),
+        ("float64", "float32 float32 float32 float32"),
+        ("float16", "bfloat16 bfloat16 bfloat16 bfloat16"),
+        ("bfloat16", "bfloat16 float32 float32 float32"),
+        ("bfloat16", "bfloat16 bfloat16 float32 float32"),
+    ],
+)
+def test_batch_norm_of_mixed_dtypes_gets_eagers_layout_and_errors(
+    device, dtype, vector_dtypes, rank, training
+):
+    program = [
+        *batch_norm_operands(rank, dtype, vector_dtypes.split()),
+        f"y = F.batch_norm(x, mean, variance, weight, bias, {training})",
+    ]
+    assert first_difference([*program, "y.backward(grad)"], device) is None
+    with Machine(device, optimised=True) as machine:
+        for statement in program[:-1]:
+            machine.execute(statement)
+        assert eagerlayout.stats().hidden_convs > 0
+        machine.execute(program[-1])
+        assert state_of(machine.names["x"]) == "stored"
+
+
+@pytest.mark.parametrize("fusion", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("name", BATCH_NORM_VECTORS)
+def test_batch_norm_reads_a_vector_with_gaps(device, name, training, fusion):
+    program = [
+        *batch_norm_operands(4, "float32", ["float32"] * 4),
+        f"enter(enable(fusion={fusion}))",
+        f"{name} = {name}.repeat_interleave(2)[::2]",
+        f"y = F.batch_norm(x, mean, variance, weight.requires_grad_(), bias, {training})",
+        "y.backward(grad)",
+    ]
+    assert first_difference(program, device) is None
+    assert eagerlayout.stats().hidden_convs > 0
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "x, grad = x.view(2, 8, 3, 3, 1, 1), grad.view(2, 8, 3, 3, 1, 1)",
+        "x, grad = x.bfloat16(), grad.bfloat16()",
+        "weight = weight.repeat(2)[::2]",
+        "mean = mean.repeat(2)[::2]",
+        "mean = mean.half()",
+        "eps = -1.0",
+    ],
+)
+def test_cudnns_batch_norm_rejects_what_it_does_in_eager(device, change):
+    program = [
+        *batch_norm_operands(4, "float32", ["float32"] * 4),
+        "eps, reserve = 1e-5, torch.empty(0, dtype=torch.uint8, device=device)",
+        change,
+        "y = torch.cudnn_batch_norm(x, weight, bias, mean, variance, False, 0.1, eps)[0]",
+        "arguments = x.detach(), grad, weight, None, None, mean, variance, eps, reserve",
+        "dx = torch.ops.aten.cudnn_batch_norm_backward(*arguments)[0]",
+        "z = F.batch_norm(x, None, None, weight, bias, True)",
     ]
     assert first_difference(program, device) is None
     assert eagerlayout.stats().hidden_convs > 0

@@ -7,9 +7,10 @@ import os
 import torch
 
 import eagerlayout
+from eagerlayout.kernels.service import KernelService
 
 from .compare import first_difference
-from .programs import MODES, generate
+from .programs import MODES
 
 TIMEOUT_SECONDS = 300  # The first program may have to build the extension.
 
@@ -22,15 +23,17 @@ class Crash(Exception):
     pass
 
 
-def try_seed(seed, device, mode):
+def try_seed(write, seed, device):
     """The first difference, if any, and the runtime's counters."""
     eagerlayout.reset_stats()
-    return first_difference(generate(seed, device, mode), device), vars(eagerlayout.stats())
+    return first_difference(write(seed), device), vars(eagerlayout.stats())
 
 
 def _serve(connection, mode):
     faulthandler.enable()
     os.environ.update(MODES[mode])
+    if mode == "replayed":
+        KernelService.compile_now = lambda _, plan: plan.install(None)
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
     while True:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
-from ...fusion.program import HALVES, widened
+from ...fusion.program import HALVES
 from ...layout.visible import Strides
 from ...reasons import Reason
 from ..algebra import Algebra
 from ..symbols import Number, Tensor, Value
-from ..table import recipe
+from ..table import Op, recipe
 from ..trace import Trace
 from .common import check_operands, sample
 
@@ -24,6 +26,19 @@ def _check(trace: Trace, input: Tensor, *parameters: Tensor | None) -> list[int]
     return [0, *range(2, input.rank)]
 
 
+def _probe(
+    trace: Trace, forward: Op, input: Tensor, parameters: Sequence[Tensor | None], training: bool
+) -> torch.Tensor:
+    """Declines unless `forward` takes this rank and these dtypes. Returns a sample of its saved mean."""
+    samples = [sample(trace, input, *[2] * input.rank), *(sample(trace, each, 2) for each in parameters)]
+    return trace.probe(lambda: forward(*samples, training, 0.1, 1e-3))[1]
+
+
+def _require_for_cudnn(trace: Trace, vectors: Sequence[Tensor | None], eps: Number) -> None:
+    """What cuDNN's ops ask beyond ATen's own, and no probe shows."""
+    trace.require(eps >= 0, *(each.is_contiguous() for each in vectors if each is not None))
+
+
 def _by_channel(trace: Trace, input: Tensor, value: Value) -> Value:
     return trace.reshape(value, [input.size(1)] + [1] * (input.rank - 2))
 
@@ -33,12 +48,16 @@ def cudnn_batch_norm(
     trace: Trace,
     input: Tensor,
     weight: Tensor,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
     exponential_average_factor: Number,
     epsilon: Number,
-    **rest: Tensor,
 ) -> None:
-    trace.insist(weight is not None and weight.dtype == widened(input.dtype), Reason.DTYPE)
-    batch_norm(trace, input, weight, momentum=exponential_average_factor, eps=epsilon, **rest)  # type: ignore[arg-type]
+    vectors = (weight, bias, running_mean, running_var)
+    _require_for_cudnn(trace, vectors, epsilon)
+    batch_norm(trace, input, *vectors, training, exponential_average_factor, epsilon)
     trace.give_empty(torch.uint8)
 
 
@@ -63,15 +82,7 @@ def batch_norm(
     dims = _check(trace, input, *parameters)
     running = [each for each in (running_mean, running_var) if each is not None]
     trace.insist(len(running) == 2 or (training and not running), Reason.INVALID)
-    saved = trace.probe(
-        lambda: trace.op(
-            sample(trace, input, 2, 2, 2, 2),
-            *(sample(trace, each, 2) for each in parameters),
-            training,
-            0.1,
-            1e-3,
-        )
-    )[1]
+    saved = _probe(trace, trace.op, input, parameters, training)
     if training:
         for each in running:
             others = [other for other in (input, *parameters) if other is not None and other is not each]
@@ -128,8 +139,12 @@ def cudnn_batch_norm_backward(
     weight: Tensor,
     save_mean: Tensor,
     save_var: Tensor,
+    epsilon: Number,
     **_: object,
 ) -> None:
+    _require_for_cudnn(trace, (weight, save_mean, save_var), epsilon)
+    # The forward op asks the same of the rank and the dtypes.
+    _probe(trace, aten.cudnn_batch_norm.default, input, (weight, weight, save_mean, save_var), True)
     batch_norm_backward(trace, grad_output, input, weight, save_mean, save_var, True, [True] * 3)
 
 
@@ -143,6 +158,8 @@ def batch_norm_backward(
     save_invstd: Tensor | None,
     train: bool,
     output_mask: list[bool],
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
     **_: object,
 ) -> None:
     trace.require_kernels()
@@ -150,7 +167,7 @@ def batch_norm_backward(
     trace.insist(weight is not None or not any(output_mask[1:]), Reason.OPTION)
     trace.insist(grad_out.dtype == input.dtype, Reason.DTYPE)
     assert save_mean and save_invstd
-    dims = _check(trace, input, weight)
+    dims = _check(trace, input, weight, running_mean, running_var)
     _check(trace, input, save_mean, save_invstd)
     trace.require_sizes(grad_out, input.sizes)
 

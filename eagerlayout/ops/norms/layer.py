@@ -84,6 +84,8 @@ def backward(
         Reason.OPTION,
     )
     trace.insist(grad_out.dtype == input.dtype, Reason.DTYPE)
+    # Eager's backward pass looks only at the weight for a wider dtype, and so rejects a lone wide bias.
+    trace.insist(weight is not None or bias is None or bias.dtype == input.dtype, Reason.DTYPE)
     trace.require_sizes(grad_out, input.sizes)
     check_operands(trace, input, [mean, rstd], [*input.sizes[: dims[0]], *[1] * len(dims)])
 
