@@ -1,4 +1,4 @@
-"""Backward kernels that stock eager gets wrong on the CPU. A program that reaches one has no reference."""
+"""Backward kernels that stock eager gets wrong. A program that reaches one has no reference."""
 
 import math
 
@@ -7,6 +7,8 @@ from torch._prims_common import suggest_memory_format
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from eagerlayout.layout.routing import ONEDNN_BLOCK
+
+aten = torch.ops.aten
 
 
 class EagerFault(Exception):
@@ -52,10 +54,19 @@ def _saturates_a_sum(_grad, rows, shape, *options):
     return any(wanted[1:]) and rows.numel() * torch.finfo(rows.dtype).eps > 2 * math.prod(shape)
 
 
+def _reads_changed_statistics(_grad, _image, _weight, mean, variance, saved_mean, invstd, train, eps, _mask):
+    """In eval mode batch norm's contiguous kernel ignores what was saved, and reads the statistics anew."""
+    if train or not saved_mean.numel():
+        return False
+    now = mean.to(saved_mean.dtype), (variance.to(invstd.dtype) + eps).rsqrt()
+    return not all(map(torch.allclose, now, (saved_mean, invstd)))
+
+
 _FAULTS = {
-    torch.ops.aten.convolution_backward.default: [_overruns_onednn_workspace],
-    torch.ops.aten.native_batch_norm_backward.default: [_misreads_a_layout, _misreads_a_vector],
-    torch.ops.aten.native_layer_norm_backward.default: [_saturates_a_sum],
+    (aten.convolution_backward.default, "cpu"): [_overruns_onednn_workspace],
+    (aten.native_batch_norm_backward.default, "cpu"): [_misreads_a_layout, _misreads_a_vector],
+    (aten.native_batch_norm_backward.default, "cuda"): [_reads_changed_statistics],
+    (aten.native_layer_norm_backward.default, "cpu"): [_saturates_a_sum],
 }
 
 
@@ -63,6 +74,7 @@ class StopAtFaults(TorchDispatchMode):
     """Raises instead of running such a kernel. Only the call shows the strides that a gradient arrives in."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func in _FAULTS and args[0].is_cpu and any(meets(*args) for meets in _FAULTS[func]):
-            raise EagerFault(func)
+        for (op, device), faults in _FAULTS.items():
+            if op is func and args[0].device.type == device and any(meets(*args) for meets in faults):
+                raise EagerFault(func)
         return func(*args, **(kwargs or {}))

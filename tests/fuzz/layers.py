@@ -55,12 +55,15 @@ class _Layer(random.Random):
             f"x = F.conv{self.dims}d(image, data(0, {kernel}, torch.{self.dtype}).div(3))",
         ]
 
-    def vectors(self, length):
+    def vectors(self, length, *, updated=False):
         dtypes = [self.choice([self.dtype, "float32", self.choice(FLOATS)])] * 4
         if self.random() < 0.4:
             other = self.choice(FLOATS)
             for index in self.choice([[0], [1], [0, 1], [2], [3], [2, 3]]):
                 dtypes[index] = other
+        # When it updates other running statistics, eager's GPU kernel reads and writes out of bounds.
+        if updated and (dtypes[2] != dtypes[3] or (dtypes[2] == "float64") != (self.dtype == "float64")):
+            dtypes[2:] = [self.dtype] * 2
         statements = [
             f"{name} = {self.tensor((length,), dtype, trained=name in 'wb', options=', positive=True')}"
             for name, dtype in zip("wbmv", dtypes, strict=True)
@@ -72,12 +75,13 @@ class _Layer(random.Random):
     def channel_norm(self):
         views = ["x[..., None]", "x[..., None, None, None]", "x.flatten(2)", "x.flatten(2)[..., 0]"]
         x = self.choice(views) if self.random() < 0.2 else "x"
+        training = self.flag()
         calls = [
-            f"F.batch_norm({x}, m, v, w, b, {self.flag()})",
-            f"F.instance_norm({x}, m, v, w, b, {self.flag()})",
+            f"F.batch_norm({x}, m, v, w, b, {training})",
+            f"F.instance_norm({x}, m, v, w, b, {training})",
             f"F.group_norm({x}, {self.choice([1, self.channels])}, w, b)",
         ]
-        return [*self.vectors(self.channels), f"y = {self.choices(calls, [2, 1, 1])[0]}"]
+        return [*self.vectors(self.channels, updated=training), f"y = {self.choices(calls, [2, 1, 1])[0]}"]
 
     def row_norm(self):
         row = self.shape[-1:]

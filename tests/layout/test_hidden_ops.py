@@ -249,3 +249,23 @@ def test_an_empty_batch_is_never_converted(device):
     x = torch.randn(2, 4, 6, 8, device=device)
     check(lambda: model[1:](model[0](x)[:0]), expect={"hidden_convs": 1, "restores": 0})
     check(lambda: model(x[:0]), expect={"hidden_convs": 0, "restores": 0})
+
+
+@pytest.mark.gpu
+def test_eval_batch_norm_differentiates_with_the_statistics_that_it_used(forced):
+    """Eager's contiguous kernel reads them anew, and so gives the gradient of another function."""
+    image, grad = torch.randn(2, 4, 8, 5, 5, device="cuda")
+    kernel, weight = torch.randn(8, 8, 1, 1, device="cuda"), torch.rand(8, device="cuda")
+
+    def gradients(factor):
+        mean, variance = torch.ones(2, 8, device="cuda")
+        leaves = image.detach().requires_grad_(), weight.detach().requires_grad_()
+        y = F.batch_norm(F.conv2d(leaves[0], kernel), mean, variance, leaves[1])
+        mean.data.mul_(factor)
+        variance.data.mul_(factor)
+        return torch.autograd.grad(y, leaves, grad)
+
+    with eagerlayout.enable():
+        got = gradients(2)
+    assert eagerlayout.stats().hidden_convs == 2
+    torch.testing.assert_close(got, gradients(1), **TOLERANCE)
