@@ -86,7 +86,8 @@ def _choose(conv: Convolution, settings: Settings) -> tuple[str, str]:
         return "eager", "the backend has no rule"
     if conv.eager_channels_last:
         return "eager", "the program uses channels-last already"
-    if conv.backend in _ONEDNN and (_overruns_onednn_workspace(conv) or _is_garbled_by_onednn(conv)):
+    onednn_faults = (_overruns_onednn_workspace, _is_garbled_by_onednn, _may_be_too_narrow_for_onednn)
+    if conv.backend in _ONEDNN and any(meets(conv) for meets in onednn_faults):
         return "eager", "oneDNN's channels-last kernels are faulty for it"
     if conv.backend == "CudaDepthwise3d":
         # Not even when forced: its kernel misreads a channels-last volume of one voxel.
@@ -114,6 +115,12 @@ def _is_garbled_by_onednn(conv: Convolution) -> bool:
     So are some results in 3d, such as for a depth of 1. Which ones depends on sizes that no route sees.
     """
     return conv.dtype in (torch.bfloat16, torch.float16) and bool(conv.trains or conv.dims == 3)
+
+
+def _may_be_too_narrow_for_onednn(conv: Convolution) -> bool:
+    """On some narrow images a strided one crashes if it is dilated, and is wrong if it reads one channel."""
+    channels = conv.out_channels if conv.transposed else conv.in_channels
+    return conv.stride > 1 and (bool(conv.dilated) or channels == 1)
 
 
 def _is_patch_embedding(conv: Convolution) -> bool:

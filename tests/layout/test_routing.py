@@ -281,6 +281,21 @@ def test_half_precision_avoids_what_onednn_garbles(forced, image, weight, option
     check(program, expect={"hidden_convs": int(x.dim() == 4)}, tolerance=LOOSE)
 
 
+@needs_onednn
+@pytest.mark.parametrize(
+    ("image", "weight", "options"),
+    [
+        ((8, 32, 16, 1), (16, 32, 3, 1), {"stride": 2, "padding": 1, "dilation": 2}),
+        ((8, 1, 128, 5), (16, 1, 2, 3), {"stride": (1, 3)}),
+    ],
+    ids=["dilated", "one channel"],
+)
+def test_a_strided_convolution_avoids_what_onednn_gets_wrong_on_narrow_images(image, weight, options):
+    x, w = (torch.randint(-1, 2, shape).float() for shape in (image, weight))
+    check(lambda: torch.conv2d(x, w, **options), expect={"hidden_convs": 0})
+    check(lambda: torch.conv2d(x, w, **options | {"stride": 1}), expect={"hidden_convs": 1})
+
+
 @pytest.mark.parametrize("options", [{"layout": False}, {"exact": True}], ids=str)
 def test_the_blocks_options_count(forced, options):
     call = make_call()
