@@ -245,6 +245,10 @@ at::Tensor restride(const at::Tensor& tensor, IntArrayRef sizes, IntArrayRef str
   return make_tensor(tensor.storage(), tensor.scalar_type(), {sizes, strides}, tensor.storage_offset());
 }
 
+bool has_odd_contiguous_strides(const at::Tensor& tensor) {
+  return tensor.is_contiguous() && !tensor.strides().equals(row_major_strides(tensor.sizes()));
+}
+
 c10::Storage unguarded(const c10::Storage& storage) {
   const auto drop = [](void* owner) { delete static_cast<c10::Storage*>(owner); };
   c10::DataPtr memory(const_cast<void*>(storage.data()), new c10::Storage(storage), drop, storage.device());

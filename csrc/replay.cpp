@@ -42,6 +42,14 @@ at::Tensor copy_as(const at::Tensor& source, IntArrayRef strides) {
   return at::empty_strided(source.sizes(), strides, source.options()).copy_(source);
 }
 
+// Our views may have any stride in a size-1 dimension, and a kernel for contiguous tensors may use it:
+// oneDNN's GELU then corrupts the heap.
+void regularise_strides(at::Tensor& tensor) {
+  if (has_odd_contiguous_strides(tensor)) {
+    tensor = restride(tensor, tensor.sizes(), row_major_strides(tensor.sizes()));
+  }
+}
+
 at::Tensor compute(Node& node);
 
 at::Tensor read(Node& node) {
@@ -91,6 +99,7 @@ at::Tensor compute(Node& node) {
     return at::cat(at::TensorList(inputs), node.dims);
   }
   TORCH_INTERNAL_ASSERT(node.primitive, "eagerlayout: a convolution was left for replay");
+  std::ranges::for_each(inputs, regularise_strides);
   return call(can_overwrite_first_input(node) ? *node.primitive->in_place : node.primitive->op, node, inputs);
 }
 

@@ -286,10 +286,6 @@ std::shared_ptr<const ConvolutionCall> route_convolution(
   return routed->route->managed ? routed : nullptr;
 }
 
-bool has_odd_contiguous_strides(const at::Tensor& tensor) {
-  return tensor.is_contiguous() && !tensor.strides().equals(row_major_strides(tensor.sizes()));
-}
-
 const char* backend_name(ConvBackend backend) {
 #define EAGERLAYOUT_NAME(name) \
   case ConvBackend::name:      \

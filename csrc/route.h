@@ -73,9 +73,6 @@ struct ConvolutionCall {
   std::shared_ptr<const Route> route;
 };
 
-// Contiguous, but with a stride in a size-1 dimension that could make a backend choose another format.
-bool has_odd_contiguous_strides(const at::Tensor& tensor);
-
 // Torch's Python enum lacks some of these names.
 const char* backend_name(at::native::ConvBackend backend);
 

@@ -1,11 +1,13 @@
 """Programs by which the fuzzer once told eagerlayout from eager, shrunk. Seeds change with the generator."""
 
 import pytest
+import torch
+import torch.nn.functional as F
 
 import eagerlayout
 from tests.fuzz.compare import first_difference
 from tests.fuzz.machine import Machine
-from tests.support import state_of
+from tests.support import CLOSE, check, state_of
 
 PROGRAMS = {
     "conv1d reads the stride of a size-1 channel": """
@@ -100,6 +102,16 @@ def test_batch_norm_takes_or_rejects_a_vector_of_another_shape_as_in_eager(devic
     ]
     assert first_difference(program, device) is None
     assert eagerlayout.stats().hidden_convs > 0
+
+
+def test_a_replayed_op_gets_no_odd_stride_in_a_size_1_dimension():
+    image, kernel = torch.randn(2, 8, 64, 64), torch.randn(8, 8, 3, 3)
+
+    def program():
+        pixels = F.conv2d(image, kernel).movedim(1, -1).unsqueeze(2).unsqueeze(4)
+        return F.gelu(pixels)
+
+    check(program, expect={"hidden_convs": 1, "replays": bool}, tolerance=CLOSE)
 
 
 BATCH_NORM_VECTORS = ("weight", "bias", "mean", "variance")
