@@ -13,18 +13,18 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from bench.harness import cli
 from bench.harness.output import Results, number, table
 from bench.harness.pool import Pool
 from bench.harness.timing import synchronize
-from bench.harness.trial import Record, Trial
+from bench.harness.trial import Record
 from bench.harness.variants import EagerLayout
 from bench.models.step import default_dtype
 from bench.models.suites import MODES, choose_models
-from bench.models.trial import ASSUMED_PEAK_BYTES, Case
+from bench.models.trial import Case, CaseTrial
 
 RATE_HZ = 200
 
@@ -67,21 +67,10 @@ def _part_of(frames: Sequence[str]) -> str:
 
 
 @dataclass
-class HostTimeTrial(Trial):
-    case: Case
+class HostTimeTrial(CaseTrial):
     small: bool
     seconds: int
     folder: Path
-
-    @property
-    def subject(self) -> str:
-        return f"{self.case.model} {self.case.mode}"
-
-    def identity(self) -> Record:
-        return asdict(self.case)
-
-    def expected_bytes(self) -> int:
-        return ASSUMED_PEAK_BYTES[self.case.mode]
 
     def prepare(self) -> Record:
         self._step = self.case.warm_step(EagerLayout(), self.device, self.small)

@@ -8,37 +8,26 @@ import statistics
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from bench.harness import cli
 from bench.harness.output import Results, number, table
 from bench.harness.pool import Pool
 from bench.harness.timing import latency_ms
-from bench.harness.trial import Record, Trial
+from bench.harness.trial import Record
 from bench.harness.variants import VARIANTS
 from bench.models.step import default_dtype
 from bench.models.suites import MODES, SUITES, choose_models
-from bench.models.trial import ASSUMED_PEAK_BYTES, Case
+from bench.models.trial import Case, CaseTrial
 
 DEFAULT_BATCH = 8
 
 
 @dataclass
-class PairedTrial(Trial):
-    case: Case
+class PairedTrial(CaseTrial):
     variants: list[str]  # Eager is the first.
     small: bool
     seconds: float
-
-    @property
-    def subject(self) -> str:
-        return f"{self.case.model} {self.case.mode}"
-
-    def identity(self) -> Record:
-        return asdict(self.case)
-
-    def expected_bytes(self) -> int:
-        return ASSUMED_PEAK_BYTES[self.case.mode]
 
     def prepare(self) -> Record:
         self._steps = [self.case.warm_step(VARIANTS[v](), self.device, self.small) for v in self.variants]

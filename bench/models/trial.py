@@ -43,23 +43,33 @@ class Case:
 
 
 @dataclass
-class ModelTrial(Trial):
+class CaseTrial(Trial):
     case: Case
-    variant: str
-    small: bool
-    seconds: float
-    reference: Path  # Eager's trial leaves its results here for the other variants.
-    eager_peak_bytes: int | None
 
     @property
     def subject(self) -> str:
         return f"{self.case.model} {self.case.mode} {self.case.dtype}"
 
     def identity(self) -> Record:
-        return {**asdict(self.case), "variant": self.variant}
+        return asdict(self.case)
 
     def expected_bytes(self) -> int:
-        return self.eager_peak_bytes or ASSUMED_PEAK_BYTES[self.case.mode]
+        return ASSUMED_PEAK_BYTES[self.case.mode]
+
+
+@dataclass
+class ModelTrial(CaseTrial):
+    variant: str
+    small: bool
+    seconds: float
+    reference: Path  # Eager's trial leaves its results here for the other variants.
+    eager_peak_bytes: int | None
+
+    def identity(self) -> Record:
+        return {**super().identity(), "variant": self.variant}
+
+    def expected_bytes(self) -> int:
+        return self.eager_peak_bytes or super().expected_bytes()
 
     def load(self) -> Record:
         self._on_gpu = self.device.type == "cuda"
