@@ -38,6 +38,9 @@ def test_only_a_small_result_needs_no_allocation_the_second_time(device, no_coll
     def program():
         return x + x
 
+    program()  # An op's first call also runs it on samples.
+    gc.collect()
+    eagerlayout.reset_stats()
     assert [allocations(device, program) for _ in range(2)] == [1, expected]
     gc.collect()
     assert allocations(device, program) == 1
