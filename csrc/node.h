@@ -169,6 +169,7 @@ at::Tensor restride(const at::Tensor& tensor, IntArrayRef sizes, IntArrayRef str
 // Contiguous, but with a stride in a size-1 dimension that a backend could misread or take for another
 // format.
 bool has_odd_contiguous_strides(const at::Tensor& tensor);
+
 // The same memory without its write barrier, for an op that only reads but might ask for a writable pointer.
 c10::Storage unguarded(const c10::Storage& storage);
 // A tensor to read a located value through.

@@ -58,6 +58,11 @@ class Convolution:
     cudnn_enabled: int
     tf32: int
 
+    @property
+    def scanned_channels(self) -> int:
+        """On the side that the kernel slides over: the input's, or the output's if it is transposed."""
+        return self.out_channels if self.transposed else self.in_channels
+
 
 class Route(NamedTuple):
     # Torch's name for the backend that eager would use, such as "Cudnn" or "Mkldnn".
@@ -105,8 +110,8 @@ def _choose(conv: Convolution, settings: Settings) -> tuple[str, str]:
 
 def _overruns_onednn_workspace(conv: Convolution) -> bool:
     """A strided 1x1 convolution of less than a block of channels, as in RepVGG's stem, corrupts the heap."""
-    channels = conv.out_channels if conv.transposed else conv.in_channels
-    return bool(conv.trains) and conv.taps == 1 < conv.stride and channels // conv.groups < ONEDNN_BLOCK
+    narrow = conv.scanned_channels // conv.groups < ONEDNN_BLOCK
+    return bool(conv.trains) and conv.taps == 1 < conv.stride and narrow
 
 
 def _is_garbled_by_onednn(conv: Convolution) -> bool:
@@ -119,8 +124,7 @@ def _is_garbled_by_onednn(conv: Convolution) -> bool:
 
 def _may_be_too_narrow_for_onednn(conv: Convolution) -> bool:
     """On some narrow images a strided one crashes if it is dilated, and is wrong if it reads one channel."""
-    channels = conv.out_channels if conv.transposed else conv.in_channels
-    return conv.stride > 1 and (bool(conv.dilated) or channels == 1)
+    return conv.stride > 1 and (bool(conv.dilated) or conv.scanned_channels == 1)
 
 
 def _is_patch_embedding(conv: Convolution) -> bool:

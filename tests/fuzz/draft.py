@@ -6,7 +6,7 @@ import random
 
 import torch
 
-from .eager_faults import EagerFault, StopAtFaults
+from .eager_faults import StopAtFaults, is_eager_fault
 
 # Larger results are deleted at once: they are slow, or overflow half precision.
 MAX_ELEMENTS = 1 << 16
@@ -114,7 +114,7 @@ class Draft(random.Random):
         differentiates = ".backward(" in statement or "autograd.grad(" in statement
         with StopAtFaults() if differentiates else contextlib.nullcontext():
             problem = self.machine.execute(statement)
-        if problem and problem.startswith(EagerFault.__name__):
+        if is_eager_fault(problem):
             raise Unsuitable
         self.statements.append(statement)
         return problem is None

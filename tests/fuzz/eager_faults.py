@@ -15,6 +15,16 @@ class EagerFault(Exception):
     pass
 
 
+def is_eager_fault(problem):
+    """Takes what `Machine.execute` returns."""
+    return problem is not None and problem.startswith(EagerFault.__name__)
+
+
+def _is_channels_last(tensor):
+    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim())
+    return last is not None and tensor.is_contiguous(memory_format=last)
+
+
 def _looks_channels_last(tensor):
     return suggest_memory_format(tensor) != torch.contiguous_format
 
@@ -33,9 +43,8 @@ def _overruns_onednn_workspace(_grad, image, weight, _bias, stride, *options):
 
 def _misreads_a_layout(grad, image, *_):
     """Batch norm reads both in one order if they look alike, but a size-1 dimension can disguise one."""
-    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(image.dim(), torch.contiguous_format)
     return (
-        all(each.is_contiguous() or each.is_contiguous(memory_format=last) for each in (grad, image))
+        all(each.is_contiguous() or _is_channels_last(each) for each in (grad, image))
         and _looks_channels_last(grad) == _looks_channels_last(image)
         and grad.is_contiguous() != image.is_contiguous()
     )
@@ -43,8 +52,7 @@ def _misreads_a_layout(grad, image, *_):
 
 def _misreads_a_vector(_grad, image, *vectors):
     """Batch norm's channels-last kernel takes the weight and the statistics to be contiguous."""
-    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(image.dim())
-    is_last = math.prod(image.shape[2:]) == 1 or (last and image.is_contiguous(memory_format=last))
+    is_last = math.prod(image.shape[2:]) == 1 or _is_channels_last(image)
     return is_last and any(isinstance(each, torch.Tensor) and not each.is_contiguous() for each in vectors)
 
 

@@ -7,7 +7,7 @@ reject or misread. Long programs seldom get that far.
 import random
 
 from . import machine
-from .eager_faults import EagerFault, StopAtFaults
+from .eager_faults import StopAtFaults, is_eager_fault
 
 FLOATS = ("float32", "bfloat16", "float16", "float64")
 # With the share of programs that run in each.
@@ -121,7 +121,7 @@ class _Layer(random.Random):
 
 def _meets_a_fault_of_eagers(program):
     observations = machine.run(program, "cpu", around=StopAtFaults)
-    return any(each.kind == "error" and EagerFault.__name__ in str(each.seen) for each in observations)
+    return any(each.kind == "error" and is_eager_fault(each.seen) for each in observations)
 
 
 def generate_layer(seed, device):

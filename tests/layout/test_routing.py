@@ -200,6 +200,12 @@ def test_the_depthwise_3d_kernel_keeps_eagers_layout_even_when_forced():
     assert routing.route(conv, Settings(force=True)).layout == "eager"
 
 
+@gpu
+def test_a_depthwise_3d_convolution_without_cudnn_stays_as_eager(forced):
+    with switched_off("cudnn"):
+        assert check_route(make_call("cuda", dims=3, groups=8))[:2] == ("CudaDepthwise3d", "eager")
+
+
 @pytest.mark.parametrize("where", DEVICES)
 def test_an_empty_input_stays_as_eager(forced, where):
     assert check_route(make_call(where, batch=0))[:2] == ("Empty", "eager")
