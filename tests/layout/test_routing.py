@@ -198,6 +198,8 @@ def test_each_backend(forced, name, where, off, options):
 def test_the_depthwise_3d_kernel_keeps_eagers_layout_even_when_forced():
     conv = cudnn_convolution(backend="CudaDepthwise3d", dims=3, groups=192)
     assert routing.route(conv, Settings(force=True)).layout == "eager"
+    flat = cudnn_convolution(backend="CudaDepthwise2d", groups=192)
+    assert routing.route(flat, Settings(force=True)).layout == "channels_last"
 
 
 @gpu
