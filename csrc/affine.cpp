@@ -1,153 +1,164 @@
 #include "torch_headers.h"
 
+#include <ranges>
+
 #include "affine.h"
 #include "onednn.h"
 #include "replay.h"
 #include "route.h"
+#include "values.h"
 
 namespace eagerlayout {
 namespace {
 
 using Kind = Node::Kind;
-using Role = Primitive::Role;
 
-// Folded weights may be this many roundings off before they count as having underflowed.
-constexpr double kRoundingsAllowed = 2;
-
-bool varies_only_by_channel(const Node& constant, const Node& output) {
-  const int64_t channel = 1 - static_cast<int64_t>(output.sizes.size() - constant.sizes.size());
-  return constant.numel == 1 || (channel >= 0 && constant.numel == constant.sizes[channel]);
+NodePtr zeros(IntArrayRef sizes, ScalarType dtype, c10::Device device) {
+  return make_constant(Number::of(0.0), sizes, dtype, device);
 }
 
-// The value from before autocast narrowed it.
-at::Tensor evaluate_widely(Node& node) {
-  const bool narrowed = node.has_role(Role::Cast) && node.inputs[0]->bytes() > node.bytes() &&
-      c10::isFloatingType(node.inputs[0]->dtype);
-  return evaluate(narrowed ? *node.inputs[0] : node).to(at::kDouble);
-}
-
-// Each channel's scale and shift, found by running the chain on two values.
-std::pair<at::Tensor, at::Tensor> scale_and_shift(const Chain& chain) {
-  constexpr double kFar = 1 << 20;
-  const Node& convolution = *chain.convolution;
-  Dims shape(convolution.sizes.size(), 1);
-  shape[0] = 2;
-  shape[1] = convolution.sizes[1];
-  at::Tensor probe = at::zeros(shape, at::dtype(at::kDouble).device(convolution.device));
-  probe[1].fill_(kFar);
-  for (auto link = chain.links.rbegin(); link != chain.links.rend(); ++link) {
-    if (!link->node->has_role(Role::Cast)) {
-      c10::SmallVector<at::Tensor, 3> inputs;
-      for (const NodePtr& input : link->node->inputs) {
-        inputs.push_back(inputs.size() == link->operand ? probe : evaluate(*input).to(at::kDouble));
-      }
-      probe = call_primitive(*link->node, inputs);
+// Runs the chain on `value`, whose channels lie as in `channel_shape`. With `linear`, it leaves out the
+// shifts.
+NodePtr apply_chain(const Chain& chain, NodePtr value, IntArrayRef channel_shape, bool linear) {
+  for (const auto& [node, operand] : std::views::reverse(chain.links)) {
+    const int addend = linear ? node->primitive->addends[operand] : -1;
+    c10::SmallVector<NodePtr, 3> inputs;
+    for (const NodePtr& input : node->inputs) {
+      // A 0-dim operand must stay one, since it takes no part in type promotion.
+      const Dims shape = input->numel > 1 ? Dims(channel_shape) : Dims(!input->sizes.empty(), 1);
+      inputs.push_back(
+          inputs.size() == operand           ? value
+              : std::ssize(inputs) == addend ? zeros(shape, input->dtype, input->device)
+                                             : make_reshape(input, shape));
     }
+    auto scalars = node->scalars;
+    if (addend >= std::ssize(inputs)) {
+      scalars[addend - inputs.size()] = Number::of(0.0);
+    }
+    value = make_pointwise(*node->primitive, value->sizes, inputs, scalars);
   }
-  return {((probe[1] - probe[0]) / kFar).flatten(), probe[0].flatten()};
+  return value;
 }
 
-Constant fold(const Chain& chain, IntArrayRef strides) {
+// A weight as (group, input channel or 1, output channel, the rest).
+Dims grouped_sizes(const Node& convolution) {
+  const int64_t groups = convolution.call->groups, channels = convolution.sizes[1];
+  const Node& weight = *convolution.inputs[1];
+  const int64_t inputs = convolution.call->transposed ? weight.sizes[0] / groups : 1;
+  return {groups, inputs, channels / groups, weight.numel / inputs / channels};
+}
+
+NodePtr folded_weight(const Chain& chain) {
+  const NodePtr& weight = chain.convolution->inputs[1];
+  const Dims sizes = grouped_sizes(*chain.convolution);
+  return make_reshape(
+      apply_chain(chain, make_reshape(weight, sizes), {sizes[0], 1, sizes[2], 1}, true), weight->sizes);
+}
+
+NodePtr folded_bias(const Chain& chain) {
+  const Node& convolution = *chain.convolution;
+  const int64_t channels = convolution.sizes[1];
+  const bool has_bias = convolution.inputs.size() > 2;
+  return apply_chain(
+      chain,
+      has_bias ? convolution.inputs[2] : zeros(channels, convolution.dtype, convolution.device),
+      channels,
+      false);
+}
+
+// A norm's results may differ from eager's in their last bits, whatever the convolution before it.
+bool normalises(const Chain& chain) {
+  return std::ranges::any_of(chain.links, [](const Link& link) { return link.node->from_rsqrt; });
+}
+
+// Whether some filter has only short numbers in it, as a box filter does. Eager may sum those exactly, and
+// the program may count on it. No learnt float32 filter leaves the last byte of each weight empty.
+bool may_be_exact(const Node& convolution) {
+  const at::Tensor weight = evaluate(*convolution.inputs[1]).reshape(grouped_sizes(convolution));
+  const at::Tensor narrow = weight.to(at::kFloat).contiguous();
+  const at::Tensor is_short = narrow.view(at::kInt).bitwise_and(0xff).eq(0) & narrow.eq(weight);
+  return (is_short.all({1, 3}) & weight.ne(0).any({1, 3})).any().item<bool>();
+}
+
+Constant fold_on_cpu(const Chain& chain, Node& weight_node, Node& bias_node, IntArrayRef strides) {
   const Node& convolution = *chain.convolution;
   const ConvolutionCall& call = *convolution.call;
-  auto [scale, bias] = scale_and_shift(chain);
-  if (convolution.inputs.size() > 2) {
-    bias = bias + scale * evaluate_widely(*convolution.inputs[2]);
-  }
-  // As (group, input channel or 1, output channel, the rest).
-  const Dims& sizes = convolution.inputs[1]->sizes;
-  const int64_t per_group = convolution.sizes[1] / call.groups;
-  const at::Tensor exact =
-      evaluate_widely(*convolution.inputs[1])
-          .reshape({call.groups, call.transposed ? sizes[0] / call.groups : 1, per_group, -1}) *
-      scale.reshape({call.groups, 1, per_group, 1});
-  const at::Tensor rounded = exact.to(convolution.dtype);
-  bias = bias.to(convolution.dtype);
-  // Overflow makes the error infinite or NaN, and either fails the test. Channels that all but vanish are let
-  // off.
-  const double rounding = convolution.dtype == at::kBFloat16 ? 0x1p-8
-      : convolution.dtype == at::kHalf                       ? 0x1p-11
-                                                             : 0x1p-24;
-  const at::Tensor size = exact.abs().sum({1, 3}), error = (rounded - exact).abs().sum({1, 3});
-  if (!((error <= kRoundingsAllowed * rounding * (size + rounding * size.mean())).all() &
-        bias.isfinite().all())
-           .item<bool>()) {
+  if (!normalises(chain) && may_be_exact(convolution)) {
     return {};
   }
-  at::Tensor weight =
-      call.lift(at::empty_strided(sizes, strides, rounded.options()).copy_(rounded.reshape(sizes)));
+  const at::Tensor scaled = evaluate(weight_node), bias = evaluate(bias_node).contiguous();
+  // An infinite weight would make a NaN of a sum that eager scales to infinity.
+  if (!at::cat({scaled.flatten(), bias}).isfinite().all().item<bool>()) {
+    return {};
+  }
+  const at::Tensor weight =
+      call.lift(at::empty_strided(scaled.sizes(), strides, scaled.options()).copy_(scaled));
   return call.route->prepacks ? prepack(call, weight, bias, convolution.inputs[0]->sizes)
                               : Constant{weight, bias};
 }
 
 } // namespace
 
+bool varies_only_by_channel(const Node& operand, const Node& output) {
+  const int64_t channel = 1 - static_cast<int64_t>(output.sizes.size() - operand.sizes.size());
+  return operand.numel == 1 || (channel >= 0 && operand.numel == operand.sizes[channel]);
+}
+
+bool is_affine(const Link& link) {
+  const Node& node = *link.node;
+  const NodePtr& side = node.inputs[link.operand];
+  const auto is_constant = [&](const NodePtr& input) {
+    return input == side || varies_only_by_channel(*input, node);
+  };
+  return has_bit(node.primitive->affine_inputs, link.operand) && !node.has_role(Primitive::Role::Cast) &&
+      side->sizes == node.sizes && std::ranges::all_of(node.inputs, is_constant);
+}
+
 std::optional<Chain> find_chain(Node& top) {
   Chain chain{&top, {}};
   while (chain.convolution->kind != Kind::Convolution) {
     Node& node = *chain.convolution;
-    if (!node.foldable || !c10::isFloatingType(node.dtype)) {
+    const auto side = std::ranges::find_if(node.inputs, [](const NodePtr& input) { return input->foldable; });
+    const Link link{&node, static_cast<size_t>(side - node.inputs.begin())};
+    if (!node.foldable || (node.dtype != at::kFloat && node.dtype != at::kDouble) ||
+        side == node.inputs.end() || (*side)->owners != 1 || (*side)->dtype != node.dtype ||
+        !is_affine(link)) {
       return std::nullopt;
     }
-    const auto side =
-        std::find_if(node.inputs.begin(), node.inputs.end(), [](auto& input) { return input->foldable; });
-    const size_t operand = side - node.inputs.begin();
-    if (side == node.inputs.end() || !has_bit(node.primitive->affine_inputs, operand) ||
-        (*side)->owners != 1 || (*side)->sizes != node.sizes) {
-      return std::nullopt;
-    }
-    for (const NodePtr& input : node.inputs) {
-      if (input != *side && !varies_only_by_channel(*input, node)) {
-        return std::nullopt;
-      }
-    }
-    chain.links.push_back({&node, operand});
+    chain.links.push_back(link);
     chain.convolution = side->get();
   }
-  const auto narrows = [&](const Link& link) {
-    return link.node->dtype != top.dtype && c10::elementSize(link.node->dtype) <= c10::elementSize(top.dtype);
-  };
-  const bool keeps_dtype =
-      chain.convolution->dtype == top.dtype && std::none_of(chain.links.begin(), chain.links.end(), narrows);
-  return keeps_dtype ? std::optional(chain) : std::nullopt;
+  return chain;
 }
 
-std::optional<Constant> folded_weights(const Chain& chain, IntArrayRef strides, const Policy& policy) {
+std::optional<Constant>
+folded_weights(const Chain& chain, IntArrayRef strides, Pass& pass, const Policy& policy) {
   const Node& convolution = *chain.convolution;
   const ConvolutionCall& call = *convolution.call;
-  ConstantKey key;
-  bool constant = key.add(*convolution.inputs[1]);
-  key.add(
-      {call.channels_last,
-       call.transposed,
-       call.groups,
-       call.route->prepacks,
-       static_cast<int64_t>(convolution.inputs.size())});
+  // A GPU's weights cannot be looked at without a wait, and without kernels folding costs more than it saves.
+  const bool on_gpu = convolution.device.is_cuda();
+  if (on_gpu && !(normalises(chain) && (policy.compiles_cuda || policy.force))) {
+    return std::nullopt;
+  }
+  const NodePtr weight = folded_weight(chain), bias = folded_bias(chain);
+  if (on_gpu) {
+    reuse_constant(weight, strides, Admit::Borrowed, pass, policy);
+    reuse_constant(bias, 1, Admit::Borrowed, pass, policy);
+    return Constant{call.lift(read_node_as(weight, strides, policy)), read_node_as(bias, 1, policy)};
+  }
+  ConstantKey key(/*by_contents=*/true);
+  if (!key.add(*weight) || !key.add(*bias)) {
+    return std::nullopt;
+  }
+  key.add({call.channels_last, call.route->prepacks});
   key.add(strides);
   if (call.route->prepacks) {
     key.add(call.stride);
     key.add(call.dilation);
   }
-  constant &= convolution.inputs.size() < 3 || key.add(*convolution.inputs[2]);
-  for (const Link& link : chain.links) {
-    key.add({link.node->primitive->id, static_cast<int64_t>(link.operand)});
-    for (const Number& scalar : link.node->scalars) {
-      key.add({static_cast<int64_t>(scalar.type), scalar.bits()});
-    }
-    for (size_t i = 0; i < link.node->inputs.size(); ++i) {
-      constant &= i == link.operand || key.add(*link.node->inputs[i]);
-    }
-  }
-  const Constant* found = constant ? key.find() : nullptr;
-  const int64_t bytes = convolution.inputs[1]->bytes();
-  if (!found && !(constant && key.admit(Admit::Borrowed, bytes, policy))) {
-    return std::nullopt;
-  }
-  const Constant weights = found ? *found : fold(chain, strides);
-  if (!found) {
-    key.insert(weights, weights.weight.defined() ? bytes : 0);
-  }
-  return weights.weight.defined() ? std::optional(weights) : std::nullopt;
+  const std::optional<Constant> folded = key.find_or_make(
+      Admit::Borrowed, weight->bytes(), policy, [&] { return fold_on_cpu(chain, *weight, *bias, strides); });
+  return folded && folded->weight.defined() ? folded : std::nullopt;
 }
 
 } // namespace eagerlayout

@@ -94,11 +94,12 @@ bool runs_here(const py::args& arguments) {
   }
   const c10::Device device = roots[0]->device();
   if (on_default_stream(device)) {
-    return last_ran_here = policy && policy->defers(device) && is_self_contained(roots, first_trusted_node);
+    return last_ran_here = policy && policy->defers(device) && suspensions == 0 &&
+        is_self_contained(roots, first_trusted_node);
   }
   // cuBLAS sets each thread up on first use, which a capture forbids. So a capture follows the pass before
   // it, which is its warm-up.
-  return last_ran_here = last_ran_here && captures_under_way > 0 && is_self_contained(roots, 0);
+  return last_ran_here = last_ran_here && suspensions > 0 && is_self_contained(roots, 0);
 }
 
 // A pass that failed leaves its remaining tasks, and the activations that they hold, in this thread's queue.

@@ -50,7 +50,7 @@ c10::Storage allocate_buffer(int64_t bytes, c10::Device device) {
     }
   }
   return {c10::make_intrusive<BufferStorage>(
-      c10::StorageImpl::use_byte_size_t(), bytes, c10::GetAllocator(device.type()), true)};
+      c10::StorageImpl::use_byte_size_t(), bytes, allocator_of(device.type()), true)};
 }
 
 void retire_buffer(c10::Storage storage) {

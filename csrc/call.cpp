@@ -1,6 +1,8 @@
 #include "torch_headers.h"
 
 #include "call.h"
+#include "force.h"
+#include "tripwire.h"
 #include "values.h"
 
 namespace eagerlayout {
@@ -30,6 +32,38 @@ Call::Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
   needs_grad = needs_grad && c10::GradMode::is_enabled();
   // Autograd skips an op on inference tensors, but records or rejects the ops inside its kernel.
   all_ordinary &= !(needs_grad && unseen_by_autograd);
+}
+
+CallLock::CallLock(const Call& call, const Rule& rule) {
+  const auto is_shared = [&](const at::Tensor* tensor) {
+    if (!tensor->is_cpu()) {
+      return false;
+    }
+    const c10::Storage& storage = tensor->unsafeGetTensorImpl()->unsafe_storage();
+    return has_cell(*tensor) ? is_another_threads(*tensor)
+                             : rule.written != 0 && storage && may_be_armed(*storage.unsafeGetStorageImpl());
+  };
+  if (std::ranges::none_of(call.tensors, is_shared)) {
+    allow_pauses();
+    return;
+  }
+  make_exclusive();
+  for (const at::Tensor* tensor : call.tensors) {
+    if (Cell* cell = cell_of(*tensor); cell && cell->belongs_to_another_thread()) {
+      force(cell->node, std::nullopt, *cell->policy);
+      cell->owner = this_thread();
+    }
+  }
+}
+
+Pass Call::pass() const {
+  Pass newest = 0;
+  for (const at::Tensor* tensor : tensors) {
+    if (const Cell* cell = any_cell ? cell_of(*tensor) : nullptr) {
+      newest = std::max(newest, cell->node->pass);
+    }
+  }
+  return newest;
 }
 
 void Call::redispatch() const {

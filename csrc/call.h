@@ -1,6 +1,7 @@
 // One call of an op in the front, and what Python decided about that op.
 #pragma once
 
+#include "node.h"
 #include "policy.h"
 
 namespace eagerlayout {
@@ -34,6 +35,8 @@ struct Rule {
   // slice.
   uint64_t clones_unless_positive;
   bool has_recipes;
+  // Whether the host waits for the GPU in it.
+  enum class Waits { Never, Always, InBlockingTransfer, WithAMask } waits;
   // By the structure of the arguments, under the Lock.
   mutable KeyMap<std::shared_ptr<const Decision>> decisions = {};
   // The same op's rule under another policy.
@@ -73,6 +76,8 @@ struct Call {
   void finish(at::Tensor result) const;
   // Moves them.
   void finish(std::span<at::Tensor> results) const;
+  // The newest forward pass that an argument descends from. Needs the Lock.
+  Pass pass() const;
   // A number on the host that takes part in an op on `device`.
   bool is_host_scalar(const at::Tensor& tensor) const {
     return tensor.dim() == 0 && tensor.is_cpu() &&
@@ -88,6 +93,13 @@ struct Call {
   // The first device that is not the CPU, if any.
   c10::Device device = c10::kCPU;
   bool any_subclass = false, any_cell = false, all_ordinary = true, several_gpus = false, needs_grad = false;
+};
+
+// The Lock, for work on a call's arguments. It takes over the cells that belong to other threads, and allows
+// pauses.
+class CallLock : Lock {
+ public:
+  CallLock(const Call& call, const Rule& rule);
 };
 
 // Swaps each tensor in `value` for `replace(tensor)` where that is defined. Returns the old value if it

@@ -15,12 +15,24 @@ using ImplPtr = c10::intrusive_ptr<c10::TensorImpl>;
 // Set while we copy a tensor's metadata ourselves, which is no reason to restore it.
 thread_local bool copying_alias = false;
 
-void unlink(Cell& cell) {
-  (cell.newer ? cell.newer->older : cells.newest) = cell.older;
+void leave_list(Cell& cell) {
+  (cell.newer ? cell.newer->older : *cell.list) = cell.older;
   if (cell.older) {
     cell.older->newer = cell.newer;
   }
   cell.newer = cell.older = nullptr;
+}
+
+void join_list(Cell& cell, Cell*& list) {
+  cell.list = &list;
+  cell.older = std::exchange(list, &cell);
+  if (cell.older) {
+    cell.older->newer = &cell;
+  }
+}
+
+void unlink(Cell& cell) {
+  leave_list(cell);
   cell.node->count_cell(-1);
   cell.node.reset();
 }
@@ -92,13 +104,10 @@ class LazyImpl final : public c10::TensorImpl, public Recycled<LazyImpl> {
       return;
     }
     cell->restore("raw access");
-    Lock lock;
     // The front takes the mode off the stack while an op runs, so with the mode on this is not an op's
     // access.
     if (active_policy()) {
-      mark_exposed(storage_, false);
-    } else {
-      mark_seen(storage_);
+      mark_exposed(storage_);
     }
   }
 };
@@ -133,9 +142,10 @@ Cell::Cell(NodePtr value, IntArrayRef value_strides, const Policy& policy)
               c10::StorageImpl::use_byte_size_t(),
               value->bytes(),
               c10::DataPtr(nullptr, value->device),
-              c10::GetAllocator(value->device.type()),
+              allocator_of(value->device.type()),
               true)),
-      policy(&policy) {
+      policy(&policy),
+      owner(value->device.is_cpu() ? this_thread() : nullptr) {
   write(std::move(value), value_strides);
 }
 
@@ -171,12 +181,8 @@ void Cell::bind(NodePtr value, IntArrayRef value_strides) {
     unlink(*this);
   }
   node = std::move(value);
-  older = std::exchange(cells.newest, this);
-  if (older) {
-    older->newer = this;
-  }
+  join_list(*this, node->is_buffer() ? cells.settled : cells.pending);
   bound_at = cells.clock;
-  cells.any_pending |= !node->is_buffer();
   if (node->waits) {
     cells.waiting_since = std::min(cells.waiting_since, bound_at);
   }
@@ -184,39 +190,50 @@ void Cell::bind(NodePtr value, IntArrayRef value_strides) {
 
 void Cell::write(NodePtr value, IntArrayRef value_strides) {
   bind(std::move(value), value_strides);
-  earlier_synchronisations = synchronisations;
+  written_at = synchronisations;
 }
 
-bool Cell::fill_storage(const char* reason) {
+void Cell::settle() {
+  leave_list(*this);
+  join_list(*this, cells.settled);
+}
+
+int64_t Cell::fill_storage(const char* reason) {
   const c10::Device device = node->device;
   OnDefaultStream stream(device);
   const std::optional<Location> stored = locate_visibly(*this);
   const Location location = stored ? *stored : store_visibly(*this, reason);
   Node& buffer = *location.buffer;
-  const Node* owner = node.get();
-  while (owner != &buffer && owner->inputs[0]->owners == 1) {
-    owner = owner->inputs[0].get();
+  const Node* holder = node.get();
+  while (holder != &buffer && holder->inputs[0]->owners == 1) {
+    holder = holder->inputs[0].get();
   }
   // resize_() outside the front reaches the storage with no virtual call, and may have allocated.
   const bool allocated = storage.data() != nullptr;
-  if (!allocated && owner == &buffer && node->owners == 1 && buffer.is_private() &&
+  if (!allocated && holder == &buffer && node->owners == 1 && buffer.is_private() &&
       buffer.storage.use_count() == 1 && location.offset == 0 &&
       buffer.storage.nbytes() == storage.nbytes()) {
     storage.set_data_ptr_noswap(buffer.storage.set_data_ptr(c10::DataPtr(nullptr, device)));
-    return !stored;
+    return buffer.stored_at;
   }
   if (!allocated) {
     storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
   }
   const int64_t count = std::min<int64_t>(node->numel, storage.nbytes() / c10::elementSize(node->dtype));
   make_tensor(storage, node->dtype, {count, 1}, 0).copy_(tensor_at({&buffer, {1}, location.offset}, count));
-  return true;
+  return synchronisations;
 }
 
 void Cell::restore(const char* reason) {
   std::optional<c10::Device> awaited;
-  if (Lock lock; node) {
-    if (fill_storage(reason) && !current_op && synchronisations != earlier_synchronisations) {
+  {
+    const Lock lock;
+    belongs_to_another_thread() ? lock.make_exclusive() : lock.allow_pauses();
+    if (!node) {
+      return;
+    }
+    // The program may take the tensor for finished, and use it on any stream without waiting.
+    if (std::max<int64_t>(fill_storage(reason), last_unflushed_synchronisation) > written_at) {
       awaited = node->device;
     }
     unlink(*this);
@@ -231,6 +248,10 @@ void Cell::restore(const char* reason) {
 bool has_cell(const at::Tensor& tensor) {
   const LazyImpl* impl = lazy_impl(tensor);
   return impl && impl->is_lazy();
+}
+
+bool is_another_threads(const at::Tensor& tensor) {
+  return lazy_impl(tensor)->cell->belongs_to_another_thread();
 }
 
 Cell* cell_of(const at::Tensor& tensor) {

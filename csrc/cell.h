@@ -24,6 +24,11 @@ struct Cell final : c10::BackendMeta, Recycled<Cell> {
   void write(NodePtr value, IntArrayRef value_strides);
   // Makes the cell plain.
   void restore(const char* reason);
+  // Takes it off the list that flushes go through, until it is bound again. Needs the Lock.
+  void settle();
+  bool belongs_to_another_thread() const {
+    return owner && owner != this_thread();
+  }
 
   NodePtr node;
   Dims strides;
@@ -31,23 +36,28 @@ struct Cell final : c10::BackendMeta, Recycled<Cell> {
   // Mirrors `node`, for a test without the Lock.
   std::atomic<bool> plain = false;
   const Policy* policy;
-  // Cells that are not plain form a list, from the last one bound to the first.
+  // The thread that may evaluate it while others are paused: see lock.h. Null for a GPU's, which any may.
+  const void* owner;
+  // Its place in one of the lists in `Cells`, unless it is plain.
+  Cell** list = nullptr;
   Cell* newer = nullptr;
   Cell* older = nullptr;
   int64_t bound_at = 0;
   // The count of `synchronisations` at the last write().
-  int64_t earlier_synchronisations = 0;
+  int64_t written_at = 0;
 
  private:
-  // Returns whether that moved any data. Needs the Lock.
-  bool fill_storage(const char* reason);
+  // Returns the count of `synchronisations` when the data was last moved. Needs the Lock.
+  int64_t fill_storage(const char* reason);
 };
 
 struct Cells {
-  Cell* newest = nullptr;
+  // Each list runs from the last cell bound to the first. A flush looks only at the first list, so that it
+  // costs the same however many results the program keeps.
+  Cell* pending = nullptr;
+  Cell* settled = nullptr;
   // Counts the ops that were recorded.
   int64_t clock = 0;
-  bool any_pending = false;
   // No cell that was bound before this has a node that `waits`.
   int64_t waiting_since = kNever;
 
@@ -57,6 +67,9 @@ inline Cells cells;
 
 // Whether the tensor has a cell that is not plain. Without the Lock, that may stop being so at any time.
 bool has_cell(const at::Tensor& tensor);
+
+// For a tensor that has a cell. Needs the Lock.
+bool is_another_threads(const at::Tensor& tensor);
 
 // The tensor's cell, or null if it is plain. Needs the Lock.
 Cell* cell_of(const at::Tensor& tensor);

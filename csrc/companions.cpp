@@ -44,8 +44,8 @@ void offer(Companions& companions, const NodePtr& candidate, Node& root) {
 
 Companions waiting_companions(Node& root) {
   Companions companions;
-  for (const Cell* cell = cells.newest; cell && cell->bound_at >= cells.waiting_since; cell = cell->older) {
-    if (cell->node->waits) {
+  for (const Cell* cell = cells.pending; cell && cell->bound_at >= cells.waiting_since; cell = cell->older) {
+    if (cell->node->waits && !cell->belongs_to_another_thread()) {
       offer(companions, cell->node, root);
     }
   }

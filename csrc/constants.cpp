@@ -1,8 +1,10 @@
 #include "torch_headers.h"
 
 #include "constants.h"
+#include "fingerprint.h"
 #include "force.h"
 #include "policy.h"
+#include "refresh.h"
 #include "watch.h"
 
 namespace eagerlayout {
@@ -10,8 +12,7 @@ namespace {
 
 using Kind = Node::Kind;
 
-constexpr int kMaxNodes = 48;
-// A small operand on the CPU is named by its contents, so it matches even if it is made anew for each call.
+constexpr int kMaxNodes = 128;
 constexpr int64_t kMaxContentBytes = 32 << 10;
 // One weight may serve this many call sites.
 constexpr int kMaxEntriesPerWeight = 8;
@@ -20,9 +21,12 @@ constexpr int kFreeStrikes = 2;
 constexpr int kMaxStrikes = 10;
 
 struct Entry {
-  Constant constant;
   c10::SmallVector<NodePtr, 8> leaves;
   int64_t bytes;
+  // Either this, or the next two.
+  std::shared_ptr<Derived> derived;
+  Constant constant = {};
+  uint64_t fingerprint = 0;
   mutable bool used = false;
 };
 
@@ -50,6 +54,22 @@ void drop_entries(Predicate doomed) {
   }
 }
 
+void insert_entry(IntArrayRef key, Entry entry) {
+  Constants& constants = immortal<Constants>();
+  if (!constants.entries.find(key)) {
+    constants.bytes += entry.bytes;
+    for (const NodePtr& leaf : entry.leaves) {
+      ++leaf->constants;
+    }
+    constants.entries.insert(key, std::move(entry));
+  }
+}
+
+// Triton's interpreter stands in for a GPU.
+bool refreshes(c10::Device device, const Policy& policy) {
+  return device.is_cuda() || (policy.interprets && policy.compiles(device));
+}
+
 } // namespace
 
 bool ConstantKey::add(Node& node) {
@@ -58,7 +78,7 @@ bool ConstantKey::add(Node& node) {
   }
   key_.append({static_cast<int64_t>(node.kind), static_cast<int64_t>(node.dtype)});
   if (node.is_buffer()) {
-    if (leaves_.empty() || !node.device.is_cpu() || node.bytes() > kMaxContentBytes ||
+    if (leaves_.empty() || !by_contents_ || node.bytes() > kMaxContentBytes ||
         !is_dense(node.sizes, node.strides)) {
       key_.push_back(reinterpret_cast<int64_t>(&node));
       leaves_.push_back(NodePtr(&node));
@@ -89,13 +109,15 @@ bool ConstantKey::add(Node& node) {
       node.inputs.begin(), node.inputs.end(), [&](const NodePtr& input) { return add(*input); });
 }
 
-const Constant* ConstantKey::find() const {
-  const Entry* entry = immortal<Constants>().entries.find(key_);
-  if (!entry) {
-    return nullptr;
+uint64_t ConstantKey::fingerprint() const {
+  uint64_t hash = 0;
+  for (const NodePtr& leaf : leaves_) {
+    if (leaf->watch) {
+      const at::Tensor source = tensor_at(*locate(*leaf), leaf->sizes);
+      run_paused(c10::kCPU, leaf->bytes(), [&] { hash = hash_contents(source, hash); });
+    }
   }
-  entry->used = true;
-  return &entry->constant;
+  return hash;
 }
 
 bool ConstantKey::admit(Admit rule, int64_t bytes, const Policy& policy) const {
@@ -118,32 +140,80 @@ bool ConstantKey::admit(Admit rule, int64_t bytes, const Policy& policy) const {
   return immortal<Constants>().bytes + bytes <= limits.constant_bytes;
 }
 
-void ConstantKey::insert(Constant constant, int64_t bytes) const {
-  Constants& constants = immortal<Constants>();
-  if (!constants.entries.find(key_)) {
-    constants.entries.insert(key_, {std::move(constant), leaves_, bytes});
-    constants.bytes += bytes;
-    for (const NodePtr& leaf : leaves_) {
-      ++leaf->constants;
+std::optional<Constant> ConstantKey::find_or_make(
+    Admit rule,
+    int64_t bytes,
+    const Policy& policy,
+    c10::function_ref<Constant()> make) const {
+  const KeyMap<Entry>& entries = immortal<Constants>().entries;
+  if (!entries.find(key_) && !admit(rule, bytes, policy)) {
+    return std::nullopt;
+  }
+  const uint64_t contents = fingerprint();
+  if (const Entry* entry = entries.find(key_); entry && entry->fingerprint == contents) {
+    entry->used = true;
+    return entry->constant;
+  } else if (entry) {
+    forget_constants_of(*leaves_[0]);
+    if (!admit(rule, bytes, policy)) {
+      return std::nullopt;
     }
   }
+  const Constant constant = make();
+  // Another thread may be writing.
+  if (fingerprint() == contents) {
+    insert_entry(key_, {leaves_, constant.weight.defined() ? bytes : 0, nullptr, constant, contents});
+  }
+  return constant;
 }
 
-void reuse_constant(const NodePtr& node, IntArrayRef strides, Admit rule, const Policy& policy) {
+std::shared_ptr<Derived>
+ConstantKey::find_or_derive(Admit rule, Node& value, IntArrayRef strides, const Policy& policy) const {
+  if (const Entry* entry = immortal<Constants>().entries.find(key_)) {
+    entry->used = true;
+    return entry->derived;
+  }
+  if (!admit(rule, value.bytes(), policy)) {
+    return nullptr;
+  }
+  auto derived = std::make_shared<Derived>(value, strides);
+  insert_entry(key_, {leaves_, value.bytes(), derived});
+  return derived;
+}
+
+void reuse_constant(const NodePtr& node, IntArrayRef strides, Admit rule, Pass& pass, const Policy& policy) {
   if (const auto location = locate(*node); location && same_layout(node->sizes, location->strides, strides)) {
     return;
   }
-  ConstantKey key;
-  if (node->is_buffer() || !key.add(*node)) {
+  // Without kernels, computing it again in each pass is what eager does.
+  const bool is_refreshed = refreshes(node->device, policy);
+  ConstantKey key(/*by_contents=*/!is_refreshed);
+  if (node->is_buffer() || (is_refreshed && !policy.compiles(node->device)) || !key.add(*node)) {
     return;
   }
   key.add(strides);
-  if (const Constant* constant = key.find()) {
-    node->become_buffer(constant->weight.storage(), constant->weight.strides(), 0);
-  } else if (key.admit(rule, node->bytes(), policy)) {
-    force(node, strides, policy);
-    key.insert({tensor_at(*locate(*node), node->sizes), {}}, node->bytes());
+  key.add(int64_t{is_refreshed});
+  if (is_refreshed) {
+    if (const std::shared_ptr<Derived> derived = key.find_or_derive(rule, *node, strides, policy)) {
+      node->become_buffer(Derived::use(derived, pass, policy).storage(), strides, 0);
+    }
+    return;
   }
+  const std::optional<Constant> constant = key.find_or_make(rule, node->bytes(), policy, [&] {
+    force(node, strides, policy);
+    return Constant{tensor_at(*locate(*node), node->sizes), {}};
+  });
+  if (constant && !node->is_buffer()) {
+    node->become_buffer(constant->weight.storage(), constant->weight.strides(), 0);
+  }
+}
+
+NodePtr cached_weight(NodePtr weight, IntArrayRef strides, Pass& pass, const Policy& policy) {
+  if (weight->is_buffer() && !same_layout(weight->sizes, weight->strides, strides)) {
+    weight = make_copy(std::move(weight));
+  }
+  reuse_constant(weight, strides, Admit::Borrowed, pass, policy);
+  return weight;
 }
 
 void forget_constants_of(Node& leaf) {
@@ -158,7 +228,7 @@ void forget_constants_of(Node& leaf) {
 void sweep_constants() {
   drop_entries([](const Entry& entry) {
     return std::any_of(entry.leaves.begin(), entry.leaves.end(), [](const NodePtr& leaf) {
-      return leaf->watch ? is_abandoned(*leaf) : leaf->owners == leaf->constants;
+      return leaf->watch ? is_abandoned(*leaf) : leaf->cells == 0;
     });
   });
 }

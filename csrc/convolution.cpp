@@ -6,6 +6,7 @@
 #include "force.h"
 #include "layer.h"
 #include "streams.h"
+#include "unfolding.h"
 #include "values.h"
 #include "watch.h"
 
@@ -176,18 +177,28 @@ bool run_convolution(const Call& call, const Rule& rule) {
   const Dims visible = format_strides(sizes, conv.visible_format);
   at::Tensor result;
   if (conv.route->deferred && !call.needs_grad) {
-    Lock lock;
+    const CallLock lock(call, rule);
     auto node = make_node(Node::Kind::Convolution, sizes, input.scalar_type(), call.device);
-    const Cell* cell = cell_of(input);
-    const bool input_waits = conv.route->unfolds || (cell && may_fold_later(*cell->node));
-    node->add_input(input_waits ? value_of(input) : value_as(input, conv.layout(input.sizes()), policy));
-    node->add_input(weight_of(weight));
+    if (conv.route->unfolds) {
+      Unfolded unfolded(conv, value_of(input), weight_of(weight));
+      node->add_input(std::move(unfolded.input));
+      node->add_input(std::move(unfolded.weight));
+      node->call = std::make_shared<ConvolutionCall>(std::move(unfolded.call));
+    } else {
+      const Cell* cell = cell_of(input);
+      const bool input_waits = cell && may_fold_later(*cell->node);
+      node->add_input(input_waits ? value_of(input) : value_as(input, conv.layout(input.sizes()), policy));
+      node->add_input(weight_of(weight));
+      node->call = routed;
+    }
     if (bias) {
       node->add_input(weight_of(*bias));
     }
     node->rearranged = conv.hidden;
-    node->foldable = node->awaits_convolution = true;
-    node->call = routed;
+    node->awaits_convolution = true;
+    node->from_rsqrt = false;
+    // Half-precision weights are not scaled, so only a kernel could take in what follows.
+    node->foldable = policy.compiles(call.device) || !at::isReducedFloatingType(node->dtype);
     result = make_lazy(std::move(node), visible, policy);
     protect_borrowed();
     limit_pinned_memory();
@@ -196,7 +207,7 @@ bool run_convolution(const Call& call, const Rule& rule) {
     const Layer layer{conv, input.sizes(), weight.sizes(), input.scalar_type()};
     at::Tensor operands[3], output;
     {
-      Lock lock;
+      const CallLock lock(call, rule);
       operands[1] = conv.lift(read_as(weight, layer.weight_strides(), policy));
       operands[0] = conv.lift(read_as(input, conv.layout(input.sizes()), policy));
       operands[2] = bias && !fuses_bias ? read_as(*bias, 1, policy) : at::Tensor();
@@ -208,7 +219,7 @@ bool run_convolution(const Call& call, const Rule& rule) {
     if (!output.defined()) {
       output = convolve(conv, operands[0], operands[1], operands[2]);
     }
-    Lock lock;
+    const CallLock lock(call, rule);
     result = make_lazy(
         convolution_result(conv, output, sizes, fuses_bias ? value_of(*bias) : NodePtr()), visible, policy);
     protect_borrowed();
@@ -238,7 +249,7 @@ bool run_convolution_backward(const Call& call, const Rule& rule) {
   const Layer layer{conv, call.tensors[1]->sizes(), call.tensors[2]->sizes(), call.tensors[1]->scalar_type()};
   at::Tensor operands[3], results[3], generated[2];
   {
-    Lock lock;
+    const CallLock lock(call, rule);
     for (size_t i = 0; i < 3; ++i) {
       const Dims strides = i == 2 ? layer.weight_strides() : conv.layout(call.tensors[i]->sizes());
       operands[i] = conv.lift(read_as(*call.tensors[i], strides, policy));

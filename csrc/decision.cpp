@@ -109,7 +109,7 @@ bool run_recipes(const Call& call, const Rule& rule) {
   }
   c10::SmallVector<at::Tensor, 4> results;
   for (std::shared_ptr<const Decision> fresh;; fresh = ask_python(call, rule)) {
-    Lock lock;
+    const CallLock lock(call, rule);
     if (fresh) {
       rule.decisions.remember(key, fresh, limits.decisions_per_op);
     }
@@ -117,7 +117,9 @@ bool run_recipes(const Call& call, const Rule& rule) {
     if (!found) {
       continue;
     }
-    const Decision& decision = **found;
+    // Another thread may empty the cache while this one is paused.
+    const std::shared_ptr<const Decision> held = *found;
+    const Decision& decision = *held;
     const auto applies = [&](const Recipe& recipe) { return recipe.run(call, *rule.policy, results); };
     if (std::any_of(decision.recipes.begin(), decision.recipes.end(), applies)) {
       break;

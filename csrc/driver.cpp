@@ -38,33 +38,49 @@ void call(const char* name, void* function, Arguments... arguments) {
 
 } // namespace
 
+bool has_driver() {
+  static const bool is_nvidia = !at::detail::getCUDAHooks().hasROCM();
+  return is_nvidia;
+}
+
 bool is_capturing(void* stream) {
   int status = 0;
   DRIVER(cuStreamIsCapturing, stream, &status);
   return status != 0;
 }
 
-// A thread that has made no CUDA call yet has no current context.
-class Gpu::Current {
- public:
-  explicit Current(void* context) {
-    void* current = nullptr;
-    DRIVER(cuCtxGetCurrent, &current);
-    if (current != context) {
-      DRIVER(cuCtxPushCurrent_v2, context);
-      pushed_ = true;
-    }
+bool in_foreign_context() {
+  static thread_local void* known_primary = nullptr;
+  void* current = nullptr;
+  DRIVER(cuCtxGetCurrent, &current);
+  if (!current || current == known_primary) {
+    return false;
   }
-  ~Current() {
-    if (pushed_) {
-      void* popped = nullptr;
-      reinterpret_cast<int (*)(void**)>(symbol("cuCtxPopCurrent_v2"))(&popped);
-    }
-  }
+  int device = 0;
+  void* primary = nullptr;
+  DRIVER(cuCtxGetDevice, &device);
+  DRIVER(cuDevicePrimaryCtxRetain, &primary, device);
+  DRIVER(cuDevicePrimaryCtxRelease_v2, device);
+  known_primary = primary;
+  return current != primary;
+}
 
- private:
-  bool pushed_ = false;
-};
+// A thread that has made no CUDA call yet has no current context.
+Gpu::Current::Current(const Gpu& gpu) {
+  void* current = nullptr;
+  DRIVER(cuCtxGetCurrent, &current);
+  if (current != gpu.context_) {
+    DRIVER(cuCtxPushCurrent_v2, gpu.context_);
+    pushed_ = true;
+  }
+}
+
+Gpu::Current::~Current() {
+  if (pushed_) {
+    void* popped = nullptr;
+    reinterpret_cast<int (*)(void**)>(symbol("cuCtxPopCurrent_v2"))(&popped);
+  }
+}
 
 Gpu::Gpu(c10::DeviceIndex index) {
   int device = 0;
@@ -82,7 +98,7 @@ Gpu& Gpu::get(c10::DeviceIndex index) {
 }
 
 Function Gpu::load(const std::string& cubin, const std::string& name, int warps, int shared_bytes) {
-  Current current(context_);
+  const Current current(*this);
   void* module = nullptr;
   Function function;
   DRIVER(cuModuleLoadData, &module, cubin.data());
@@ -102,14 +118,14 @@ void Gpu::launch(
     int warps,
     int shared_bytes,
     void** parameters) {
-  Current current(context_);
+  const Current current(*this);
   const unsigned x = grid[0], y = grid[1], threads = kWarpSize * warps, shared = shared_bytes;
   void* const none = nullptr;
   DRIVER(cuLaunchKernel, function, x, y, 1u, threads, 1u, 1u, shared, none, parameters, none);
 }
 
 uintptr_t Gpu::allocate(size_t bytes) {
-  Current current(context_);
+  const Current current(*this);
   uintptr_t address = 0;
   DRIVER(cuMemAlloc_v2, &address, bytes);
   DRIVER(cuMemsetD8_v2, address, static_cast<unsigned char>(0), bytes);

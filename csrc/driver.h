@@ -6,7 +6,14 @@
 
 namespace eagerlayout {
 
+// Whether torch's GPUs are NVIDIA's. Nothing else here may be used if they are not.
+bool has_driver();
+
 bool is_capturing(void* stream);
+
+// Whether this thread has made a context current that is not its GPU's primary one, such as a green context.
+// The default stream is then another stream.
+bool in_foreign_context();
 
 struct Function {
   void* handle = nullptr;
@@ -26,11 +33,22 @@ class Gpu {
   // Zeroed memory outside torch's allocator, which could place it in a pool of the program's.
   uintptr_t allocate(size_t bytes);
 
+  // Makes the context current for a while.
+  class Current {
+   public:
+    explicit Current(const Gpu& gpu);
+    ~Current();
+    Current(const Current&) = delete;
+    Current& operator=(const Current&) = delete;
+
+   private:
+    bool pushed_ = false;
+  };
+
   int multiprocessors = 0;
 
  private:
   explicit Gpu(c10::DeviceIndex index);
-  class Current;
   void* context_ = nullptr;
 };
 

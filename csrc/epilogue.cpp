@@ -2,6 +2,7 @@
 
 #include "convolution.h"
 #include "epilogue.h"
+#include "streams.h"
 
 namespace eagerlayout {
 namespace {
@@ -56,7 +57,10 @@ bool keeps_nan(
     return *found;
   }
   const at::Tensor poison = at::full_like(bias, std::numeric_limits<double>::quiet_NaN());
-  const bool verdict = run(call, input, weight, poison, residual).isnan().all().item<bool>();
+  const at::Tensor answer =
+      run(call, input, weight, poison, residual).isnan().all().to(at::kCPU, at::kBool, /*non_blocking=*/true);
+  wait_for_default_stream(input.device());
+  const bool verdict = answer.item<bool>();
   return verdicts.remember(key, verdict, limits.exact_shapes);
 }
 

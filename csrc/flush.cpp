@@ -54,11 +54,15 @@ bool is_settled(Node& node) {
   return location && location->buffer->is_private() && location->buffer->numel <= node.numel;
 }
 
+// With an exclusive Lock, `whose` may be all threads'.
 template <class Predicate>
-std::vector<Pending> find_pending(Predicate wanted, int64_t since = 0) {
+std::vector<Pending> find_pending(Predicate wanted, int64_t since = 0, Whose whose = Whose::ThisThreads) {
   std::vector<Pending> found;
-  for (const Cell* cell = cells.newest; cell && cell->bound_at >= since; cell = cell->older) {
-    if (!cell->node->is_buffer() && wanted(*cell)) {
+  for (Cell *cell = cells.pending, *next; cell && cell->bound_at >= since; cell = next) {
+    next = cell->older;
+    if (cell->node->failed || is_settled(*cell->node)) {
+      cell->settle();
+    } else if ((whose == Whose::AllThreads || !cell->belongs_to_another_thread()) && wanted(*cell)) {
       found.push_back({cell->node, cell->policy});
     }
   }
@@ -168,12 +172,13 @@ void watch_for_end_of_backward() {
 
 } // namespace
 
-void flush(const char* reason) {
-  Lock lock;
+void flush(const char* reason, Whose whose) {
+  const Lock lock;
+  whose == Whose::AllThreads ? lock.make_exclusive() : lock.allow_pauses();
   peak_owned_bytes = 0;
-  if (cells.any_pending) {
-    const std::exception_ptr error = force_each(find_pending([](const Cell&) { return true; }), reason);
-    cells.any_pending = false;
+  if (cells.pending) {
+    const std::exception_ptr error =
+        force_each(find_pending([](const Cell&) { return true; }, 0, whose), reason);
     cells.waiting_since = Cells::kNever;
     if (error) {
       std::rethrow_exception(error);
@@ -182,10 +187,11 @@ void flush(const char* reason) {
 }
 
 void restore_all(const char* reason) {
-  Lock lock;
+  const Lock lock;
+  lock.make_exclusive();
   // A cell whose last tensor is being destroyed on another thread is still listed, and waits for the Lock.
-  while (cells.newest) {
-    cells.newest->restore(reason);
+  while (Cell* cell = cells.pending ? cells.pending : cells.settled) {
+    cell->restore(reason);
   }
 }
 
@@ -223,12 +229,12 @@ void limit_pinned_memory() {
   }
 }
 
-void sweep(SpareBuffers spares) {
+void sweep(Sweep extent) {
   // The garbage collector calls this on any thread, even one that the Lock's holder is waiting for.
   if (const Lock lock(std::try_to_lock); lock.is_outermost()) {
-    sweep_watches();
+    extent == Sweep::Thorough ? sweep_watches() : sweep_mirrors();
     sweep_constants();
-    if (spares == SpareBuffers::Free) {
+    if (extent == Sweep::Thorough) {
       free_spare_buffers();
     }
   }

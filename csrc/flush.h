@@ -6,8 +6,11 @@
 
 namespace eagerlayout {
 
-// Computes every pending value. Hidden layouts remain.
-void flush(const char* reason);
+// Whose values on the CPU a flush takes. It takes every thread's on a GPU.
+enum class Whose { ThisThreads, AllThreads };
+
+// Computes pending values. Hidden layouts remain.
+void flush(const char* reason, Whose whose = Whose::ThisThreads);
 
 // Makes every tensor plain.
 void restore_all(const char* reason);
@@ -19,8 +22,8 @@ void limit_pinned_memory();
 // Computes the sums that found no kernel to join, before an op that runs at once. Needs the Lock.
 void settle_waiting_sums();
 
-// Frees what the runtime holds for tensors that have died.
-enum class SpareBuffers { Keep, Free };
-void sweep(SpareBuffers spares);
+// Frees what the runtime holds for tensors that have died. A quick sweep takes only what it kept for weights.
+enum class Sweep { Quick, Thorough };
+void sweep(Sweep extent);
 
 } // namespace eagerlayout

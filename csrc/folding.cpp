@@ -6,7 +6,6 @@
 #include "folding.h"
 #include "generated.h"
 #include "onednn.h"
-#include "unfolding.h"
 #include "values.h"
 
 namespace eagerlayout {
@@ -24,30 +23,25 @@ struct Epilogue {
   bool is_last = false;
 };
 
-NodePtr cached(NodePtr weight, IntArrayRef strides, const Policy& policy) {
-  if (weight->is_buffer() && !same_layout(weight->sizes, weight->strides, strides)) {
-    weight = make_copy(std::move(weight));
-  }
-  reuse_constant(weight, strides, Admit::Borrowed, policy);
-  return weight;
-}
-
 struct Weights {
   at::Tensor weight;
   NodePtr bias;
   std::optional<Constant> folded;
 };
 
-// None if the chain does not fold, which is then not tried again.
-std::optional<Weights> weights_of(const Chain& chain, IntArrayRef strides, const Policy& policy) {
-  const Node& convolution = *chain.convolution;
+// None if the chain does not fold, which is then not tried again. The convolution's input must have run, so
+// that its pass is known.
+std::optional<Weights> weights_of(const Chain& chain, const Policy& policy) {
+  Node& convolution = *chain.convolution;
+  const Dims strides = layer_of(convolution).weight_strides();
+  Pass& pass = convolution.pass = std::max(convolution.pass, convolution.inputs[0]->pass);
   if (chain.links.empty()) {
-    const at::Tensor weight = read_node_as(cached(convolution.inputs[1], strides, policy), strides, policy);
+    const NodePtr weight = cached_weight(convolution.inputs[1], strides, pass, policy);
     return Weights{
-        convolution.call->lift(weight),
-        convolution.inputs.size() > 2 ? cached(convolution.inputs[2], 1, policy) : NodePtr()};
+        convolution.call->lift(read_node_as(weight, strides, policy)),
+        convolution.inputs.size() > 2 ? cached_weight(convolution.inputs[2], 1, pass, policy) : NodePtr()};
   }
-  if (const std::optional<Constant> folded = folded_weights(chain, strides, policy)) {
+  if (const std::optional<Constant> folded = folded_weights(chain, strides, pass, policy)) {
     return Weights{folded->weight, make_buffer(folded->bias), folded};
   }
   for (const Link& link : chain.links) {
@@ -56,16 +50,18 @@ std::optional<Weights> weights_of(const Chain& chain, IntArrayRef strides, const
   return std::nullopt;
 }
 
-// Makes `top` the output, plus `bias` if given. That drops the chain's nodes.
-void finish(Node& top, const Chain& chain, const at::Tensor& output, NodePtr bias) {
-  const std::shared_ptr<const ConvolutionCall> call = chain.convolution->call;
+// Makes `top` the output, plus `bias` if given. That drops the nodes in between, of which `folded` scale and
+// shift each channel.
+void finish(Node& top, const Node& convolution, size_t folded, const at::Tensor& output, NodePtr bias) {
+  const std::shared_ptr<const ConvolutionCall> call = convolution.call;
   note_convolution(*call, top.bytes());
-  if (!chain.links.empty()) {
+  if (folded > 0) {
     ++counters.folds;
     if (reporting) {
-      report("fold", c10::str(chain.links.size(), " ops into ", call->route->label), top.bytes());
+      report("fold", c10::str(folded, " ops into ", call->route->label), top.bytes());
     }
   }
+  top.pass = std::max(top.pass, convolution.pass);
   top.become(*convolution_result(*call, output, top.sizes, std::move(bias)));
 }
 
@@ -77,77 +73,74 @@ bool run_chain(Node& top, const Chain& chain, const Epilogue& epilogue, const Po
   const auto read = [&](const NodePtr& node) {
     return call->lift(read_node_as(node, call->layout(node->sizes), policy));
   };
-  std::optional<Weights> weights = weights_of(chain, layer_of(convolution).weight_strides(), policy);
+  const at::Tensor input = read(convolution.inputs[0]);
+  std::optional<Weights> weights = weights_of(chain, policy);
   if (!weights) {
     return false;
   }
-  auto& [weight, bias, folded] = *weights;
-  std::optional<Unfolded> unfolded;
-  if (call->route->unfolds) {
-    unfolded.emplace(*call, convolution.inputs[0], make_buffer(weight));
-    weight = read(unfolded->weight);
-  }
-  const ConvolutionCall& lowered = unfolded ? unfolded->call : *call;
-  const at::Tensor input = read(unfolded ? unfolded->input : convolution.inputs[0]);
   const at::Tensor residual = epilogue.residual ? read(epilogue.residual) : at::Tensor();
-  const bool backend_adds =
-      bias && (epilogue.activation || !call->route->add_bias || (epilogue.is_last && call->is_matmul()));
-  const at::Tensor backend_bias =
-      backend_adds ? read_node_as(std::exchange(bias, {}), 1, policy) : at::Tensor();
+  const bool backend_adds = weights->bias &&
+      (epilogue.activation || !call->route->add_bias || (epilogue.is_last && call->is_matmul()));
+  const at::Tensor bias =
+      backend_adds ? read_node_as(std::exchange(weights->bias, {}), 1, policy) : at::Tensor();
+  const at::Tensor& weight = weights->weight;
+  const double input_magnitude = convolution.inputs[0]->magnitude;
   at::Tensor output;
   double magnitude = std::numeric_limits<double>::infinity();
-  if (weight.is_mkldnn()) {
-    const double input_magnitude = convolution.inputs[0]->magnitude;
-    std::tie(output, magnitude) =
-        convolve_prepacked(*call, input, input_magnitude, *folded, backend_bias, epilogue.activation);
-  } else if (epilogue.activation) {
-    output = convolve_with_relu(lowered, input, weight, backend_bias, residual);
-  } else {
-    output = convolve(lowered, input, weight, backend_bias);
-  }
+  // No other thread changes the activation's node.
+  run_paused(top.device, input.nbytes() + convolution.inputs[1]->bytes() + top.bytes(), [&] {
+    if (weight.is_mkldnn()) {
+      std::tie(output, magnitude) =
+          convolve_prepacked(*call, input, input_magnitude, *weights->folded, bias, epilogue.activation);
+    } else if (epilogue.activation) {
+      output = convolve_with_relu(*call, input, weight, bias, residual);
+    } else {
+      output = convolve(*call, input, weight, bias);
+    }
+  });
   if (!output.defined()) {
     return false;
   }
-  if (!bias) {
+  if (!weights->bias) {
     top.magnitude = magnitude;
   }
-  finish(top, chain, output, std::move(bias));
+  finish(top, convolution, chain.links.size(), output, std::move(weights->bias));
   return true;
 }
 
-// Follows `node` down to a chain whose convolution is generated, by way of ops that its kernel can take.
-std::optional<Chain> find_generated(Node& node, Links& tail) {
-  if (std::optional<Chain> chain = find_chain(node)) {
-    return chain->convolution->call->generated ? chain : std::nullopt;
+// Follows `node` down to a convolution that is generated, by way of ops that its kernel can take.
+Node* find_generated(Node& node, Links& tail) {
+  if (node.kind == Kind::Convolution) {
+    return node.call->generated ? &node : nullptr;
   }
-  for (size_t operand = 0; operand < node.inputs.size() && extends_tail(node, tail); ++operand) {
-    if (const NodePtr& input = node.inputs[operand]; input->awaits_convolution && input->owners == 1) {
+  for (size_t operand = 0; operand < node.inputs.size(); ++operand) {
+    if (const NodePtr& input = node.inputs[operand];
+        input->awaits_convolution && input->owners == 1 && extends_tail({&node, operand}, tail)) {
       tail.push_back({&node, operand});
-      if (std::optional<Chain> chain = find_generated(*input, tail)) {
-        return chain;
+      if (Node* convolution = find_generated(*input, tail)) {
+        return convolution;
       }
       tail.pop_back();
     }
   }
-  return std::nullopt;
+  return nullptr;
 }
 
 bool run_generated(Node& top, const Policy& policy) {
   Links tail;
-  const std::optional<Chain> chain = find_generated(top, tail);
-  const Kernel* kernel = chain ? generated_kernel(*chain, tail, policy) : nullptr;
+  Node* convolution = find_generated(top, tail);
+  const Kernel* kernel =
+      convolution && convolution->dtype == top.dtype ? generated_kernel(*convolution, tail, policy) : nullptr;
   if (!kernel) {
     return false;
   }
-  const Node& convolution = *chain->convolution;
-  const std::optional<Weights> weights = weights_of(*chain, layer_of(convolution).weight_strides(), policy);
-  if (!weights) {
-    return false;
-  }
+  const NodePtr& image = convolution->inputs[0];
+  const at::Tensor input = read_node_as(image, channels_last_strides(image->sizes), policy);
+  const Weights weights = *weights_of({convolution, {}}, policy);
   const at::Tensor output =
-      launch_generated(*kernel, convolution, weights->weight, weights->bias, tail, policy);
+      launch_generated(*kernel, *convolution, input, weights.weight, weights.bias, tail, policy);
   if (output.defined()) {
-    finish(top, *chain, output, {});
+    finish(top, *convolution, count_affine(tail), output, {});
   }
   return output.defined();
 }
@@ -196,6 +189,7 @@ void run_below(Node& node, bool is_root, const Policy& policy) {
   // Running one input may store another, but never this node, which lies above them all.
   for (const NodePtr& input : node.inputs) {
     run_below(*input, false, policy);
+    node.pass = std::max(node.pass, input->pass);
   }
   node.awaits_convolution = node.foldable = false;
 }

@@ -10,6 +10,7 @@
 #include "front.h"
 #include "matmul.h"
 #include "op_guards.h"
+#include "ordering.h"
 #include "stock.h"
 #include "streams.h"
 #include "values.h"
@@ -35,6 +36,11 @@ class InsideOp {
   explicit InsideOp(const c10::OperatorHandle& op) : outer_op_(std::exchange(current_op, &op)) {}
   ~InsideOp() {
     current_op = outer_op_;
+    try {
+      finish_owed_waits();
+    } catch (const c10::Error&) {
+      // The device has failed, which the program's next call reports.
+    }
   }
 
  private:
@@ -52,6 +58,7 @@ bool join_side_streams(const Call& call) {
       ? std::any_of(call.tensors.begin(), call.tensors.end(), on_side_stream)
       : !on_default_stream(call.device);
   if (found) {
+    before_side_stream();
     Lock lock;
     flush("an op ran on another stream");
     for (const at::Tensor* tensor : call.tensors) {
@@ -75,7 +82,7 @@ bool join_side_streams(const Call& call) {
 bool runtime_is_off() {
   // torch.jit.trace records some ops by what their own kernels call.
   const bool traced = c10::impl::tls_is_dispatch_key_included(DispatchKey::Tracer);
-  return traced || in_forked_child() || captures_under_way > 0 || Lock::held();
+  return traced || in_forked_child() || suspensions > 0 || Lock::held();
 }
 
 void run_as_stock(const Call& call, const char* reason) {
@@ -95,6 +102,7 @@ void run(const Call& call, const Rule& rule) {
     }
   }
   const bool on_side_stream = join_side_streams(call);
+  before_op(call, rule);
   if (call.all_ordinary && kind == Rule::Kind::Metadata) {
     return run_on_metadata(call);
   }
@@ -147,6 +155,10 @@ class Front final : public c10::OperatorKernel {
       InsideOp inside(op);
       return run_as_stock(call, "the runtime is off");
     }
+    if (C10_UNLIKELY(kernels_may_have_changed) && kernels_may_have_changed.exchange(false)) {
+      PythonCall python;
+      host().attr("check_kernels")();
+    }
     const Rule& rule = rule_for(op, *policy);
     if (rule.kind == Rule::Kind::Composite) {
       return call.redispatch();
@@ -194,7 +206,8 @@ class Front final : public c10::OperatorKernel {
         field("faulty_unless_zero"),
         field("faulty_without"),
         field("clones_unless_positive"),
-        field("has_recipes") != 0};
+        field("has_recipes") != 0,
+        static_cast<Rule::Waits>(field("waits"))};
     rule->next = rules_;
     rules_ = rule;
     return *rule;

@@ -15,8 +15,8 @@ void run_without_mode(const c10::OperatorHandle& op, c10::DispatchKeySet keys, t
 // Makes each op ask Python for its rule again.
 void forget_rules();
 
-// While a CUDA graph is being captured on any thread, everything runs as stock eager.
-inline std::atomic<int> captures_under_way = 0;
+// Set when the program may have registered or removed a kernel. The next op has the host look.
+inline std::atomic<bool> kernels_may_have_changed = true;
 
 // While set, each op goes to the host's `check`, which runs it through the front and through stock eager.
 inline std::atomic<bool> verifying = false;

@@ -8,7 +8,15 @@
 namespace eagerlayout {
 namespace {
 
-constexpr size_t kMaxTailOps = 4;
+// A norm with its casts, a residual add and an activation.
+constexpr size_t kMaxTailOps = 8;
+
+// Mirrors eagerlayout.fusion.convolution.Operand.
+enum class Operand { Image, Channel, Single };
+
+Operand kind_of(const Node& input, const Node& user) {
+  return input.sizes == user.sizes ? Operand::Image : input.numel > 1 ? Operand::Channel : Operand::Single;
+}
 
 // What has yet to be stored gets a new allocation.
 bool starts_aligned(const NodePtr& node) {
@@ -30,49 +38,77 @@ bool is_at_hand(const NodePtr& node) {
 
 } // namespace
 
-bool extends_tail(const Node& node, const Links& tail) {
-  const auto is_alike = [&](const NodePtr& input) {
-    return input->dtype == node.dtype && input->sizes == node.sizes && is_at_hand(input);
+bool extends_tail(const Link& link, const Links& tail) {
+  const Node& node = *link.node;
+  const auto is_readable = [&](const NodePtr& input) {
+    return input->sizes == node.sizes ? is_at_hand(input)
+                                      : varies_only_by_channel(*input, node) && starts_aligned(input);
   };
   return node.kind == Node::Kind::Pointwise && node.sizes.size() == 4 && tail.size() < kMaxTailOps &&
-      std::ranges::all_of(node.inputs, is_alike);
+      node.inputs[link.operand]->sizes == node.sizes && std::ranges::all_of(node.inputs, is_readable);
+}
+
+size_t count_affine(const Links& tail) {
+  size_t count = 0;
+  for (const Link& link : std::views::reverse(tail)) {
+    if (is_affine(link)) {
+      ++count;
+    } else if (!link.node->has_role(Primitive::Role::Cast)) {
+      break;
+    }
+  }
+  return count;
 }
 
 Layer layer_of(const Node& convolution) {
   return {*convolution.call, convolution.inputs[0]->sizes, convolution.inputs[1]->sizes, convolution.dtype};
 }
 
-const Kernel* generated_kernel(const Chain& chain, const Links& tail, const Policy& policy) {
-  const Node& convolution = *chain.convolution;
+const Kernel* generated_kernel(const Node& convolution, const Links& tail, const Policy& policy) {
   const Layer layer = layer_of(convolution);
-  if (!layer.wants_kernel(Layer::Result::Output) ||
+  // A library takes in a bias and a ReLU, but a norm would cost it a pass over the result.
+  const bool saves_pass = convolution.call->route->generates_for_norm && count_affine(tail) > 0;
+  if (!(saves_pass || layer.wants_kernel(Layer::Result::Output)) ||
       !std::ranges::all_of(convolution.inputs, starts_aligned)) {
     return nullptr;
   }
-  Key key = layer.key(Layer::Result::Output, !chain.links.empty() || convolution.inputs.size() > 2);
-  for (const Link& link : std::views::reverse(tail)) {
-    key.append({link.node->primitive->id, static_cast<int64_t>(link.operand)});
+  Key key = layer.key(Layer::Result::Output, convolution.inputs.size() > 2);
+  for (const auto& [node, operand] : std::views::reverse(tail)) {
+    key.append({node->primitive->id, static_cast<int64_t>(operand)});
+    for (size_t other = 0; other < node->inputs.size(); ++other) {
+      if (const Node& input = *node->inputs[other]; other != operand) {
+        key.append({static_cast<int64_t>(input.dtype), static_cast<int64_t>(kind_of(input, *node))});
+      }
+    }
   }
   return kernel_of(find_plan(key, convolution.device, policy), policy);
 }
 
 at::Tensor launch_generated(
     const Kernel& kernel,
-    const Node& convolution,
+    Node& convolution,
+    const at::Tensor& input,
     const at::Tensor& weight,
     const NodePtr& bias,
     const Links& tail,
     const Policy& policy) {
-  const auto read_image = [&](const NodePtr& node) {
-    return read_node_as(node, channels_last_strides(node->sizes), policy);
-  };
   c10::SmallVector<int64_t, 16> arguments;
   c10::SmallVector<at::Tensor, kMaxTailOps> others;
   for (const auto& [node, operand] : std::views::reverse(tail)) {
-    for (size_t other = 0; other < node->inputs.size(); ++other) {
-      if (other != operand) {
-        others.push_back(read_image(node->inputs[other]));
+    for (size_t position = 0; position < node->inputs.size(); ++position) {
+      const NodePtr& other = node->inputs[position];
+      if (position == operand) {
+        continue;
+      }
+      if (kind_of(*other, *node) == Operand::Image) {
+        others.push_back(read_node_as(other, channels_last_strides(other->sizes), policy));
         arguments.append({address_of(others.back()), node->sizes[1]});
+        convolution.pass = std::max(convolution.pass, other->pass);
+      } else {
+        const Dims strides = row_major_strides(other->sizes);
+        others.push_back(
+            read_node_as(cached_weight(other, strides, convolution.pass, policy), strides, policy));
+        arguments.push_back(address_of(others.back()));
       }
     }
     for (size_t i = 0; i < node->scalars.size(); ++i) {
@@ -83,7 +119,6 @@ at::Tensor launch_generated(
           others, [](const at::Tensor& other) { return address_of(other) % kVectorBytes != 0; })) {
     return {};
   }
-  const at::Tensor input = read_image(convolution.inputs[0]);
   const at::Tensor addend = bias ? read_node_as(bias, 1, policy) : at::Tensor();
   return layer_of(convolution)
       .run(kernel, Layer::Result::Output, {input, weight, bias ? &addend : nullptr, arguments});

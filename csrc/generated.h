@@ -10,16 +10,20 @@ namespace eagerlayout {
 
 Layer layer_of(const Node& convolution);
 
-// Whether a kernel can run `node` as well as the ops after it in `tail`.
-bool extends_tail(const Node& node, const Links& tail);
+// Whether a kernel can run `link` as well as the ops after it in `tail`.
+bool extends_tail(const Link& link, const Links& tail);
+
+// How many ops scale or shift each channel of the convolution's result, before any other does anything to it.
+size_t count_affine(const Links& tail);
 
 // Null while it is compiling, or if the convolution does not suit one.
-const Kernel* generated_kernel(const Chain& chain, const Links& tail, const Policy& policy);
+const Kernel* generated_kernel(const Node& convolution, const Links& tail, const Policy& policy);
 
 // The tail's result, channels-last. Undefined if an operand turns out not to be aligned.
 at::Tensor launch_generated(
     const Kernel& kernel,
-    const Node& convolution,
+    Node& convolution,
+    const at::Tensor& input,
     const at::Tensor& weight,
     const NodePtr& bias,
     const Links& tail,

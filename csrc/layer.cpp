@@ -60,7 +60,8 @@ bool Layer::wants_kernel(Result result) const {
   if (!call.generated || (result == Result::WeightGradient && !route.generates_weight_gradient)) {
     return false;
   }
-  return route.launches_per_size == 0 || route.sizes_met.launches_left(image, route.launches_per_size) > 0;
+  return route.launches_per_size == 0 ||
+      (route.launches_per_size > 0 && route.sizes_met.launches_left(image, route.launches_per_size) > 0);
 }
 
 // A depthwise kernel reads each tap's weights as one row.

@@ -122,16 +122,19 @@ bool run_aligned_matmul(const Call& call, const Rule& rule) {
   const Dims sizes{left.size(0), right.size(1)};
   const int64_t shortest = std::min({sizes[0], sizes[1], left.size(1)});
   if (!policy.compiles(call.device) || shortest < (policy.force ? 2 : limits.padded_matmul_extent) ||
-      left.size(1) != right.size(0) || !std::all_of(call.tensors.begin(), call.tensors.end(), usable) ||
+      forbids_split_k(left.scalar_type()) || left.size(1) != right.size(0) ||
+      !std::all_of(call.tensors.begin(), call.tensors.end(), usable) ||
       (bias && !bias->sizes().equals(sizes[1]))) {
     return false;
   }
   at::Tensor operands[3];
+  Pass pass = 0;
   {
-    Lock lock;
+    const CallLock lock(call, rule);
+    pass = call.pass();
     if (Cell* cell = rule.weights != 0 && !call.needs_grad ? cell_of(right) : nullptr;
         cell && is_aligned(right.strides())) {
-      reuse_constant(cell->node, cell->strides, Admit::SeenBefore, policy);
+      reuse_constant(cell->node, cell->strides, Admit::SeenBefore, pass, policy);
     }
     operands[0] = read_aligned(left, policy);
     operands[1] = read_aligned(right, policy);
@@ -145,7 +148,7 @@ bool run_aligned_matmul(const Call& call, const Rule& rule) {
     const auto factor = [&](size_t index) { return bias ? call.argument(index).toScalar() : at::Scalar(1); };
     multiply_in_blocks(product, operands[0], operands[1], operands[2], factor(3), factor(4));
     Lock lock;
-    result = make_lazy(make_buffer(product), row_major_strides(sizes), policy);
+    result = adopt(product, row_major_strides(sizes), pass, policy);
     limit_pinned_memory();
   }
   call.finish(std::move(result));

@@ -8,8 +8,10 @@
 #include "convolution.h"
 #include "flush.h"
 #include "front.h"
+#include "ordering.h"
 #include "plan.h"
 #include "policy.h"
+#include "refresh.h"
 #include "streams.h"
 #include "values.h"
 #include "watch.h"
@@ -51,6 +53,7 @@ const Primitive* make_primitive(
     ScalarType dtype,
     const std::vector<ScalarType>& scalar_types,
     uint32_t affine_inputs,
+    const std::vector<int>& addends,
     int role) {
   using Source = Primitive::Argument::Source;
   std::vector<Primitive::Argument> parsed;
@@ -70,6 +73,7 @@ const Primitive* make_primitive(
       dtype,
       scalar_types,
       affine_inputs,
+      addends,
       static_cast<Primitive::Role>(role)};
 }
 
@@ -98,6 +102,7 @@ void start(py::object package, py::object set_eval_frame, const py::object& valu
   EAGERLAYOUT_LIMIT(waiting_ops);
   EAGERLAYOUT_LIMIT(padded_matmul_extent);
 #undef EAGERLAYOUT_LIMIT
+  intercept_device_guard();
 }
 
 py::dict read_counters(bool reset) {
@@ -125,7 +130,8 @@ const char* state_of(const at::Tensor& tensor) {
 
 // The tensor's value as the runtime would compute it now, with the tensor left as it is.
 at::Tensor peek(const at::Tensor& tensor) {
-  Lock lock;
+  const Lock lock;
+  lock.make_exclusive();
   const Cell* cell = cell_of(tensor);
   if (!cell) {
     return tensor;
@@ -136,36 +142,31 @@ at::Tensor peek(const at::Tensor& tensor) {
   return make_tensor(base.storage(), tensor.scalar_type(), {tensor.sizes(), tensor.strides()}, offset);
 }
 
-void before_raw_address(const at::Tensor& tensor, bool only_if_seen) {
-  if (!is_ordinary(tensor)) {
-    return;
-  }
-  const bool was_lazy = has_cell(tensor);
-  expose(tensor, "raw access");
-  if (const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage()) {
-    Lock lock;
-    mark_exposed(storage, only_if_seen && !was_lazy);
-    wait_for_deferred_work(tensor.device());
-  }
+Address address_use(bool is_kept) {
+  return is_kept ? Address::Kept : Address::Transient;
 }
 
-void release_storage(uintptr_t address, bool exposes) {
+void before_tensor_address(const at::Tensor& tensor, bool is_kept) {
+  before_raw_address(tensor, address_use(is_kept));
+}
+
+void before_storage_address(uintptr_t impl, bool is_kept) {
   const c10::Storage storage(
-      c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(reinterpret_cast<c10::StorageImpl*>(address)));
-  exposes ? mark_exposed(storage, true) : release(storage);
+      c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(reinterpret_cast<c10::StorageImpl*>(impl)));
+  before_raw_address(storage, address_use(is_kept));
 }
 
-void before_graph(bool capture) {
-  Lock lock;
-  if (capture) {
-    restore_all("a CUDA graph is captured");
-    ++captures_under_way;
-  } else {
-    flush("a CUDA graph is replayed");
-    wait_for_deferred_work();
-  }
-  // A graph's kernels write through addresses that no barrier sees.
-  clear_constants();
+void before_graph_replay() {
+  before_synchronisation();
+  const Lock lock;
+  wait_for_deferred_work();
+}
+
+// The program can now launch the graph unseen, and nothing says which memory it writes.
+void before_graph_handle() {
+  const Lock lock;
+  restore_all("a CUDA graph's handle was taken");
+  expose_gpu_memory();
 }
 
 // Torch's bindings for the stack take as long as several small ops.
@@ -182,7 +183,8 @@ bool pop_mode() {
 
 void end_block() {
   flush("the block was left");
-  sweep(SpareBuffers::Keep);
+  end_forward_pass();
+  sweep(Sweep::Quick);
 }
 
 // Raises torch's own exception types.
@@ -248,21 +250,32 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
   module.def("take_queued_plans", &take_queued_plans);
 
   module.def("flush", checked([](const std::string& reason) { flush(reason.c_str()); }));
-  module.def("sweep", checked([] { sweep(SpareBuffers::Free); }));
+  module.def("sweep", checked([] { sweep(Sweep::Thorough); }));
   // Not Python, in which a Ctrl-C that lands during a collection would be raised and swallowed.
   module.def("on_collection", [](const std::string& phase, const py::dict& info) {
     if (phase == "stop" && info["generation"].cast<int>() > 0) {
-      sweep(SpareBuffers::Free);
+      sweep(Sweep::Thorough);
     }
   });
   module.def("expose", checked([](const at::Tensor& tensor, const std::string& reason) {
                expose(tensor, reason.c_str());
              }));
-  module.def("before_raw_address", checked(&before_raw_address));
-  module.def("release_storage", checked(&release_storage));
-  module.def("note_synchronisation", [] { ++synchronisations; });
-  module.def("before_graph", checked(&before_graph));
-  module.def("after_capture", [] { --captures_under_way; });
+  module.def("before_tensor_address", checked(&before_tensor_address));
+  module.def("before_storage_address", checked(&before_storage_address));
+  module.def("before_synchronisation", checked(&before_synchronisation));
+  module.def("before_side_stream", checked(&before_side_stream));
+  module.def("before_graph_replay", checked(&before_graph_replay));
+  module.def("before_graph_handle", checked(&before_graph_handle));
+  module.def("end_forward_pass", &end_forward_pass);
+  module.def("suspend", checked([](const std::string& reason) { suspend(reason.c_str()); }));
+  module.def("resume", &resume);
+  module.def("flush_all_threads", checked([](const std::string& reason) {
+               // A finalizer or an import may run in the middle of the runtime's own work.
+               if (!Lock::held() && !in_forked_child()) {
+                 flush(reason.c_str(), Whose::AllThreads);
+               }
+             }));
+  module.def("note_kernels_may_have_changed", [] { kernels_may_have_changed = true; });
   module.def("distrust_earlier_nodes", &distrust_earlier_nodes);
   module.def("run_backward", &run_backward);
 

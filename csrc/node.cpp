@@ -2,6 +2,7 @@
 
 #include "buffers.h"
 #include "node.h"
+#include "streams.h"
 #include "watch.h"
 
 namespace eagerlayout {
@@ -46,6 +47,8 @@ void Node::add_input(NodePtr input) {
   depth = std::max(depth, input->depth + 1);
   rearranged |= input->rearranged && (kind != Kind::Pointwise || input->numel == numel);
   awaits_convolution |= input->awaits_convolution;
+  from_rsqrt |= input->from_rsqrt && !input->is_buffer();
+  pass = std::max(pass, input->pass);
   waits |= input->waits && input->numel >= numel;
   inputs.push_back(std::move(input));
 }
@@ -63,6 +66,7 @@ void Node::become_buffer(c10::Storage new_storage, IntArrayRef new_strides, int6
   strides = Dims(new_strides);
   offset = new_offset;
   depth = 0;
+  stored_at = synchronisations;
   foldable = awaits_convolution = waits = false;
   call.reset();
   stored_cast.reset();
@@ -70,6 +74,7 @@ void Node::become_buffer(c10::Storage new_storage, IntArrayRef new_strides, int6
 }
 
 void Node::become(const Node& equal) {
+  pass = std::max(pass, equal.pass);
   if (equal.is_buffer()) {
     return become_buffer(equal.storage, equal.strides, equal.offset);
   }
@@ -139,6 +144,7 @@ NodePtr make_pointwise(
   }
   auto node = make_node(Kind::Pointwise, sizes, primitive.dtype, inputs[0]->device);
   node->primitive = &primitive;
+  node->from_rsqrt = primitive.role == Primitive::Role::Rsqrt;
   node->scalars.assign(scalars.begin(), scalars.end());
   for (size_t i = 0; i < inputs.size(); ++i) {
     node->foldable |= inputs[i]->foldable && (primitive.affine_inputs >> i & 1);

@@ -21,6 +21,9 @@ struct Backoff {
   bool seen = false;
 };
 
+// Numbers the forward passes that have used cached weights: see refresh.h. Zero is none.
+using Pass = uint64_t;
+
 // A value. What it stands for never changes; how it is held does, when it becomes a buffer.
 struct Node final : Recycled<Node, Threads::UnderLock> {
   enum class Kind : uint8_t {
@@ -100,12 +103,18 @@ struct Node final : Recycled<Node, Threads::UnderLock> {
   // Its number in the last Graph that met it.
   int number = 0;
   uint64_t numbered_in = 0;
+  // The newest forward pass that the value descends from.
+  Pass pass = 0;
+  // The count of `synchronisations` when it last became a buffer.
+  int64_t stored_at = 0;
   // No element is larger than this. Where it is finite, none is a NaN either.
   double magnitude = std::numeric_limits<double>::infinity();
   // A hint that the value comes from data in a hidden layout.
   bool rearranged = false;
   // A hint that the value is an affine function of a pending convolution.
   bool foldable = false;
+  // Whether it has a reciprocal square root in it, as a norm's scale does.
+  bool from_rsqrt = false;
   // Whether a pending convolution may be found below.
   bool awaits_convolution = false;
   // Whether it is a sum over outer dimensions, or a few ops of that size away from one. Such a value keeps

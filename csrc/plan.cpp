@@ -15,6 +15,8 @@ constexpr int64_t kMaxChunks = 65535;
 // GROUP_SIZE in eagerlayout/kernels/row_sums.py.
 constexpr int64_t kGroupSize = 16;
 constexpr int kInterpretedMultiprocessors = 2;
+// The wait before a failed load is tried again doubles this many times.
+constexpr int kMaxLoadBackoff = 16;
 
 struct Plans {
   KeyMap<std::shared_ptr<Plan>> by_key;
@@ -41,14 +43,36 @@ uintptr_t workspace_of(c10::Device device) {
 }
 
 const Function& function_of(const Kernel& kernel, c10::DeviceIndex index) {
+  return kernel.functions[index];
+}
+
+// The module and the workspace lie outside torch's allocator, which may hold all of the GPU's memory. The
+// program's own op would still have found room there.
+bool load(const Kernel& kernel, c10::Device device) {
+  const c10::DeviceIndex index = device.index();
   if (kernel.functions.size() <= static_cast<size_t>(index)) {
     kernel.functions.resize(index + 1);
   }
-  if (!kernel.functions[index].handle) {
+  if (kernel.functions[index].handle) {
+    return true;
+  }
+  if (--kernel.launches_until_retry > 0) {
+    return false;
+  }
+  try {
+    if (kernel.partials > 0) {
+      workspace_of(device);
+    }
     kernel.functions[index] =
         Gpu::get(index).load(kernel.cubin, kernel.name, kernel.warps, kernel.shared_bytes);
+    return true;
+  } catch (const c10::Error& error) {
+    kernel.launches_until_retry = int64_t{1} << std::min(kernel.failures++, kMaxLoadBackoff);
+    if (reporting) {
+      report("fallback", c10::str("a kernel did not load: ", error.what_without_backtrace()), 0);
+    }
+    return false;
   }
-  return kernel.functions[index];
 }
 
 // Programs that share a reduction do equal work, so any that had to wait for room would double its time.
@@ -114,7 +138,8 @@ const Kernel* kernel_of(const std::shared_ptr<Plan>& plan, const Policy& policy)
     PythonCall python;
     host().attr("compile_now")(plan);
   }
-  return plan->kernel;
+  const Kernel* kernel = plan->kernel;
+  return kernel && (kernel->cubin.empty() || load(*kernel, plan->device)) ? kernel : nullptr;
 }
 
 int64_t scalar_argument(const Number& number, ScalarType type) {
@@ -126,7 +151,8 @@ int64_t scalar_argument(const Number& number, ScalarType type) {
   return type == at::kDouble ? std::bit_cast<int64_t>(number.real) : number.integer;
 }
 
-void launch(const Kernel& kernel, Extents extents, Arguments& arguments, c10::Device device) {
+std::array<int64_t, 2>
+choose_grid(const Kernel& kernel, Extents extents, Arguments& arguments, c10::Device device) {
   std::array<int64_t, 2> grid{divide_up(extents.x, kernel.x_block), 1};
   if (kernel.sums_rows) {
     grid[0] = programs_for_rows(kernel, extents, device);
@@ -146,6 +172,11 @@ void launch(const Kernel& kernel, Extents extents, Arguments& arguments, c10::De
     const int64_t workspace = workspace_of(device);
     arguments.append({workspace, workspace + kCounterBytes});
   }
+  return grid;
+}
+
+void launch(const Kernel& kernel, Extents extents, Arguments& arguments, c10::Device device) {
+  const std::array<int64_t, 2> grid = choose_grid(kernel, extents, arguments, device);
   if (kernel.cubin.empty()) {
     PythonCall python;
     kernel.interpreter(py::make_tuple(grid[0], grid[1]), IntArrayRef(arguments).vec());

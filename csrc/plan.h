@@ -23,6 +23,9 @@ struct Kernel {
   int64_t ops;
   // The loaded function, by device.
   mutable c10::SmallVector<Function, 8> functions;
+  // How often loading it has failed, and how many more launches ATen takes before the next try.
+  mutable int failures = 0;
+  mutable int64_t launches_until_retry = 0;
 };
 
 struct Plan {
@@ -40,7 +43,7 @@ constexpr int64_t divide_up(int64_t a, int64_t b) {
 // A new plan is queued for compilation. Needs the Lock.
 std::shared_ptr<Plan> find_plan(IntArrayRef key, c10::Device device, const Policy& policy);
 
-// The plan's kernel, or null if ATen must stand in. Needs the Lock.
+// The plan's kernel, ready to launch, or null if ATen must stand in. Needs the Lock.
 const Kernel* kernel_of(const std::shared_ptr<Plan>& plan, const Policy& policy);
 
 inline int64_t address_of(const at::Tensor& tensor) {
@@ -49,6 +52,10 @@ inline int64_t address_of(const at::Tensor& tensor) {
 
 // A scalar as a kernel's parameter of `type`.
 int64_t scalar_argument(const Number& number, ScalarType type);
+
+// The grid for one launch. Appends the arguments that go with it. Needs the Lock.
+std::array<int64_t, 2>
+choose_grid(const Kernel& kernel, Extents extents, Arguments& arguments, c10::Device device);
 
 // Needs the Lock and OnDefaultStream.
 void launch(const Kernel& kernel, Extents extents, Arguments& arguments, c10::Device device);

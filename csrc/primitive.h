@@ -46,7 +46,7 @@ struct Primitive {
     c10::IValue value; // Of a Fixed argument.
   };
   // What folding and fusion need to recognise. A FloatTotal is a reduction that adds in float32.
-  enum class Role { Other, Cast, Sum, Relu, Hardtanh, FloatTotal };
+  enum class Role { Other, Cast, Sum, Relu, Hardtanh, FloatTotal, Rsqrt };
 
   int64_t id;
   c10::OperatorHandle op;
@@ -58,6 +58,9 @@ struct Primitive {
   std::vector<ScalarType> scalar_types;
   // Bit i: the op is affine in input i.
   uint32_t affine_inputs;
+  // For each such input, the operand that must be zero to make the op linear in it, or -1 if it is so
+  // already. Operands count the inputs and then the scalars.
+  std::vector<int> addends;
   Role role;
 };
 

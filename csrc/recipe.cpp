@@ -82,21 +82,51 @@ class Machine {
   // A result may not stay pending on memory whose writes cannot be seen. Small inputs are copied instead.
   void settle() {
     constexpr int64_t kSmallShare = 8;
-    const int64_t unwatchable = unwatchable_bytes();
-    for (const at::Tensor& result : results_) {
-      if (unwatchable == 0 ||
-          (results_[0].defined() &&
-           kSmallShare * unwatchable <= results_[0].numel() * results_[0].element_size())) {
-        break;
+    if (const auto unwatchable = unwatchable_nodes(); !unwatchable.empty()) {
+      int64_t bytes = 0;
+      for (const NodePtr& node : unwatchable) {
+        bytes += node->bytes();
       }
-      if (const Cell* cell = result.defined() ? cell_of(result) : nullptr) {
-        force(cell->node, std::nullopt, policy_);
+      if (results_[0].defined() && kSmallShare * bytes <= static_cast<int64_t>(results_[0].nbytes())) {
+        copy_together(unwatchable);
+      } else {
+        force_results();
       }
     }
     protect_borrowed();
   }
 
  private:
+  void force_results() const {
+    for (const at::Tensor& result : results_) {
+      if (const Cell* cell = result.defined() ? cell_of(result) : nullptr) {
+        force(cell->node, std::nullopt, policy_);
+      }
+    }
+  }
+
+  // One launch copies all of a norm's vectors. protect_borrowed() would make one for each.
+  void copy_together(c10::ArrayRef<NodePtr> borrowed) const {
+    const auto is_alike = [&](const NodePtr& node) {
+      return node->device.is_cuda() && node->device == call_.device && node->sizes == borrowed[0]->sizes &&
+          is_dense(node->sizes, node->strides);
+    };
+    if (!policy_.compiles(call_.device) || !std::ranges::all_of(borrowed, is_alike)) {
+      return;
+    }
+    c10::SmallVector<Root, 4> copies;
+    for (const NodePtr& node : borrowed) {
+      copies.push_back({make_copy(node)});
+    }
+    force({.roots = copies}, policy_);
+    for (size_t i = 0; i < copies.size(); ++i) {
+      if (borrowed[i]->watch) {
+        stop_borrowing(*borrowed[i]);
+        borrowed[i]->become(*copies[i].node);
+      }
+    }
+  }
+
   const at::Tensor& tensor(size_t operand) const {
     return *call_.tensors[operands_[operand]];
   }
@@ -295,7 +325,7 @@ class Machine {
   }
 
   c10::Storage allocate_empty() const {
-    c10::Allocator* allocator = c10::GetAllocator(call_.device.type());
+    c10::Allocator* allocator = allocator_of(call_.device.type());
     return {c10::Storage::use_byte_size_t(), 0, c10::DataPtr(nullptr, call_.device), allocator, true};
   }
 

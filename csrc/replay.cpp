@@ -34,12 +34,14 @@ at::Tensor call(const c10::OperatorHandle& op, const Node& node, c10::ArrayRef<a
         break;
     }
   }
-  op.callBoxed(stack);
+  run_paused(node.device, std::max<int64_t>(node.bytes(), inputs[0].nbytes()), [&] { op.callBoxed(stack); });
   return std::move(stack[0]).toTensor();
 }
 
 at::Tensor copy_as(const at::Tensor& source, IntArrayRef strides) {
-  return at::empty_strided(source.sizes(), strides, source.options()).copy_(source);
+  at::Tensor copy = at::empty_strided(source.sizes(), strides, source.options());
+  run_paused(source.device(), source.nbytes(), [&] { copy.copy_(source); });
+  return copy;
 }
 
 // Our views may have any stride in a size-1 dimension, and a kernel for contiguous tensors may use it:
@@ -96,7 +98,9 @@ at::Tensor compute(Node& node) {
     inputs.push_back(read(*input));
   }
   if (node.kind == Kind::Concat) {
-    return at::cat(at::TensorList(inputs), node.dims);
+    at::Tensor joined;
+    run_paused(node.device, node.bytes(), [&] { joined = at::cat(at::TensorList(inputs), node.dims); });
+    return joined;
   }
   TORCH_INTERNAL_ASSERT(node.primitive, "eagerlayout: a convolution was left for replay");
   std::ranges::for_each(inputs, regularise_strides);
@@ -124,10 +128,6 @@ void replay(Node& node, const std::optional<Dims>& strides) {
 at::Tensor evaluate(Node& node) {
   const NodePtr copy = GraphCopier().copy(node);
   return read(*copy);
-}
-
-at::Tensor call_primitive(const Node& node, c10::ArrayRef<at::Tensor> inputs) {
-  return call(node.primitive->op, node, inputs);
 }
 
 } // namespace eagerlayout

@@ -11,7 +11,4 @@ void replay(Node& node, const std::optional<Dims>& strides);
 // The node's value, computed on a copy of its graph. Read-only.
 at::Tensor evaluate(Node& node);
 
-// Calls the primitive of a pointwise or reduction node on `inputs`.
-at::Tensor call_primitive(const Node& node, c10::ArrayRef<at::Tensor> inputs);
-
 } // namespace eagerlayout

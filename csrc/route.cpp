@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 
 #include "layer.h"
+#include "matmul.h"
 #include "route.h"
 #include "values.h"
 
@@ -82,6 +83,7 @@ ask_python(const Policy& policy, const Key& key, ConvBackend backend, ScalarType
       flag("generated"),
       flag("generates_weight_gradient"),
       answer.attr("launches_per_size").cast<int64_t>(),
+      flag("generates_for_norm"),
       flag("fuses_relu"),
       flag("fuses_residual"),
       flag("prepacks"),
@@ -322,9 +324,10 @@ ConvolutionFlags ConvolutionFlags::now() {
 }
 
 bool ConvolutionCall::is_matmul() const {
-  // cuBLAS has conditions of its own for determinism, and a switch that the program meant for its matmuls.
+  // cuBLAS has conditions of its own for determinism, and switches that the program meant for its matmuls.
   return route->as_matmul && std::ranges::all_of(padding, [](int64_t amount) { return amount == 0; }) &&
-      !flags.deterministic && !at::globalContext().allowFP16AccumulationCuBLAS();
+      !flags.deterministic && !at::globalContext().allowFP16AccumulationCuBLAS() &&
+      !forbids_split_k(at::kHalf) && !forbids_split_k(at::kBFloat16);
 }
 
 at::Tensor ConvolutionCall::lift(const at::Tensor& operand) const {

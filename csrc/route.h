@@ -21,8 +21,11 @@ struct Route {
   bool unfolds;
   // Whether it is run by a kernel of our own: see layer.h. The bias is then always left to fusion.
   bool generated, generates_weight_gradient;
-  // If not zero, the library's kernel is the faster, and ours serves only as sizes_met.h describes.
+  // If not zero, the library's kernel is the faster, and ours serves only as sizes_met.h describes, or if
+  // this is negative, never.
   int64_t launches_per_size;
+  // Whether ours is the faster all the same where it takes in a norm.
+  bool generates_for_norm;
   // What the backend's own epilogue should take.
   bool fuses_relu, fuses_residual, prepacks;
   // Where set, the bias and its gradient are left to fusion.

@@ -1,7 +1,7 @@
-// What every part of the extension shares: the lock, the counters, the limits and the way back to Python.
+// What every part of the extension shares: the counters, the limits and the way back to Python.
 #pragma once
 
-#include "torch_headers.h"
+#include "lock.h"
 
 namespace eagerlayout {
 
@@ -9,49 +9,6 @@ namespace py = pybind11;
 using c10::IntArrayRef;
 using c10::ScalarType;
 using Dims = c10::SmallVector<int64_t, 6>;
-
-// Guards every node, cell, watch and cache. Recursive.
-//
-// Lock order: this lock, then the GIL. A thread that must wait for it gives up the GIL meanwhile, so the
-// holder may drop a tensor or call Python. It is never held around an op that the program itself asked for.
-class Lock {
- public:
-  Lock();
-  // Takes the lock only if no thread has it.
-  explicit Lock(std::try_to_lock_t);
-  ~Lock();
-  Lock(const Lock&) = delete;
-  Lock& operator=(const Lock&) = delete;
-
-  // Whether this thread is inside the runtime already, say in a finalizer that the runtime set off.
-  static bool held();
-  bool is_outermost() const;
-
- private:
-  bool taken_ = true;
-};
-
-// Calls `wait`, and gives up the GIL meanwhile if this thread has it.
-template <class Wait>
-void wait_without_gil(Wait wait) {
-  PyThreadState* state = Py_IsInitialized() && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
-  std::exception_ptr error;
-  try {
-    wait();
-  } catch (const std::exception&) {
-    error = std::current_exception();
-  }
-  // Not in a destructor: a daemon thread that wakes after Python has ended is unwound from here.
-  if (state) {
-    PyEval_RestoreThread(state);
-  }
-  if (error) {
-    std::rethrow_exception(error);
-  }
-}
-
-// True in the child of a fork, where the front is off.
-bool in_forked_child();
 
 // Process-wide state lives in objects that are never destroyed: tensors outlive static destructors.
 template <class T>
@@ -64,6 +21,11 @@ T& immortal() {
 template <class Impl>
 int64_t owners_of(Impl& impl) {
   return c10::raw::intrusive_ptr::use_count(&impl) - impl.pyobj_slot()->has_unique_reference();
+}
+
+// The one that torch's factories use. c10::GetAllocator() does not follow a program that plugs in its own.
+inline c10::Allocator* allocator_of(c10::DeviceType type) {
+  return type == c10::kCUDA ? at::detail::getCUDAHooks().getCUDADeviceAllocator() : c10::GetAllocator(type);
 }
 
 template <class Range, class Item>

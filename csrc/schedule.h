@@ -29,8 +29,8 @@ struct Binding {
 
 class Schedule {
  public:
-  // The first word of a plan's key. The last is for layer.h.
-  enum class Kind { Flat, Tiled, Rows, Columns, Convolution };
+  // The first word of a plan's key. The last two are for layer.h and batch.h.
+  enum class Kind { Flat, Tiled, Rows, Columns, Convolution, Batch };
 
   explicit Schedule(const Region& region);
 

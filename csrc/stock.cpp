@@ -125,7 +125,7 @@ bool may_alias(const at::Tensor& result, c10::ArrayRef<const c10::StorageImpl*> 
   return result.layout() != at::kStrided || result.is_nested() || contains(storages, storage);
 }
 
-void wrap_results(const Call& call, const Policy& policy, bool channels_last) {
+void wrap_results(const Call& call, const Policy& policy, bool channels_last, Pass pass) {
   const bool adopts = !call.tensors.empty() && policy.defers(call.device);
   if (!adopts && !channels_last && !call.needs_grad) {
     return;
@@ -137,10 +137,10 @@ void wrap_results(const Call& call, const Policy& policy, bool channels_last) {
     if (hides) {
       counters.restores += !adoptable && !result.is_contiguous();
       const Dims visible = row_major_strides(result.sizes());
-      return adoptable ? adopt(result, visible, policy) : result.clone(at::MemoryFormat::Contiguous);
+      return adoptable ? adopt(result, visible, pass, policy) : result.clone(at::MemoryFormat::Contiguous);
     }
     if (adoptable && adopts) {
-      return adopt(result, result.strides(), policy);
+      return adopt(result, result.strides(), pass, policy);
     }
     return adoptable && call.needs_grad ? cheap_to_save(result) : at::Tensor();
   });
@@ -189,19 +189,25 @@ void run_on_stand_ins(const Call& call, const Rule& rule, const char* reason) {
         may_be_armed(*tensor->unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
   };
   bool channels_last = false;
+  Pass pass = 0;
   if (call.any_cell || rule.constraint == Constraint::ChannelsLast ||
       std::any_of(call.tensors.begin(), call.tensors.end(), is_armed)) {
-    Lock lock;
+    const CallLock lock(call, rule);
     channels_last = may_run_channels_last(call, rule);
+    pass = call.pass();
     for (size_t index = 0; index < call.count; ++index) {
       if (has_bit(rule.written, index)) {
         continue;
       }
       substitute(index, [&](const at::Tensor& tensor) {
         if (Cell* cell = has_bit(rule.weights, index) && !call.needs_grad ? cell_of(tensor) : nullptr) {
-          reuse_constant(cell->node, cell->strides, Admit::SeenBefore, *rule.policy);
+          reuse_constant(cell->node, cell->strides, Admit::SeenBefore, pass, *rule.policy);
         }
         at::Tensor other = stand_in(tensor, rule, channels_last, reason);
+        // A convolution that has only now run may have begun a pass.
+        if (const Cell* cell = other.defined() ? cell_of(tensor) : nullptr) {
+          pass = std::max(pass, cell->node->pass);
+        }
         if (!other.defined() && is_armed(&tensor)) {
           const Strided geometry{tensor.sizes(), tensor.strides()};
           other = make_tensor(
@@ -229,7 +235,7 @@ void run_on_stand_ins(const Call& call, const Rule& rule, const char* reason) {
   }
   if (!aliased) {
     arguments.clear();
-    return wrap_results(call, *rule.policy, channels_last);
+    return wrap_results(call, *rule.policy, channels_last, pass);
   }
   // The result is a view that the schema did not declare, and must be one of the program's own tensor.
   // An op's recipes know when it returns one, and still serve its other calls.

@@ -1,16 +1,21 @@
 #include "torch_headers.h"
 
-#include "driver.h"
 #include "streams.h"
 
 namespace eagerlayout {
 namespace {
 
+constexpr size_t kMaxGpus = std::numeric_limits<c10::DeviceIndex>::max() + 1;
+
 struct Progress {
   // Counts scopes of deferred work on any GPU.
   std::atomic<int64_t> epoch = 0;
+  std::array<std::atomic<bool>, kMaxGpus> has_worked{};
   std::unordered_map<c10::Stream, int64_t> waited_for;
 };
+
+// The GPU that this thread waits for when its op ends.
+thread_local std::optional<c10::Device> owed;
 
 const c10::impl::DeviceGuardImplInterface& cuda() {
   return *c10::impl::getDeviceGuardImpl(c10::kCUDA);
@@ -25,24 +30,53 @@ c10::Stream default_stream(c10::Device device) {
   return c10::Stream(c10::Stream::DEFAULT, device);
 }
 
+bool has_foreign_context() {
+  return has_driver() && in_foreign_context();
+}
+
+template <class Visit>
+void for_each_gpu_used(Visit visit) {
+  const Progress& progress = immortal<Progress>();
+  for (c10::DeviceIndex index = 0; progress.epoch > 0 && index < gpu_count(); ++index) {
+    if (progress.has_worked[index]) {
+      visit(c10::Device(c10::kCUDA, index));
+    }
+  }
+}
+
+// The Lock tells ordering.cpp that the event is not the program's. The caller makes the device current, or
+// the event would go back to another GPU and create a context there.
+c10::Event end_of_default_stream(c10::Device device) {
+  const Lock lock;
+  std::optional<Gpu::Current> primary;
+  if (has_foreign_context()) {
+    primary.emplace(Gpu::get(device.index()));
+  }
+  c10::Event event(c10::kCUDA);
+  event.record(default_stream(device));
+  return event;
+}
+
 void catch_up(c10::Stream stream) {
   Progress& progress = immortal<Progress>();
-  // A capture starts with nothing deferred and the device idle, and may not wait for outside work.
-  if (progress.waited_for[stream] == progress.epoch || is_capturing(stream.native_handle())) {
+  // Each context has a default stream of its own, under one name.
+  const bool is_named = stream.id() != 0;
+  if (is_named && progress.waited_for[stream] == progress.epoch) {
     return;
   }
-  // Without it the event would go back to the current GPU, and create a context there.
+  // A capture starts with nothing deferred and the device idle, and may not wait for outside work.
+  if (has_driver() ? is_capturing(stream.native_handle()) : suspensions > 0) {
+    return;
+  }
   const c10::DeviceGuard guard(stream.device());
-  c10::Event done(c10::kCUDA);
-  done.record(default_stream(stream.device()));
-  done.block(stream);
+  end_of_default_stream(stream.device()).block(stream);
   progress.waited_for[stream] = progress.epoch;
 }
 
 } // namespace
 
 bool on_default_stream(c10::Device device) {
-  return !device.is_cuda() || cuda().getStream(device).id() == 0;
+  return !device.is_cuda() || (cuda().getStream(device).id() == 0 && !has_foreign_context());
 }
 
 bool names_side_stream(c10::Device device) {
@@ -55,18 +89,24 @@ OnDefaultStream::OnDefaultStream(c10::Device device) {
   if (!device.is_cuda()) {
     return;
   }
-  ++immortal<Progress>().epoch;
+  Progress& progress = immortal<Progress>();
+  ++progress.epoch;
+  progress.has_worked[device.index()].store(true, std::memory_order_relaxed);
   // getDevice() will not do: it can name a GPU that torch has yet to tell CUDA about.
   if (const c10::Device previous = gpu_count() > 1 ? cuda().exchangeDevice(device) : device;
       previous != device) {
     previous_device_ = previous;
   }
   if (!on_default_stream(device)) {
+    if (has_foreign_context()) {
+      primary_context_.emplace(Gpu::get(device.index()));
+    }
     previous_stream_ = cuda().exchangeStream(default_stream(device));
   }
 }
 
 OnDefaultStream::~OnDefaultStream() {
+  primary_context_.reset();
   if (previous_stream_) {
     cuda().exchangeStream(*previous_stream_);
     try {
@@ -80,15 +120,40 @@ OnDefaultStream::~OnDefaultStream() {
   }
 }
 
-void finish_deferred_work(c10::Device device) {
+void wait_for_default_stream(c10::Device device) {
   if (!device.is_cuda()) {
     return;
   }
   const c10::DeviceGuard guard(device);
-  // Unlike the stream's own synchronize(), this is no error under torch.cuda.set_sync_debug_mode().
-  c10::Event done(c10::kCUDA);
-  done.record(default_stream(device));
+  const c10::Event done = end_of_default_stream(device);
   wait_without_gil([&] { done.synchronize(); });
+}
+
+bool is_default_stream_idle(c10::Device device) {
+  const Lock lock;
+  return cuda().queryStream(default_stream(device));
+}
+
+void finish_deferred_work(c10::Device device) {
+  // Nothing is deferred during a suspension, and a capture forbids the wait.
+  if (!device.is_cuda() || suspensions > 0) {
+    return;
+  }
+  if (current_op && owed.value_or(device) == device) {
+    owed = device;
+  } else {
+    wait_for_default_stream(device);
+  }
+}
+
+void finish_deferred_work() {
+  for_each_gpu_used([](c10::Device device) { finish_deferred_work(device); });
+}
+
+void finish_owed_waits() {
+  if (owed && !Lock::held()) {
+    wait_for_default_stream(*std::exchange(owed, std::nullopt));
+  }
 }
 
 void wait_for_deferred_work(c10::Device device) {
@@ -98,9 +163,7 @@ void wait_for_deferred_work(c10::Device device) {
 }
 
 void wait_for_deferred_work() {
-  for (c10::DeviceIndex index = 0; immortal<Progress>().epoch > 0 && index < gpu_count(); ++index) {
-    wait_for_deferred_work(c10::Device(c10::kCUDA, index));
-  }
+  for_each_gpu_used([](c10::Device device) { wait_for_deferred_work(device); });
 }
 
 } // namespace eagerlayout

@@ -1,11 +1,11 @@
 // All deferred work runs on a device's default stream. These keep other streams in order with it.
 #pragma once
 
-#include "runtime.h"
+#include "driver.h"
 
 namespace eagerlayout {
 
-// True on the CPU.
+// True on the CPU. False under a context of the program's own.
 bool on_default_stream(c10::Device device);
 
 // Whether a call that names this device would allocate on a stream that deferred work does not run on.
@@ -22,6 +22,7 @@ class OnDefaultStream {
   CleanDispatch dispatch_;
   std::optional<c10::Device> previous_device_;
   std::optional<c10::Stream> previous_stream_;
+  std::optional<Gpu::Current> primary_context_;
 };
 
 // Makes the current stream wait for deferred work that it has not waited for yet. The program ordered its
@@ -30,12 +31,26 @@ void wait_for_deferred_work(c10::Device device);
 // On every GPU.
 void wait_for_deferred_work();
 
-// How often the program has synchronised or recorded an event. From then on it may read what it had computed
-// from any stream, without waiting.
-inline std::atomic<int64_t> synchronisations = 0;
-
-// Makes the host wait, for readers that pass no front that could make their streams wait. Best called without
-// the Lock: the GPU may be waiting for a collective that another thread has yet to issue.
+// Makes the host wait, for readers and writers whose streams are unknown. Inside an op it does so when the op
+// ends, free of the Lock: the GPU may be waiting for a collective that another thread has yet to issue.
 void finish_deferred_work(c10::Device device);
+void finish_deferred_work();
+// The front calls this after each op.
+void finish_owed_waits();
+
+// Makes the host wait now. Unlike `item()`, this is no error under torch.cuda.set_sync_debug_mode().
+void wait_for_default_stream(c10::Device device);
+
+bool is_default_stream_idle(c10::Device device);
+
+// Counts the points at which the program waited for the GPU or recorded an event. From then on it may touch,
+// on any stream, whatever its earlier ops read and wrote.
+inline std::atomic<int64_t> synchronisations = 0;
+// The count after the last such point that left values pending.
+inline std::atomic<int64_t> last_unflushed_synchronisation = 0;
+
+// While positive, everything runs as stock eager: a CUDA graph is being captured, or allocations go to a pool
+// of the program's.
+inline std::atomic<int> suspensions = 0;
 
 } // namespace eagerlayout

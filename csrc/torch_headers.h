@@ -14,6 +14,7 @@
 #include <c10/core/impl/COWDeleter.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/util/FunctionRef.h>
 #include <c10/util/ParallelGuard.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/flat_hash_map.h>

@@ -16,7 +16,8 @@ const c10::Allocator* real_allocator(const c10::StorageImpl& storage) {
 
 void arm(c10::StorageImpl& storage) {
   storage.set_materializer([](c10::StorageImpl* tripped) {
-    Lock lock;
+    const Lock lock;
+    lock.make_exclusive();
     on_tripped(*tripped);
   });
 }
@@ -39,7 +40,8 @@ using Memory = std::unique_ptr<void, c10::DeleterFnPtr>;
 
 // Each writer gives up one share before it asks, so there must be more than there can be threads.
 constexpr int64_t kPretendedOwners = 1 << 20;
-constexpr size_t kRestingTripwires = 64;
+// How many wires arm() looks at for one whose storage has died. More than one, so that the pool shrinks back.
+constexpr int kWiresExamined = 4;
 
 // The context's fields are private, but an explicit instantiation may name them.
 std::atomic<int64_t>& shares_of(COWDeleterContext& context);
@@ -57,6 +59,9 @@ template struct Fields<&COWDeleterContext::refcount_, &COWDeleterContext::data_>
 
 // Torch copies a storage's allocator pointer into other storages, so a Tripwire is never destroyed, always
 // forwards to the same real allocator, and takes a call from a stranger as a harmless false alarm.
+//
+// A writer on another thread may be anywhere in torch's copy-on-write code, holding the context's lock and
+// waiting for ours. So a wire keeps its storage and its context for as long as that storage lives.
 struct Tripwire final : c10::Allocator {
   explicit Tripwire(c10::Allocator* real) : real(real) {}
 
@@ -68,29 +73,27 @@ struct Tripwire final : c10::Allocator {
   }
   // Writers that have given up a share and not been answered. Lazy clones make it negative.
   int64_t writers_waiting() const {
-    return kPretendedOwners + 1 - shares_of(*context) - writers_served;
+    return kPretendedOwners + 1 - shares_of(*context);
   }
   // Torch lets go of the pointer that it replaces without freeing it, so every writer may get an owning one.
   c10::DataPtr hand_over() {
     static_cast<void>(memory_of(*context).release());
     return {address, address, real->raw_deleter(), device};
   }
-  void rest();
-  void detach();
+  // Leaves the context, which holds memory, to torch: a lazy clone shares it, or the storage is moving on.
+  void abandon_context();
 
   c10::Allocator* const real;
-  // A Tripwire that has tripped stays attached until it is reused, for writers that are still on their way.
   std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> storage;
   COWDeleterContext* context = nullptr;
   void* address = nullptr;
   c10::Device device = c10::kCPU;
   bool armed = false;
-  int64_t writers_served = 0;
 };
 
 struct Tripwires {
-  // First in, first out.
-  ska::flat_hash_map<c10::Allocator*, std::deque<Tripwire*>> resting;
+  // Every wire, by its real allocator. The least recently examined comes first.
+  ska::flat_hash_map<c10::Allocator*, std::deque<Tripwire*>> all;
 };
 
 Tripwire* tripwire_of(const c10::StorageImpl& storage) {
@@ -100,45 +103,44 @@ Tripwire* tripwire_of(const c10::StorageImpl& storage) {
       : nullptr;
 }
 
-void Tripwire::rest() {
-  armed = false;
-  immortal<Tripwires>().resting[real].push_back(this);
+Tripwire* own_tripwire_of(const c10::StorageImpl& storage) {
+  Tripwire* wire = tripwire_of(storage);
+  return wire && wire->storage->_unsafe_get_target() == &storage ? wire : nullptr;
 }
 
-void Tripwire::detach() {
-  if (!context) {
-    return;
+Tripwire* unused_tripwire(c10::Allocator* real) {
+  std::deque<Tripwire*>& wires = immortal<Tripwires>().all[real];
+  for (int examined = 0; examined < kWiresExamined && !wires.empty(); ++examined) {
+    wires.push_back(wires.front());
+    wires.pop_front();
+    if (wires.back()->storage->expired()) {
+      return wires.back();
+    }
   }
-  if (const auto alive = storage->lock(); alive && alive->allocator() == this) {
-    alive->set_allocator(real);
-  }
-  storage.reset();
-  if (memory_of(*context)) {
-    shares_of(*context) -= kPretendedOwners - 1;
-  } else {
-    shares_of(*context) = 1;
-  }
+  return wires.emplace_back(new Tripwire(real));
+}
+
+void Tripwire::abandon_context() {
+  shares_of(*context) -= kPretendedOwners - 1;
   c10::impl::cow::cow_deleter(std::exchange(context, nullptr));
 }
 
 c10::DataPtr Tripwire::allocate(size_t bytes) {
-  Lock lock;
+  const Lock lock;
+  lock.make_exclusive();
   const auto alive = context ? storage->lock() : nullptr;
   // A resize gives up the storage's share too, but only after it has asked for memory.
-  const bool copying = alive && writers_waiting() > 0 && alive->data() == address;
-  if (armed) {
-    try {
-      on_tripped(*alive);
-    } catch (...) {
-      shares_of(*context) += copying;
-      throw;
-    }
-    rest();
+  const bool copying = alive && writers_waiting() > 0 && alive->data() == address && alive->nbytes() == bytes;
+  if (copying) {
+    ++shares_of(*context);
+  }
+  if (armed && alive) {
+    on_tripped(*alive);
+    armed = false;
     if (!copying) {
-      detach();
+      abandon_context();
     }
   }
-  writers_served += copying;
   return copying ? hand_over() : real->allocate(bytes);
 }
 
@@ -154,40 +156,39 @@ const c10::Allocator* real_allocator(const c10::StorageImpl& storage) {
 }
 
 void arm(c10::StorageImpl& storage) {
-  c10::Allocator* real = c10::GetAllocator(storage.device_type());
-  auto& resting = immortal<Tripwires>().resting[real];
-  Tripwire* wire = nullptr;
-  if (resting.size() > kRestingTripwires) {
-    wire = resting.front();
-    resting.pop_front();
-    wire->detach();
-  } else {
-    wire = new Tripwire(real);
+  Tripwire* wire = own_tripwire_of(storage);
+  if (!wire) {
+    wire = unused_tripwire(allocator_of(storage.device_type()));
+    wire->storage.emplace(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage));
+    storage.set_allocator(wire);
   }
   c10::DataPtr& pointer = storage._mutable_data_ptr_no_checks();
-  wire->storage.emplace(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage));
   wire->address = pointer.get();
   wire->device = storage.device();
-  wire->context = new COWDeleterContext(pointer.move_context());
+  if (wire->context) {
+    memory_of(*wire->context) = pointer.move_context();
+  } else {
+    wire->context = new COWDeleterContext(pointer.move_context());
+    shares_of(*wire->context) += kPretendedOwners;
+  }
   wire->armed = true;
-  wire->writers_served = 0;
-  shares_of(*wire->context) += kPretendedOwners;
-  storage.set_allocator(wire);
   storage.set_data_ptr_noswap({wire->address, wire->context, &c10::impl::cow::cow_deleter, wire->device});
 }
 
 void disarm(c10::StorageImpl& storage) {
-  Tripwire* wire = tripwire_of(storage);
-  if (!wire || !wire->armed || wire->storage->_unsafe_get_target() != &storage) {
+  Tripwire* wire = own_tripwire_of(storage);
+  if (!wire || !std::exchange(wire->armed, false)) {
     return;
   }
-  wire->rest();
-  if (storage.data_ptr().get_context() != wire->context || wire->writers_waiting() < 0) {
-    wire->detach();
+  const c10::DataPtr& pointer = storage.data_ptr();
+  if (pointer.get_context() == wire->address) {
+    // A writer that was answered before this arming has since given the storage its memory back.
+    static_cast<void>(memory_of(*wire->context).release());
+  } else if (pointer.get_context() != wire->context || wire->writers_waiting() < 0) {
+    wire->abandon_context();
   } else if (wire->writers_waiting() == 0) {
     storage._mutable_data_ptr_no_checks().release_context();
     storage.set_data_ptr_noswap(wire->hand_over());
-    storage.set_allocator(wire->real);
   }
 }
 

@@ -6,7 +6,8 @@
 
 namespace eagerlayout {
 
-// The callback, defined by the write barrier. It runs under the Lock. If it throws, the storage stays armed.
+// The callback, defined by the write barrier. It runs under an exclusive Lock. If it throws, the storage
+// stays armed.
 void on_tripped(c10::StorageImpl& storage);
 
 // A quick test that needs no lock. True also for a storage that torch itself made copy-on-write.

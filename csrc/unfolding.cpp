@@ -1,5 +1,6 @@
 #include "torch_headers.h"
 
+#include "layer.h"
 #include "unfolding.h"
 
 namespace eagerlayout {
@@ -33,6 +34,7 @@ Unfolded::Unfolded(const ConvolutionCall& original, NodePtr image, NodePtr kerne
   const int64_t width = kernel->sizes[3], padding = std::exchange(call.padding[1], 0);
   input = unfold(pad(std::move(image), 3, padding, padding), width, std::exchange(call.stride[1], 1));
   weight = unfold(std::move(kernel), width, 1);
+  call.generated = call.generated && Layer{call, input->sizes, weight->sizes, input->dtype}.fits_kernel();
 }
 
 } // namespace eagerlayout

@@ -222,15 +222,17 @@ bool is_adoptable(const at::Tensor& result) {
     return false;
   }
   const c10::Storage& storage = result.storage();
-  const c10::Allocator* allocator = c10::GetAllocator(storage.device_type());
+  const c10::Allocator* allocator = allocator_of(storage.device_type());
   return storage && owners_of(*storage.unsafeGetStorageImpl()) == 1 && storage.resizable() &&
       storage.allocator() == allocator && storage.data_ptr().get_deleter() == allocator->raw_deleter() &&
       storage.nbytes() == result.nbytes() && result.is_non_overlapping_and_dense() &&
       !result.unsafeGetTensorImpl()->is_wrapped_number() && !result.requires_grad();
 }
 
-at::Tensor adopt(const at::Tensor& result, IntArrayRef strides, const Policy& policy) {
-  return make_lazy(make_buffer(result), strides, policy);
+at::Tensor adopt(const at::Tensor& result, IntArrayRef strides, Pass pass, const Policy& policy) {
+  NodePtr node = make_buffer(result);
+  node->pass = pass;
+  return make_lazy(std::move(node), strides, policy);
 }
 
 } // namespace eagerlayout

@@ -45,6 +45,6 @@ at::Tensor read_node_as(const NodePtr& node, IntArrayRef strides, const Policy& 
 bool is_adoptable(const at::Tensor& result);
 
 // A tensor for an adoptable result, which the program sees with `strides`.
-at::Tensor adopt(const at::Tensor& result, IntArrayRef strides, const Policy& policy);
+at::Tensor adopt(const at::Tensor& result, IntArrayRef strides, Pass pass, const Policy& policy);
 
 } // namespace eagerlayout

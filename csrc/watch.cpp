@@ -16,7 +16,9 @@ struct Watches {
   ska::flat_hash_map<c10::StorageImpl*, std::unique_ptr<Watch>> by_storage;
   // Those that gained a reader while unarmed, since the last protect_borrowed().
   std::vector<Watch*> unprotected;
+  std::vector<Watch*> mirrored;
   size_t next_sweep = 1024;
+  bool gpu_memory_is_exposed = false;
 };
 
 Watch* find_watch(c10::StorageImpl* storage) {
@@ -41,10 +43,11 @@ bool can_watch(const Watch& watch, const c10::Storage& storage) {
   if (watch.armed_memory) {
     return true;
   }
-  const c10::Allocator* allocator = c10::GetAllocator(storage.device_type());
+  const c10::Allocator* allocator = allocator_of(storage.device_type());
   const c10::DataPtr& pointer = storage.data_ptr();
-  return !watch.exposed && storage.resizable() &&
-      real_allocator(*storage.unsafeGetStorageImpl()) == allocator &&
+  const bool exposed =
+      watch.exposed || (immortal<Watches>().gpu_memory_is_exposed && storage.device().is_cuda());
+  return !exposed && storage.resizable() && real_allocator(*storage.unsafeGetStorageImpl()) == allocator &&
       pointer.get_deleter() == allocator->raw_deleter() && pointer.get_context() == pointer.get() &&
       !may_be_armed(*storage.unsafeGetStorageImpl());
 }
@@ -90,7 +93,22 @@ void check_memory(Watch& watch, const c10::Storage& storage) {
   }
 }
 
+bool has_same_contents(const Node& mirror, const at::Tensor& tensor) {
+  if (mirror.dtype != tensor.scalar_type() || !tensor.sizes().equals(mirror.sizes) ||
+      !same_layout(mirror.sizes, mirror.strides, tensor.strides())) {
+    return false;
+  }
+  const c10::Storage copy = mirror.storage;
+  bool same = false;
+  run_paused(c10::kCPU, mirror.bytes(), [&] {
+    same = std::memcmp(copy.data(), tensor.const_data_ptr(), tensor.nbytes()) == 0;
+  });
+  return same;
+}
+
 } // namespace
+
+Watch::Watch(const c10::Storage& watched) : storage(watched.getWeakStorageImpl()), met_at(synchronisations) {}
 
 void on_tripped(c10::StorageImpl& storage) {
   Watch* watch = find_watch(&storage);
@@ -136,30 +154,32 @@ NodePtr borrow_weight(const at::Tensor& tensor) {
   if (!tensor.is_cpu() || !tensor.is_non_overlapping_and_dense() || can_watch(watch, storage)) {
     return borrow(tensor);
   }
-  const Node* mirror = watch.mirror.get();
-  if (mirror && mirror->dtype == tensor.scalar_type() && tensor.sizes().equals(mirror->sizes) &&
-      same_layout(mirror->sizes, mirror->strides, tensor.strides()) &&
-      std::memcmp(mirror->storage.data(), tensor.const_data_ptr(), mirror->bytes()) == 0) {
-    return watch.mirror;
+  if (NodePtr mirror = watch.mirror; mirror && has_same_contents(*mirror, tensor)) {
+    return mirror;
   }
+  NodePtr copy = make_buffer(compact_copy(tensor));
   // The watch counts as the copy's owner.
   if (watch.mirror) {
     forget_constants_of(*watch.mirror);
     watch.mirror->count_cell(-1);
+  } else {
+    immortal<Watches>().mirrored.push_back(&watch);
   }
-  watch.mirror = make_buffer(compact_copy(tensor));
+  watch.mirror = std::move(copy);
   watch.mirror->count_cell(+1);
   return watch.mirror;
 }
 
-int64_t unwatchable_bytes() {
-  int64_t bytes = 0;
+c10::SmallVector<NodePtr, 4> unwatchable_nodes() {
+  c10::SmallVector<NodePtr, 4> nodes;
   for (const Watch* watch : immortal<Watches>().unprotected) {
-    for (const Node* reader : watch->readers) {
-      bytes += can_watch(*watch, reader->storage) ? 0 : reader->bytes();
+    for (Node* reader : watch->readers) {
+      if (!can_watch(*watch, reader->storage) && !contains(nodes, NodePtr(reader))) {
+        nodes.push_back(NodePtr(reader));
+      }
     }
   }
-  return bytes;
+  return nodes;
 }
 
 void protect_borrowed() {
@@ -194,41 +214,50 @@ bool is_abandoned(const Node& borrowed) {
 
 void release(const c10::Storage& storage) {
   if (storage && may_be_armed(*storage.unsafeGetStorageImpl())) {
-    Lock lock;
+    const Lock lock;
+    lock.make_exclusive();
     if (Watch* watch = find_watch(storage.unsafeGetStorageImpl())) {
       copy_for_readers(*watch);
     }
   }
 }
 
-void mark_exposed(const c10::Storage& storage, bool only_if_seen) {
-  Lock lock;
-  if (Watch* watch = only_if_seen ? find_watch(storage.unsafeGetStorageImpl()) : &watch_of(storage)) {
-    copy_for_readers(*watch);
-    watch->exposed = true;
+bool mark_exposed(const c10::Storage& storage) {
+  const Lock lock;
+  Watch& watch = watch_of(storage);
+  if (!watch.readers.empty()) {
+    lock.make_exclusive();
+    copy_for_readers(watch);
   }
+  return !std::exchange(watch.exposed, true) && last_unflushed_synchronisation > watch.met_at;
 }
 
-void mark_seen(const c10::Storage& storage) {
-  watch_of(storage);
+void expose_gpu_memory() {
+  immortal<Watches>().gpu_memory_is_exposed = true;
+  clear_constants();
+}
+
+void sweep_mirrors() {
+  // They die after the loop, since a dying storage may bring the runtime back here.
+  std::vector<NodePtr> dead;
+  std::erase_if(immortal<Watches>().mirrored, [&](Watch* watch) {
+    if (watch->storage.expired()) {
+      dead.emplace_back(std::move(watch->mirror))->count_cell(-1);
+    }
+    return !watch->mirror;
+  });
 }
 
 void sweep_watches() {
+  sweep_mirrors();
   auto& watches = immortal<Watches>();
   std::erase_if(watches.unprotected, [](const Watch* watch) { return watch->readers.empty(); });
-  // They die after the loop, since a dying storage may bring the runtime back here.
-  std::vector<std::unique_ptr<Watch>> dead;
   for (auto entry = watches.by_storage.begin(); entry != watches.by_storage.end();) {
-    if (entry->second->storage.expired()) {
-      dead.push_back(std::move(entry->second));
+    const bool is_dead = entry->second->storage.expired() && !entry->second->mirror;
+    if (is_dead) {
       entry = watches.by_storage.erase(entry);
     } else {
       ++entry;
-    }
-  }
-  for (const std::unique_ptr<Watch>& watch : dead) {
-    if (watch->mirror) {
-      watch->mirror->count_cell(-1);
     }
   }
   watches.next_sweep = std::max<size_t>(1024, 2 * watches.by_storage.size());

@@ -10,7 +10,7 @@ namespace eagerlayout {
 //
 // Invariant: between calls into the runtime, a storage is armed exactly while it has readers.
 struct Watch final : Recycled<Watch, Threads::UnderLock> {
-  explicit Watch(const c10::Storage& watched) : storage(watched.getWeakStorageImpl()) {}
+  explicit Watch(const c10::Storage& watched);
 
   // Weak, yet it keeps the address, which is this watch's key, from being reused.
   c10::weak_intrusive_ptr<c10::StorageImpl> storage;
@@ -19,6 +19,8 @@ struct Watch final : Recycled<Watch, Threads::UnderLock> {
   const void* armed_memory = nullptr;
   // The program holds a raw address, so writes cannot be seen.
   bool exposed = false;
+  // The count of `synchronisations` when the runtime first met the storage.
+  const int64_t met_at;
   // A private copy of a weight whose writes cannot be seen.
   NodePtr mirror;
   Backoff backoff;
@@ -32,8 +34,8 @@ NodePtr borrow(const at::Tensor& tensor);
 // cheap, so that the same contents give the same node.
 NodePtr borrow_weight(const at::Tensor& tensor);
 
-// How many bytes protect_borrowed() would have to copy.
-int64_t unwatchable_bytes();
+// The nodes that protect_borrowed() would have to copy.
+c10::SmallVector<NodePtr, 4> unwatchable_nodes();
 
 // Arms every storage that was borrowed and still has readers, or else gives the readers copies.
 void protect_borrowed();
@@ -47,12 +49,16 @@ bool is_abandoned(const Node& borrowed);
 // Gives the storage's readers copies and disarms it, ahead of a write. Takes the Lock if there is work.
 void release(const c10::Storage& storage);
 
-// Releases the storage and never borrows it again. With `only_if_seen`, a storage that the runtime has never
-// read is left alone.
-void mark_exposed(const c10::Storage& storage, bool only_if_seen);
-void mark_seen(const c10::Storage& storage);
+// Releases the storage and never borrows it again. Returns whether deferred work may still be reading it,
+// though the program has synchronised with the ops that asked for that work.
+bool mark_exposed(const c10::Storage& storage);
+
+// The same for every storage on a GPU, now and later, once no value is pending. Needs the Lock.
+void expose_gpu_memory();
 
 // Forgets storages that have died.
 void sweep_watches();
+// Frees just their mirrors, at a cost that does not grow with the number of tensors.
+void sweep_mirrors();
 
 } // namespace eagerlayout

@@ -1,5 +1,7 @@
 """Makes unmodified eager PyTorch faster, with hidden layouts, fused kernels and folded weights."""
 
+from . import hooks as _hooks
+from . import settings as _settings
 from .layout.constraints import register_layout_constraint
 from .layout.routing import conv_route
 from .runtime import reset_stats, stats, wait_for_kernels
@@ -21,4 +23,6 @@ __all__ = [
     "wait_for_kernels",
 ]
 
+if _settings.flag("EAGERLAYOUT", True):
+    _hooks.watch()
 _log.start_if_asked()

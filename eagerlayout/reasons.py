@@ -11,6 +11,7 @@ class Reason(enum.Enum):
     HOST_SCALAR = "an operand is on the CPU"
     INVALID = "stock eager rejects these arguments"
     INEXACT = "the result would not be bit-identical"
+    REPLACED = "the program has its own kernel for an op that this one would be made of"
     FAULT = "its rule failed"
     NO_GAIN = "there is nothing to fuse it with"
 

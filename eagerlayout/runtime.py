@@ -15,6 +15,7 @@ from .kernels.service import KernelService
 from .layout import constraints
 from .limits import LIMITS
 from .native.interface import Extension, Plan
+from .ops import replaced
 from .ops.primitives import Primitives
 
 
@@ -42,7 +43,7 @@ class Runtime:
         self._listeners: list[Listener] = []
         extension.start(self, torch._C._dynamo.eval_frame.set_eval_frame, LIMITS)
         extension.front_all_ops()
-        hooks.install(extension)
+        hooks.connect(extension)
         constraints.on_change.append(extension.forget_rules)
 
     def listen(self, listener: Listener) -> None:
@@ -58,6 +59,10 @@ class Runtime:
         event = Event(kind, op, detail, size)
         for listener in self._listeners:
             listener(event)
+
+    def check_kernels(self) -> None:
+        if replaced.has_changed():
+            self.extension.forget_rules()
 
     def compile_now(self, plan: Plan) -> None:
         with torch._C.DisableTorchFunction():

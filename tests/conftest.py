@@ -67,7 +67,6 @@ def gpu_recipes(forced, monkeypatch):
 
 @pytest.fixture
 def aten_library():
-    """For giving built-in ops other kernels. Rules made meanwhile would outlast those, so they go too."""
+    """For giving built-in ops other kernels."""
     with torch.library._scoped_library("aten", "IMPL") as library:
         yield library
-    runtime.start().extension.forget_rules()

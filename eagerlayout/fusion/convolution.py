@@ -26,8 +26,21 @@ from .program import (
     Stride,
 )
 
-# A channels-last image, with its pixels along x and its channels along r.
-_IMAGE = Address((Stride.VARIES,), (Stride.UNIT,), aligned=True)
+
+class Operand(IntEnum):
+    """What an op of the tail reads besides the running value. Mirrors `Operand` in csrc/generated.cpp."""
+
+    IMAGE = 0
+    CHANNEL = 1
+    SINGLE = 2
+
+
+# Pixels lie along x, and channels along r. An image is channels-last.
+_ADDRESSES = {
+    Operand.IMAGE: Address((Stride.VARIES,), (Stride.UNIT,), aligned=True),
+    Operand.CHANNEL: Address((Stride.ZERO,), (Stride.UNIT,), aligned=True),
+    Operand.SINGLE: Address((Stride.ZERO,), (Stride.ZERO,), aligned=True),
+}
 
 
 class Result(IntEnum):
@@ -64,11 +77,13 @@ def decode(key: Sequence[int], primitives: Sequence[Primitive]) -> Convolution:
     instructions: list[Instruction] = [Given(dtype)]
     for number in words:
         primitive, operand, running = primitives[number], next(words), len(instructions) - 1
-        instructions += [Load(dtype, None, _IMAGE)] * (len(primitive.inputs) - 1)
+        instructions += [
+            Load(DTYPES[next(words)], None, _ADDRESSES[Operand(next(words))]) for _ in primitive.inputs[1:]
+        ]
         inputs = list(range(running + 1, len(instructions)))
         inputs.insert(operand, running)
         instructions.append(Apply(primitive, tuple(inputs)))
-    store = Store(dtype, len(instructions) - 1, _IMAGE)
+    store = Store(dtype, len(instructions) - 1, _ADDRESSES[Operand.IMAGE])
     pixels, channels = Group(1, vector=False), Group(1, vector=True)
     tail = Program(Kind.CONVOLUTION, False, False, 0, pixels, channels, tuple(instructions), (store,))
     return Convolution(

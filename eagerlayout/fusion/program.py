@@ -69,6 +69,8 @@ class Kind(enum.IntEnum):
     COLUMNS = 3
     # Pointwise, on the tiles of a generated convolution. Its key is for `convolution.decode`.
     CONVOLUTION = 4
+    # Many launches of the kernel whose key follows.
+    BATCH = 5
 
 
 class Stride(enum.IntEnum):

@@ -72,6 +72,10 @@ def run_tail(writer: Writer, conv: Convolution, total: str) -> None:
     """Takes the sums for the pixels x through the bias and the tail, and stores them."""
     if conv.has_bias:
         writer.line(f"{total} += {casts.loaded('tl.load(bias + r, r_mask)', conv.dtype)}")
+    # A kernel may run its tail several times, and loads a norm's vectors once.
+    for number, groups in enumerate(writer.groups):
+        if "x" not in groups:
+            writer.value(number)
     with writer.scope():
         writer.define(0, casts.rounded(total, conv.dtype))
         writer.store(0)

@@ -16,7 +16,7 @@ from ..fusion.convolution import decode as decode_convolution
 from ..fusion.program import Kind, Primitive, decode
 from ..limits import LIMITS
 from ..native.interface import Extension, Plan
-from . import codegen, compiler, dense, depthwise, tuning
+from . import batch, codegen, compiler, dense, depthwise, tuning
 from .source import Binary, KernelSource
 
 # How long the background thread sleeps at a time, and so how long exit may wait for it.
@@ -121,6 +121,8 @@ class KernelService:
         return done
 
     def _generate(self, key: Sequence[int], on_gpu: bool) -> codegen.Generated:
+        if key[0] == Kind.BATCH:
+            return batch.generate(self._generate(key[1:], on_gpu))
         if key[0] == Kind.CONVOLUTION:
             conv = decode_convolution(key, self._primitives)
             return (depthwise if conv.depthwise else dense).generate(conv, tuning.for_convolution(conv))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from ..fusion.program import DTYPES
 from ..layout import constraints
 from ..layout.constraints import Constraint
 from ..settings import Settings
-from . import table
+from . import replaced, table
 
 Key = torch._C.DispatchKey
 
@@ -44,6 +44,15 @@ class View(enum.IntEnum):
     SLICE = 4
 
 
+class Waits(enum.IntEnum):
+    """Whether the host waits for the GPU in an op."""
+
+    NEVER = 0
+    ALWAYS = 1
+    IN_BLOCKING_TRANSFER = 2
+    WITH_A_MASK = 3
+
+
 @dataclass(frozen=True)
 class Rule:
     kind: Kind
@@ -69,6 +78,7 @@ class Rule:
     faulty_without: int = 0
     clones_unless_positive: int = 0
     has_recipes: bool = False
+    waits: Waits = Waits.NEVER
 
 
 _VIEWS = frozenset(
@@ -127,9 +137,24 @@ def _has_own_kernel(op: table.Op) -> bool:
     return any(map(op.has_kernel_for_dispatch_key, keys))
 
 
+def _waits(op: table.Op) -> Waits:
+    if op._schema.name in ("aten::_to_copy", "aten::copy_"):
+        return Waits.IN_BLOCKING_TRANSFER
+    if op._schema.name in ("aten::index", "aten::index_put", "aten::index_put_"):
+        return Waits.WITH_A_MASK
+    reads_data = torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
+    return Waits.ALWAYS if reads_data or op._schema.name == "aten::_linalg_check_errors" else Waits.NEVER
+
+
 def classify(name: str, overload: str, settings: Settings) -> Rule:
     op = table.find_op(name, overload)
-    if op is None or settings.skips(name, overload) or len(op._schema.arguments) > 64:
+    if op is None:
+        return Rule(Kind.OPAQUE)
+    return replace(_classify(op, name, overload, settings), waits=_waits(op))
+
+
+def _classify(op: table.Op, name: str, overload: str, settings: Settings) -> Rule:
+    if settings.skips(name, overload) or replaced.is_replaced(name) or len(op._schema.arguments) > 64:
         return Rule(Kind.OPAQUE)
     if name == "aten::max_pool1d":
         # With a mode on, it would take another path than eager's.

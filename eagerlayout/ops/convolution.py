@@ -36,6 +36,7 @@ class Lowering:
     generated: bool = False
     generates_weight_gradient: bool = False
     launches_per_size: int = 0
+    generates_for_norm: bool = False
     fuses_relu: bool = False
     fuses_residual: bool = False
     prepacks: bool = False
@@ -86,8 +87,8 @@ def lower(conv: routing.Convolution, target: Target) -> Lowering:
     as_matmul &= channels_last and (settings.force or bool(conv.on_gpu))
     as_matmul &= aligned or conv.elements <= MAX_UNALIGNED_MATMUL_ELEMENTS
     use = None
-    if channels_last and target.compiles and not unfolds:
-        use = generation.choose(conv, as_matmul, settings.force)
+    if channels_last and target.compiles:
+        use = generation.choose(conv, as_matmul, unfolds, settings.force)
     onednn_runs_it = conv.backend == "Mkldnn" and not (as_matmul or unfolds or use)
     return Lowering(
         f"{label}; its few channels are unfolded" if unfolds else label,
@@ -99,6 +100,7 @@ def lower(conv: routing.Convolution, target: Target) -> Lowering:
         generated=use is not None,
         generates_weight_gradient=use is not None and use.weight_gradient,
         launches_per_size=use.launches_per_size if use else 0,
+        generates_for_norm=use is not None and use.for_norm,
         fuses_relu=has_epilogue,
         fuses_residual=has_epilogue,
         prepacks=onednn_runs_it and channels_last and conv.dims == 2,

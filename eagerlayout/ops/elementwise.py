@@ -6,7 +6,7 @@ import functools
 import math
 import string
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -70,8 +70,8 @@ class Pointwise:
     strides: Strides = Strides.ITERATOR
     # The arguments that `strides` looks at, if not all the tensors in order. A number counts as 0-dim.
     order: tuple[str, ...] = ()
-    # The arguments that it is affine in.
-    affine: tuple[str, ...] = ()
+    # The arguments that it is affine in, each with the one that must be zero to make it linear, if any.
+    affine: Mapping[str, str | None] = field(default_factory=dict)
     role: Role = Role.OTHER
     # Rewrites the arguments of the program's own calls, and may return another op to take them.
     special: Callable[[Trace, dict[str, Any]], table.Op | None] | None = None
@@ -219,6 +219,9 @@ def _build(trace: Trace, row: Pointwise, arguments: Mapping[str, Any], *, checke
         in_place_variant(row.op) if overwrites else None,
         sum(1 << position for position, name in enumerate(inputs) if name in row.affine),
         row.role if row.role != Role.SUM or plain_sum else Role.OTHER,
+        tuple(
+            [*inputs, *scalars].index(addend) if (addend := row.affine.get(name)) else -1 for name in inputs
+        ),
     )
     return trace.apply(primitive, replay, list(inputs.values()), list(scalars.values()))
 

@@ -31,6 +31,9 @@ MAX_ODD_TURNS = 32
 # Over this many products ours lose about as long as cuDNN takes to choose its kernels for a new size.
 PRODUCTS_PER_CHOICE = 1 << 41
 MIN_LAUNCHES_PER_SIZE = 4
+NEVER = -1
+# Up to this many products for each result, ours loses less than a norm's pass over the result would take.
+MAX_DEPTH_FOR_NORM = 2304
 
 
 class Use(NamedTuple):
@@ -38,9 +41,10 @@ class Use(NamedTuple):
 
     weight_gradient: bool = True
     launches_per_size: int = 0
+    for_norm: bool = False
 
 
-def choose(conv: Convolution, as_matmul: bool, forced: bool) -> Use | None:
+def choose(conv: Convolution, as_matmul: bool, unfolds: bool, forced: bool) -> Use | None:
     """For a convolution that runs channels-last. None leaves it to the libraries."""
     if not _has_kernel(conv):
         return None
@@ -50,7 +54,7 @@ def choose(conv: Convolution, as_matmul: bool, forced: bool) -> Use | None:
         return None
     if conv.groups > 1:
         return Use() if conv.groups >= MIN_DEPTHWISE_CHANNELS else None
-    return _for_dense(conv, as_matmul)
+    return Use() if unfolds else _for_dense(conv, as_matmul)
 
 
 def _oldest_capability() -> tuple[int, int]:
@@ -79,7 +83,10 @@ def _for_dense(conv: Convolution, as_matmul: bool) -> Use | None:
     if conv.taps == 1 and outputs % VECTOR == 0 and inputs * outputs <= MAX_INTENSITY * (inputs + outputs):
         return Use(weight_gradient=False)
     launches = PRODUCTS_PER_CHOICE // products
-    return None if as_matmul or launches < MIN_LAUNCHES_PER_SIZE else Use(launches_per_size=launches)
+    if as_matmul or launches < MIN_LAUNCHES_PER_SIZE:
+        launches = NEVER
+    for_norm = not conv.trains and not conv.transposed and inputs * conv.taps <= MAX_DEPTH_FOR_NORM
+    return Use(launches_per_size=launches, for_norm=for_norm) if for_norm or launches != NEVER else None
 
 
 def _equivalent_products(conv: Convolution) -> int:

@@ -62,7 +62,7 @@ def _sum(first: str, sign: str, second: str) -> Callable[[Site], str]:
 _SUM: dict[str, Any] = {
     "dtypes": NUMBERS,
     "wide_scalars": WIDE_ON_GPU,
-    "affine": BOTH,
+    "affine": {"self": "other", "other": "self"},
     "special": fix_if_one("alpha"),
 }
 binary("add", _sum("self", "+", "other"), role=Role.SUM, **_SUM)
@@ -72,7 +72,7 @@ binary(
     "mul",
     lambda site: "{self} & {other}" if site.dtype == torch.bool else "{self} * {other}",
     dtypes=ALL,
-    affine=BOTH,
+    affine={"self": None, "other": None},
 )
 
 
@@ -89,7 +89,7 @@ def _by_reciprocal(trace: Trace, arguments: dict[str, Any]) -> table.Op | None:
     return aten.mul.Tensor
 
 
-binary("div", "rt.divide({self}, {other})", affine=("self",), special=_by_reciprocal)
+binary("div", "rt.divide({self}, {other})", affine={"self": None}, special=_by_reciprocal)
 
 
 def _whole_division(expression: str) -> Callable[[Site], str]:
@@ -124,7 +124,7 @@ exact([aten.floor_divide.default, aten.div.Tensor_mode], _rounded_division, dtyp
 binary("remainder", _whole_division("rt.remainder({self}, {other})"), dtypes=NUMBERS, wide_scalars=NARROW)
 binary("fmod", _whole_division("rt.fmod({self}, {other})"), dtypes=NUMBERS, wide_scalars=NARROW)
 
-exact(aten.neg.default, "rt.negate({self})", dtypes=NUMBERS, affine=("self",))
+exact(aten.neg.default, "rt.negate({self})", dtypes=NUMBERS, affine={"self": None})
 exact(aten.abs.default, "tl.abs({self})", dtypes=NUMBERS - {torch.uint8})
 exact([aten.sign.default, aten.sgn.default], "({self} > 0).to({self}.dtype) - ({self} < 0).to({self}.dtype)")
 exact(aten.reciprocal.default, "rt.divide(1.0, {self})")
@@ -139,7 +139,12 @@ def _addcmul(site: Site) -> str:
     return "tl.fma({tensor1}, {tensor2}, {self})"
 
 
-pointwise(aten.addcmul.default, _addcmul, affine=("self", "tensor1", "tensor2"), special=fix_if_one("value"))
+pointwise(
+    aten.addcmul.default,
+    _addcmul,
+    affine={"self": "tensor1", "tensor1": "self", "tensor2": "self"},
+    special=fix_if_one("value"),
+)
 pointwise(aten.addcdiv.default, "tl.fma({value}, rt.divide({tensor1}, {tensor2}), {self})")
 pointwise(
     [aten.lerp.Scalar, aten.lerp.Tensor],
@@ -173,10 +178,9 @@ def _power(site: Site) -> str:
 
 pointwise(aten.pow.Tensor_Scalar, _power, wide_scalars=NARROW, special=_fix_exponent)
 
-for (
-    _name
-) in "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh erf erfc rsqrt".split():
+for _name in "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh erf erfc".split():
     pointwise(getattr(aten, _name).default, f"libdevice.{_name}({{self}})")
+pointwise(aten.rsqrt.default, "libdevice.rsqrt({self})", role=Role.RSQRT)
 
 # Comparisons and logic.
 

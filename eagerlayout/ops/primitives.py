@@ -10,7 +10,8 @@ import torch
 
 from ..fusion.program import Primitive, parameter_dtype
 from ..native.interface import Extension
-from . import table
+from ..reasons import Declined, Reason
+from . import replaced, table
 
 
 class Source(enum.IntEnum):
@@ -34,6 +35,7 @@ class Role(enum.IntEnum):
     HARDTANH = 4
     # A reduction that adds in float32.
     FLOAT_TOTAL = 5
+    RSQRT = 6
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Replay:
     # A mask of the inputs that the op is affine in.
     affine: int = 0
     role: Role = Role.OTHER
+    # For each input, the operand that must be zero to make the op linear in it, or -1. Scalars count last.
+    addends: tuple[int, ...] = ()
 
 
 class Primitives:
@@ -55,6 +59,8 @@ class Primitives:
         self._lock = threading.Lock()
 
     def handle(self, primitive: Primitive, replay: Replay) -> object:
+        if replaced.is_replaced(replay.op._schema.name):
+            raise Declined(Reason.REPLACED)
         # By repr, since 1, 1.0 and True are equal and yet replay differently.
         key = (primitive, repr(replay))
         with self._lock:
@@ -68,6 +74,7 @@ class Primitives:
                     primitive.dtype,
                     scalar_types,
                     replay.affine,
+                    replay.addends,
                     replay.role,
                 )
                 self.by_id.append(primitive)

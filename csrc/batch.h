@@ -1,0 +1,38 @@
+// Many launches of one kernel as a single launch, which reads their arguments from a table on the device.
+// eagerlayout/kernels/batch.py writes that kernel and documents the table. Needs the Lock.
+#pragma once
+
+#include "plan.h"
+
+namespace eagerlayout {
+
+// A launch that can be repeated for as long as its operands stay at their addresses.
+struct Launch {
+  std::shared_ptr<Plan> plan;
+  Extents extents;
+  std::vector<int64_t> arguments;
+};
+
+// The one launch that would write a pending value into `destination`. None if it takes more.
+std::optional<Launch> plan_launch(const NodePtr& value, const at::Tensor& destination, const Policy& policy);
+
+class Batch {
+ public:
+  // The launches have one plan, and none reads what another writes.
+  Batch(std::vector<Launch> launches, const Policy& policy);
+
+  // False, with nothing done, while a kernel is compiling. Needs OnDefaultStream.
+  bool run(const Policy& policy);
+
+ private:
+  void upload_table(const Kernel& single);
+
+  std::vector<Launch> launches_;
+  std::shared_ptr<Plan> plan_;
+  at::Tensor table_;
+  int64_t programs_ = 0;
+  // Where in the table each program's row is named.
+  int64_t owners_offset_ = 0;
+};
+
+} // namespace eagerlayout

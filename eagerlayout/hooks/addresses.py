@@ -1,0 +1,91 @@
+"""Sees each way in which Python takes the address of a tensor's memory.
+
+The program may write through a kept address at any time, so the runtime reads such memory when an op is
+called and never later.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import weakref
+from types import FrameType
+
+import torch
+
+from ..native.interface import Extension
+from .wrapping import run_before
+
+# These compare addresses, as a loader does to find tied weights, or launch on the current stream at once.
+_FORGETFUL_PACKAGES = frozenset(
+    "accelerate diffusers huggingface_hub peft safetensors torch transformers triton".split()
+)
+# Torch's functions that return the address to their own caller.
+_MESSENGERS = frozenset("data_ptr _data_ptr raw_cuda_graph raw_cuda_graph_exec".split())
+
+_extension: Extension | None = None
+# What happened before there was an extension to tell.
+_kept_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+_graph_handle_is_kept = False
+
+
+def wrap() -> None:
+    for name in ("data_ptr", "const_data_ptr"):
+        run_before(torch.Tensor, name, lambda tensor, *_, **__: _take_tensor(tensor, _caller_keeps()))
+    for name in ("_to_dlpack", "_to_dlpack_versioned", "_data_address"):
+        run_before(torch._C, name, lambda data=None, *_, **__: _take_tensor(data, True))
+
+    storage = torch.UntypedStorage
+    run_before(storage, "data_ptr", lambda self: _take_storage(self, _caller_keeps()))
+    run_before(storage, "resize_", lambda self, *_, **__: _take_storage(self, False))
+    run_before(storage, "_share_cuda_", lambda self, *_, **__: _take_storage(self, True))
+    run_before(storage, "__getitem__", lambda self, at: isinstance(at, slice) and _take_storage(self, True))
+
+    for name in ("raw_cuda_graph", "raw_cuda_graph_exec"):
+        run_before(torch._C._CUDAGraph, name, lambda _: _caller_keeps() and _take_graph_handle())
+
+
+def connect(extension: Extension) -> None:
+    global _extension
+    _extension = extension
+    while _kept_storages:
+        _take_storage(_kept_storages.pop(), True)
+    if _graph_handle_is_kept:
+        _take_graph_handle()
+
+
+def _caller_keeps() -> bool:
+    # Above this function are the action and the wrapper. A native thread has no more.
+    frame: FrameType | None = sys._getframe(2).f_back
+    while frame is not None:
+        package, function = str(frame.f_globals.get("__name__")).partition(".")[0], frame.f_code.co_name
+        if package != "torch" or function not in _MESSENGERS:
+            return package not in _FORGETFUL_PACKAGES or function == "__cuda_array_interface__"
+        frame = frame.f_back
+    return True
+
+
+def _take_tensor(tensor: object, is_kept: bool) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        return
+    if _extension is not None:
+        _extension.before_tensor_address(tensor, is_kept)
+    elif is_kept:
+        # The call itself reports a tensor that has no storage.
+        with torch._C.DisableTorchFunction(), contextlib.suppress(RuntimeError):
+            _take_storage(torch._C.TensorBase.untyped_storage(tensor), True)
+
+
+def _take_storage(storage: torch.UntypedStorage, is_kept: bool) -> None:
+    # In this order, so that a `connect` on another thread cannot miss it.
+    if _extension is None and is_kept:
+        _kept_storages.add(storage)
+    if _extension is not None:
+        _extension.before_storage_address(storage._cdata, is_kept)
+
+
+def _take_graph_handle() -> None:
+    global _graph_handle_is_kept
+    _graph_handle_is_kept = True
+    if _extension is not None:
+        _extension.before_graph_handle()
