@@ -120,8 +120,9 @@ def _enter() -> None:
     try:
         import eagerlayout
 
+        # Torch may be first imported in a task, as in a notebook's cell.
         block = eagerlayout.enable()
-        block.__enter__()
+        block.cover_thread()
         _thread.block = block
     except Exception as error:
         _give_up(error)

@@ -8,7 +8,7 @@
 
 #include "backward.h"
 #include "front.h"
-#include "policy.h"
+#include "overlap.h"
 #include "streams.h"
 #include "values.h"
 
@@ -118,6 +118,7 @@ void distrust_earlier_nodes() {
 }
 
 py::object run_backward(const py::function& engine, const py::args& arguments, const py::kwargs& keywords) {
+  const PinnedPolicy pinned;
   c10::AutogradState& state = c10::AutogradState::get_tls_state();
   const bool is_nested = autograd::get_current_graph_task_id() >= 0;
   if (is_nested || !state.get_multithreading_enabled() || !runs_here(arguments)) {

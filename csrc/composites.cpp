@@ -87,7 +87,11 @@ MaybeTensor intercept(
   }
   // Under any mode the bias is added out of place, so it would promote or broadcast the result.
   torch::jit::Stack stack{input, weight, bias};
-  run_without_mode(c10::Dispatcher::singleton().findSchemaOrThrow(op.name, ""), keys, stack);
+  run_without_mode(
+      c10::Dispatcher::singleton().findSchemaOrThrow(op.name, ""),
+      keys,
+      stack,
+      "under a mode the op would take another path");
   return std::move(stack.back()).toTensor();
 }
 

@@ -6,6 +6,7 @@
 #include "entry.h"
 #include "front.h"
 #include "policy.h"
+#include "skip.h"
 #include "streams.h"
 #include "tripwire.h"
 #include "values.h"
@@ -62,6 +63,16 @@ template <Bypass bypass, class Op, class Result, class... Arguments>
 struct UnboxedEntry<bypass, Op, Result(Arguments...)> {
   static Result call(DispatchKeySet keys, Arguments... arguments) {
     keys = keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kEntryKey);
+    if (C10_UNLIKELY(any_skips)) {
+      static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
+      if (is_skipped(op)) {
+        return c10::impl::BoxedKernelWrapper<Result(Arguments...)>::call(
+            c10::BoxedKernel::makeFromFunction<&run_skipped>(),
+            op,
+            keys,
+            std::forward<Arguments>(arguments)...);
+      }
+    }
     if constexpr (bypass != Bypass::Never) {
       if ((allows<bypass>(arguments) && ...) && mode_allows(bypass)) {
         const ModeOff off;

@@ -1,6 +1,7 @@
 #include "torch_headers.h"
 
 #include <ATen/SavedTensorHooks.h>
+#include <ATen/core/PythonFallbackKernel.h>
 
 #include "backward.h"
 #include "convolution.h"
@@ -10,6 +11,7 @@
 #include "front.h"
 #include "matmul.h"
 #include "op_guards.h"
+#include "skip.h"
 #include "stock.h"
 #include "streams.h"
 #include "values.h"
@@ -147,6 +149,11 @@ class Front final : public c10::OperatorKernel {
       InsideOp inside(op);
       return run_as_stock(call, "the runtime is off");
     }
+    if (C10_UNLIKELY(any_skips) && in_skipped_backward()) {
+      InsideOp inside(op);
+      join_side_streams(call);
+      return run_as_stock(call, "the op is skipped");
+    }
     const Rule& rule = rule_for(op, *policy);
     if (rule.kind == Rule::Kind::Composite) {
       return call.redispatch();
@@ -251,14 +258,19 @@ void front_all_ops() {
   }
 }
 
-void run_without_mode(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
+void run_without_mode(
+    const c10::OperatorHandle& op,
+    c10::DispatchKeySet keys,
+    torch::jit::Stack& stack,
+    const char* reason) {
   const Call call(op, keys, stack);
   InsideOp inside(op);
   if (!runtime_is_off()) {
     join_side_streams(call);
   }
-  expose_arguments(call, "under a mode the op would take another path");
-  op.redispatchBoxed(keys.remove(DispatchKey::Python), &stack);
+  expose_arguments(call, reason);
+  const at::impl::MaybeSetTLSOnEntryGuard snapshot;
+  op.redispatchBoxed(call.any_subclass ? keys : keys.remove(DispatchKey::Python), &stack);
 }
 
 void forget_rules() {

@@ -8,9 +8,12 @@ namespace eagerlayout {
 // Registers the front for every op that exists and does not have it yet.
 void front_all_ops();
 
-// Runs a composite op on ordinary tensors, and all that it calls, as stock eager. Our mode must be the only
-// one.
-void run_without_mode(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack);
+// Runs an op, and all that it calls, as stock eager. Our mode must be the only one.
+void run_without_mode(
+    const c10::OperatorHandle& op,
+    c10::DispatchKeySet keys,
+    torch::jit::Stack& stack,
+    const char* reason);
 
 // Makes each op ask Python for its rule again.
 void forget_rules();

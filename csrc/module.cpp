@@ -8,8 +8,10 @@
 #include "convolution.h"
 #include "flush.h"
 #include "front.h"
+#include "overlap.h"
 #include "plan.h"
 #include "policy.h"
+#include "skip.h"
 #include "streams.h"
 #include "values.h"
 #include "watch.h"
@@ -233,6 +235,8 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
         register_policy(
             new Policy{std::move(held), std::move(rules), force, compiles_cpu, compiles_cuda, interprets});
       });
+  bind_overlap(module);
+  bind_skip(module);
   module.def("push_mode", &push_mode);
   module.def("pop_mode", &pop_mode);
   module.def("end_block", checked(&end_block));

@@ -1,5 +1,6 @@
 #include "torch_headers.h"
 
+#include "overlap.h"
 #include "policy.h"
 
 namespace eagerlayout {
@@ -12,6 +13,12 @@ std::atomic<const Policy*> policies = nullptr;
 
 const PyObject* object_of(const c10::impl::PyObject_TorchDispatchMode& mode) {
   return mode.ptr(&mode.pyinterpreter());
+}
+
+const Policy* own_policy_at(int64_t position) {
+  const auto& mode = TorchDispatchModeTLS::get_stack_at(position);
+  const Policy* newest = policies.load(std::memory_order_acquire);
+  return newest && newest->mode == mode ? newest : policy_of(object_of(*mode));
 }
 
 } // namespace
@@ -30,14 +37,13 @@ const Policy* policy_of(const PyObject* mode) {
 }
 
 const Policy* policy_at(int64_t position) {
-  const auto& mode = TorchDispatchModeTLS::get_stack_at(position);
-  const Policy* newest = policies.load(std::memory_order_acquire);
-  return newest && newest->mode == mode ? newest : policy_of(object_of(*mode));
+  const Policy* policy = own_policy_at(position);
+  return C10_UNLIKELY(policy && policy->choose) ? chosen_policy(*policy) : policy;
 }
 
 const Policy* active_policy() {
   for (int64_t position = TorchDispatchModeTLS::stack_len(); position-- > 0;) {
-    if (const Policy* policy = policy_at(position)) {
+    if (const Policy* policy = own_policy_at(position)) {
       return policy;
     }
   }

@@ -27,6 +27,10 @@ struct Policy {
   bool interprets;
   // Under the Lock.
   mutable KeyMap<std::shared_ptr<const Route>> routes = {};
+  // These two are set before the mode is first pushed.
+  mutable std::unordered_set<c10::OperatorName> skipped = {};
+  // Only the switch has it (overlap.h). It returns the mode of the running code, or None.
+  mutable py::object choose = {};
   const Policy* next = nullptr;
 };
 
@@ -35,10 +39,11 @@ void register_policy(Policy* policy);
 // The policy of a dispatch mode, or null if the mode is not ours.
 const Policy* policy_of(const PyObject* mode);
 
-// The policy of the dispatch mode at this position of this thread's stack, or null if the mode is not ours.
+// The policy that the dispatch mode at this position of this thread's stack stands for, or null if the mode
+// is not ours.
 const Policy* policy_at(int64_t position);
 
-// Our policy anywhere on this thread's stack.
+// The policy of our mode anywhere on this thread's stack, be it the switch. Never calls Python.
 const Policy* active_policy();
 
 // Our policy, if its mode is alone on the stack.

@@ -9,10 +9,11 @@ import torch
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from . import op_names
 from .kernels import compiler
 from .rules import Rules
 from .runtime import Runtime
-from .settings import Settings
+from .settings import Off, Settings
 
 Checker = Callable[["Mode", Any, Sequence[Any], dict[str, Any]], Any]
 
@@ -39,6 +40,12 @@ class Mode(TorchDispatchMode):
         runtime.extension.add_policy(
             self, rules, settings.force, compiles["cpu"], compiles["cuda"], interpret
         )
+        for skipped in settings.skip:
+            for name, overload in op_names.overloads(skipped):
+                runtime.extension.skip_op(self, name, overload)
+
+    def stands_for(self) -> Mode:
+        return self
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -66,12 +73,24 @@ class Mode(TorchDispatchMode):
         if is_op and not func.has_kernel_for_dispatch_key(torch._C.DispatchKey.Python):
             extension.front_all_ops()
         elif is_op and alone and (checker := Mode.checker) and func is not torch.ops.aten.detach.default:
-            return checker(self, func, args, kwargs)
+            return checker(self.stands_for(), func, args, kwargs)
         if func is not torch.ops.aten.detach.default:
             for leaf in _pytree.tree_leaves((args, kwargs)):
                 if isinstance(leaf, torch.Tensor):
                     extension.expose(leaf, "the op has no rule")
         return func(*args, **kwargs)
+
+
+class Switch(Mode):
+    """Stands for the mode that `choose` gives the running code. If that is None, ops run as stock eager."""
+
+    def __init__(self, runtime: Runtime, choose: Callable[[], Mode | None]) -> None:
+        super().__init__(runtime, Off(), interpret=False)
+        self._choose = choose
+        runtime.extension.make_switch(self, choose)
+
+    def stands_for(self) -> Mode:
+        return self._choose() or self
 
 
 def _handles_dispatch(kind: type) -> bool:

@@ -1,18 +1,21 @@
-"""`enable()` and `disable()`: putting the mode on a thread's stack and taking it off."""
+"""`enable()` and `disable()`, as blocks and as decorators."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import inspect
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
+from types import FrameType
 from typing import Any, TypeVar, cast, overload
 
 import torch
 from torch.utils._contextlib import context_decorator
 
-from . import runtime, selfcheck
+from . import blocks, runtime, selfcheck
+from .blocks import Block, thread
 from .mode import Mode
 from .settings import Environment, Settings, environment
 
@@ -49,29 +52,6 @@ def _on_first_use() -> None:
         runtime.give_up(f"it failed its self-check on torch {torch.__version__}: {problem}")
 
 
-def find_mode() -> tuple[Mode | None, int]:
-    """Our mode on this thread's stack, and how many modes lie above it."""
-    count = _count_modes()
-    for above in range(count):
-        if isinstance(mode := torch._C._get_dispatch_stack_at(count - 1 - above), Mode):
-            return mode, above
-    return None, 0
-
-
-def _swap_mode(mode: Mode | None, beneath: int) -> None:
-    """Takes our mode off the stack, wherever it is, and puts `mode` under the top `beneath` others."""
-    current, above = find_mode()
-    if mode is not None and current is None:
-        mode.runtime.extension.distrust_earlier_nodes()
-    lifted = [torch._C._pop_torch_dispatch_stack(None) for _ in range(above + (current is not None))]
-    others = [other for other in lifted if other is not current]
-    while len(others) < beneath and _count_modes():
-        others.append(torch._C._pop_torch_dispatch_stack(None))
-    for other in reversed([*others[:beneath], mode, *others[beneath:]]):
-        if other is not None:
-            torch._C._push_on_torch_dispatch_stack(other)
-
-
 def _untraced(function: Function) -> Function:
     """As `torch.compiler.disable`, without importing Dynamo. Traced, a scope would swap Dynamo's modes."""
     frames: Any = torch._C._dynamo.eval_frame
@@ -84,59 +64,111 @@ def _untraced(function: Function) -> Function:
 
 
 class Scope:
-    """A context manager and decorator. A thread's stack holds at most one mode of ours."""
+    """A context manager and decorator, which may be entered many times at once."""
 
     def __init__(self, options: dict[str, object] | None) -> None:
         # None turns eagerlayout off.
         self._options = options
-        # For each thread, what each unfinished entry found and put on. A `threading.local` is slow to make.
-        # An entry that reuses `_usual` is not listed. It is made only while no other is, so it ends last.
-        self._entries: dict[int, list[tuple[Mode | None, int, Mode | None]]] = {}
+        # Its open blocks on all threads, but for those in `thread.lone`.
+        self._blocks: list[Block] = []
 
     @_untraced
     def __enter__(self) -> None:
         global _usual
-        is_usual = self._options == {} and not (self._entries or on_enable or _count_modes())
-        if is_usual and (usual := _usual) and usual[0] is environment():
-            usual[1].runtime.extension.push_mode(usual[1])
-            return
-        outer, above = find_mode()
-        mode = None
-        if self._options is not None and (variables := environment()).enabled:
-            settings = outer.settings if outer else variables.settings
-            settings = settings.updated(**self._options) if self._options else settings
-            mode = _mode_for(settings, variables.interprets)
-            if is_usual and mode is not None:
-                _usual = variables, mode
-            for callback in tuple(on_enable):
-                callback(mode)
-        if outer is None and mode is not None:
-            mode.runtime.extension.push_mode(mode)
-        elif outer is not None and mode is not outer:
-            outer.runtime.extension.flush("the block was left")
-            _swap_mode(mode, 0)
-        self._entries.setdefault(threading.get_ident(), []).append((outer, above, mode))
+        if self._options is not None and not (on_enable or thread.lone or thread.levels or _count_modes()):
+            if not self._options and (usual := _usual) and usual[0] is environment():
+                mode: Mode | None = usual[1]
+            elif (mode := self._mode_within(None)) is not None and not self._options:
+                _usual = environment(), mode
+            if mode is not None and not mode.runtime.extension.in_generator():
+                mode.runtime.extension.push_mode(mode)
+                thread.lone = self._blocks, mode
+                return
+        self._begin(blocks.running_frames())
+
+    def cover_thread(self) -> None:
+        """Enters a block that belongs to the thread, even from within a task or a generator."""
+        self._begin([])
+
+    def _mode_within(self, outer: Mode | None) -> Mode | None:
+        if self._options is None or not (variables := environment()).enabled:
+            return None
+        settings = outer.settings if outer else variables.settings
+        settings = settings.updated(**self._options) if self._options else settings
+        mode = _mode_for(settings, variables.interprets)
+        for callback in tuple(on_enable):
+            callback(mode)
+        return mode
+
+    def _begin(self, running: list[FrameType]) -> None:
+        block = blocks.prepare(running)
+        block.mode = self._mode_within(block.outer)
+        if block.outer is not None and block.mode is not block.outer:
+            block.outer.runtime.extension.flush("the block was left")
+        blocks.begin(block, running)
+        self._blocks.append(block)
 
     @_untraced
     def __exit__(self, *exception: object) -> None:
-        if self._entries and (thread := threading.get_ident()) in self._entries:
-            outer, above, mode = self._entries[thread].pop()
-            if not self._entries[thread]:
-                del self._entries[thread]
-        else:
-            # Any mode of ours serves to take the current one off.
-            outer, above, mode = None, 0, _usual and _usual[1]
-        if mode is outer:
+        if (lone := thread.lone) is not None and lone[0] is self._blocks:
+            extension = lone[1].runtime.extension
+            if extension.pop_mode():
+                thread.lone = None
+                extension.end_block()
+                return
+            blocks.list_lone_block()
+        if not (candidates := self._blocks.copy()):
             return
-        if mode is None or outer is not None or not mode.runtime.extension.pop_mode():
-            _swap_mode(outer, above)
-        if mode is not None:
+        block = candidates[0] if len(candidates) == 1 else blocks.ending(candidates)
+        self._blocks.remove(block)
+        block.level.remove(block)
+        if (mode := block.mode) is not None and not (mode is block.outer is block.level.installed):
             mode.runtime.extension.end_block()
 
     def __call__(self, function: Function) -> Function:
+        # A scope for each call need not search for the block that it leaves.
+        scope = functools.partial(Scope, self._options)
         if inspect.iscoroutinefunction(function):
-            raise TypeError("eagerlayout: cannot decorate an async function; use a `with` block inside it")
-        return cast(Function, context_decorator(lambda: self, function))
+            return cast(Function, _wrap_coroutine(scope, function))
+        if inspect.isasyncgenfunction(function):
+            return cast(Function, _wrap_async_generator(scope, function))
+        return cast(Function, context_decorator(scope, function))
+
+
+def _wrap_coroutine(scope: Callable[[], Scope], function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    async def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with scope():
+            return await function(*args, **kwargs)
+
+    return wrapper
+
+
+def _wrap_async_generator(scope: Callable[[], Scope], function: Callable[..., Any]) -> Callable[..., Any]:
+    """Each step is a block of its own, as for a plain generator."""
+
+    @functools.wraps(function)
+    async def wrapper(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        generator = function(*args, **kwargs)
+        # The event loop must not learn of it, or would close it at the same time as the wrapper does.
+        hooks = sys.get_asyncgen_hooks()
+        sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
+        try:
+            step = generator.asend(None)
+        finally:
+            sys.set_asyncgen_hooks(*hooks)
+        while True:
+            try:
+                with scope():
+                    item = await step
+            except StopAsyncIteration:
+                return
+            try:
+                step = generator.asend((yield item))
+            except BaseException as error:
+                step = generator.athrow(error)
+
+    return wrapper
 
 
 @overload
@@ -144,7 +176,9 @@ def enable(function: Function, /) -> Function: ...
 @overload
 def enable(**options: object) -> Scope: ...
 def enable(function: Callable[..., Any] | None = None, /, **options: object) -> Callable[..., Any]:
-    """Speeds up the PyTorch ops that this thread runs, in a `with` block or a decorated function.
+    """Speeds up the PyTorch ops in a `with` block or a decorated function.
+
+    A block covers the thread, task or generator that entered it, and the tasks that are created in it.
 
     An option that is not given keeps its value from the enclosing block, or else from its variable.
 
@@ -153,7 +187,7 @@ def enable(function: Callable[..., Any] | None = None, /, **options: object) -> 
         fusion: Fuse the ops between convolutions and matmuls into Triton kernels.
         folding: Fold constants into convolutions and keep the result, when no gradient is needed.
         exact: Keep only what is bit-identical to eager.
-        skip: Ops to leave alone, such as `["gelu", torch.ops.aten.add]`.
+        skip: Ops to leave alone, such as `["conv2d", torch.ops.aten.add]`.
     """
     if options:
         Settings().updated(**options)

@@ -4,22 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import re
 import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
+
+from . import op_names
 
 _TRUE = ("1", "true", "on", "yes")
 _FALSE = ("0", "false", "off", "no")
 _SWITCHES = ("layout", "fusion", "folding", "exact")
 _OPTIONS = (*_SWITCHES, "skip")
-
-# The spellings of an op, most explicit first. A lone dot separates an overload, except after "aten".
-_OP_SPELLINGS = (
-    r"(?P<namespace>\w+)::(?P<name>\w+)(?:\.(?P<overload>\w+))?",
-    r"torch\.ops\.(?P<namespace>\w+)\.(?P<name>\w+)(?:\.(?P<overload>\w+))?",
-    r"(?:aten\.|torch\.)?(?P<name>\w+)(?:\.(?P<overload>\w+))?",
-)
 
 _reported: set[str] = set()
 
@@ -74,12 +68,12 @@ class Settings:
     def from_environment(cls) -> Settings:
         """The defaults, overridden by the `EAGERLAYOUT_*` variables. A bad value warns and is ignored."""
         switches = {name: flag(f"EAGERLAYOUT_{name.upper()}") for name in (*_SWITCHES, "force")}
-        skip = set()
+        skip: set[str] = set()
         for word in _words(os.environ.get("EAGERLAYOUT_SKIP", "")):
             try:
-                skip.add(_parse_op_name(word))
-            except ValueError:
-                _warn_once(f"eagerlayout: ignoring {word!r} in EAGERLAYOUT_SKIP; it is not an op's name.")
+                skip |= op_names.parse(word)
+            except ValueError as error:
+                _warn_once(f"{error}. Ignoring that word of EAGERLAYOUT_SKIP.")
         return cls(skip=frozenset(skip), **{name: on for name, on in switches.items() if on is not None})
 
     def updated(self, **options: object) -> Settings:
@@ -97,21 +91,23 @@ class Settings:
         return name in self.skip or f"{name}.{overload or 'default'}" in self.skip
 
 
+class Off(Settings):
+    """For code outside every block, while another task's or generator's block keeps a mode on the stack."""
+
+    def __init__(self) -> None:
+        super().__init__(layout=False, fusion=False, folding=False)
+
+    def skips(self, name: str, overload: str) -> bool:
+        return True
+
+
 def _words(text: str) -> list[str]:
     return text.replace(",", " ").split()
 
 
-def _parse_op_name(text: str) -> str:
-    for spelling in _OP_SPELLINGS:
-        if match := re.fullmatch(spelling, text):
-            name = f"{match.groupdict().get('namespace', 'aten')}::{match['name']}"
-            return f"{name}.{match['overload']}" if match["overload"] else name
-    raise ValueError(f"eagerlayout: skip expects names like 'add' or 'aten::add.Tensor', but got {text!r}")
-
-
 def _op_names(ops: object) -> frozenset[str]:
     if isinstance(ops, str):
-        return frozenset(map(_parse_op_name, _words(ops)))
+        return frozenset().union(*map(op_names.parse, _words(ops)))
     if hasattr(ops, "_qualified_op_name"):  # An OpOverloadPacket, which is iterable too.
         return frozenset({ops._qualified_op_name})
     if hasattr(ops, "_schema"):  # An OpOverload.

@@ -10,18 +10,19 @@ from eagerlayout import settings
 from tests.processes import REPOSITORY, run, run_python
 
 PACKAGE = """
-import contextlib, threading
+import threading
 import torch
 
 assert torch.complete
 state = threading.local()
 left = []
 
-@contextlib.contextmanager
-def enable():
-    state.depth = depth() + 1
-    yield
-    left.append(threading.current_thread().name)
+class enable:
+    def cover_thread(self):
+        state.depth = depth() + 1
+
+    def __exit__(self, *exception):
+        left.append(threading.current_thread().name)
 
 def depth():
     return getattr(state, "depth", 0)
@@ -44,6 +45,7 @@ def python(site):
     (site / "torch/nn.py").touch()
     (site / "eagerlayout").mkdir()
     (site / "eagerlayout/__init__.py").write_text(PACKAGE)
+    (site / "eagerlayout/op_names.py").touch()
     shutil.copy(settings.__file__, site / "eagerlayout")
 
     def python(script, *options, value="1"):
@@ -185,6 +187,39 @@ def test_only_our_own_command_line_is_exempt(python, site, module, depth):
         (site / name).write_text("import eagerlayout; print(eagerlayout.depth())")
     result = run(sys.executable, "-m", module, "-m", "eagerlayout", cwd=site, PYTHONPATH=site, EAGERLAYOUT=1)
     assert result.stdout.strip() == depth
+
+
+def test_torch_first_imported_in_a_task_covers_the_other_tasks_and_callbacks(site):
+    script = """
+        import asyncio, sys
+        hidden = []
+
+        def convolve():
+            import torch
+            eagerlayout = sys.modules["eagerlayout"]
+            eagerlayout.reset_stats()
+            torch.nn.Conv2d(8, 8, 3)(torch.randn(2, 8, 6, 6)).sum().item()
+            hidden.append(eagerlayout.stats().hidden_convs > 0)
+
+        async def work():
+            convolve()
+
+        async def opt_out():
+            with sys.modules["eagerlayout"].disable():
+                await asyncio.sleep(0)
+                convolve()
+
+        async def main():
+            await asyncio.create_task(work())
+            tasks = asyncio.gather(opt_out(), work())
+            asyncio.get_running_loop().call_soon(convolve)
+            await tasks
+
+        asyncio.run(main())
+        convolve()
+        assert hidden == [True, True, True, False, True], hidden
+    """
+    run_python(script, PYTHONPATH=f"{site}:{REPOSITORY}", EAGERLAYOUT=1, EAGERLAYOUT_FORCE=1)
 
 
 @pytest.mark.parametrize("first", ["convolve()", "on_a_thread(convolve)"])

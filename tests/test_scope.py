@@ -81,11 +81,6 @@ def test_decorated_generator_is_off_while_it_is_suspended():
 
 
 def test_what_cannot_be_decorated_is_refused():
-    async def serve():
-        pass
-
-    with pytest.raises(TypeError, match="async"):
-        eagerlayout.enable(serve)
     with pytest.raises(TypeError, match="call a model inside"):
         eagerlayout.enable(classifier())
     with pytest.raises(TypeError, match="got bool"):

@@ -57,6 +57,47 @@ def test_skip_variable_keeps_the_good_names(monkeypatch):
         assert Settings.from_environment().skip == {"aten::add", "aten::mul.Tensor"}
 
 
+def test_skip_variable_warns_of_a_misspelt_name(monkeypatch):
+    monkeypatch.setenv("EAGERLAYOUT_SKIP", "layernorm conv2d later::op")
+    with pytest.warns(RuntimeWarning, match="'layernorm'.*nearest is 'layer_norm'.*EAGERLAYOUT_SKIP"):
+        assert Settings.from_environment().skip == {"aten::conv2d", "later::op"}
+
+
+@pytest.mark.parametrize(
+    ("name", "nearest"),
+    [
+        ("sofmax", "softmax"),
+        ("Conv2d", "conv2d"),
+        ("F.cross_entropi", "cross_entropy"),
+        ("aten::geluu", "gelu"),
+        ("add.Tensr", "add.Tensor"),
+    ],
+)
+def test_unknown_op_is_refused_with_the_nearest_name(name, nearest):
+    with pytest.raises(ValueError, match=f"'{name}'.*nearest is '{nearest}'"):
+        Settings().updated(skip=name)
+
+
+@pytest.mark.parametrize(
+    ("name", "op"),
+    [
+        ("F.cross_entropy", "cross_entropy_loss"),
+        ("torch.nn.functional.max_pool2d", "max_pool2d_with_indices"),
+        ("torch.linalg.norm", "linalg_norm"),
+        ("torch.norm", "linalg_vector_norm"),
+        ("Tensor.half", "to"),
+    ],
+)
+def test_function_names_the_ops_that_it_calls(name, op):
+    assert Settings().updated(skip=name).skips(f"aten::{op}", "")
+
+
+def test_in_place_op_is_covered_only_by_a_function_that_can_call_it():
+    assert not Settings().updated(skip="add").skips("aten::add_", "Tensor")
+    assert not Settings().updated(skip="aten::relu").skips("aten::relu_", "")
+    assert Settings().updated(skip="relu").skips("aten::relu_", "")
+
+
 def test_settings_are_frozen_and_hashable():
     assert len({Settings().updated(skip="add"), Settings().updated(skip=[aten.add]), Settings()}) == 2
     with pytest.raises(dataclasses.FrozenInstanceError):

@@ -81,6 +81,16 @@ class Extension(Protocol):
 
     def take_queued_plans(self) -> list[Plan]: ...
 
+    def make_switch(self, mode: object, choose: Callable[[], object]) -> None:
+        """Makes `mode` stand for the mode that `choose` returns, or for itself if that is None."""
+
+    def forget_choices(self) -> None: ...
+
+    def in_generator(self) -> bool:
+        """Whether a generator or a coroutine is running on this thread."""
+
+    def skip_op(self, mode: object, name: str, overload: str) -> None: ...
+
     def push_mode(self, mode: object) -> None: ...
 
     def pop_mode(self) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from .. import runtime, scope
+from .. import blocks, runtime, scope
 from ..kernels import compiler
 from ..mode import Mode
 from ..settings import Settings, flag
@@ -57,7 +57,7 @@ class Recorder:
         """Leaves starting the runtime, which may mean building it, to `enable()`."""
         scope.on_enable.append(self._enabled)
         self._listen()
-        if (mode := scope.find_mode()[0]) is not None:
+        if (mode := blocks.current_mode()) is not None:
             self._enabled(mode)
 
     def stop(self) -> None:
