@@ -214,6 +214,8 @@ def find_mode() -> tuple[Mode | None, int]:
 
 def _swap_mode(mode: Mode | None, beneath: int) -> None:
     """Puts `mode` in the place of ours, or if there is none, under the top `beneath` others."""
+    if mode is not None and not _count_modes():
+        return mode.runtime.extension.push_mode(mode)
     current, above = find_mode()
     if mode is not None and current is None:
         mode.runtime.extension.distrust_earlier_nodes()
