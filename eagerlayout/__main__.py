@@ -33,8 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _build(verbose: bool) -> int:
     try:
-        library = native.build.build(verbose=verbose)
-        native.import_library(library)  # An image build should fail now, not its containers later.
+        # With the import, an image's build fails now, and not its containers later.
+        library = native.import_extension(verbose=verbose)
     except native.build.BuildError as error:
         print(f"eagerlayout: {error}", file=sys.stderr)
         return 1

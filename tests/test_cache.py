@@ -10,6 +10,8 @@ from eagerlayout import cache
 
 pytestmark = pytest.mark.filterwarnings("error")
 
+FOLDER_MODE = 0o755 if os.geteuid() == 0 else 0o700
+
 
 @pytest.fixture(autouse=True)
 def root(tmp_path, monkeypatch):
@@ -27,10 +29,16 @@ def mode(path):
     return stat.S_IMODE(path.stat().st_mode)
 
 
-def test_folder_is_private_and_empty(root):
-    folder = cache.directory("kernels")
+@pytest.mark.parametrize("umask", [0o000, 0o077])
+def test_folder_is_empty_and_only_roots_is_readable_to_others(root, umask):
+    before = os.umask(umask)
+    try:
+        folder = cache.directory("kernels")
+    finally:
+        os.umask(before)
     assert folder == root / "kernels"
-    assert mode(folder) == 0o700
+    assert mode(folder) == mode(root) == mode(root.parent) == FOLDER_MODE
+    assert mode(cache.directory("builds")) == 0o700
     assert not list(folder.iterdir())
 
 
@@ -43,10 +51,32 @@ def test_default_follows_xdg(tmp_path, monkeypatch):
     assert cache.directory("native") == tmp_path / ".cache/eagerlayout/native"
 
 
-def test_a_copied_folder_is_made_private(root):
+def test_a_copied_folder_is_closed_to_other_writers(root):
     (root / "native").mkdir(parents=True)
     (root / "native").chmod(0o775)
-    assert mode(cache.directory("native")) == 0o700
+    assert mode(cache.directory("native")) == FOLDER_MODE
+
+
+def test_the_chosen_folder_keeps_its_mode(root):
+    root.mkdir(0o700, parents=True)
+    cache.directory("native")
+    assert mode(root) == 0o700
+
+
+@pytest.mark.parametrize("kind", ["group-writable", "world-writable", "link", "pipe"])
+def test_only_a_plain_protected_file_is_opened(tmp_path, kind):
+    path, sound = tmp_path / "entry", tmp_path / "sound"
+    cache.write_atomically(sound, b"code")
+    with cache.open_trusted(sound) as file:
+        assert file.read() == b"code"
+    if kind == "link":
+        path.symlink_to(sound)
+    elif kind == "pipe":
+        os.mkfifo(path, 0o600)
+    else:
+        sound.rename(path).chmod(0o664 if kind == "group-writable" else 0o646)
+    with pytest.raises(OSError, match=r"another user|symbolic links"):
+        cache.open_trusted(path)
 
 
 def test_a_folder_deleted_during_a_run_comes_back():

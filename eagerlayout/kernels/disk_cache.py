@@ -64,7 +64,8 @@ def _checksum(path: Path, body: bytes) -> bytes:
 
 def _read(path: Path) -> Binary | None:
     try:
-        entry = path.read_bytes()
+        with cache.open_trusted(path) as file:
+            entry = file.read()
     except OSError:
         return None
     checksum, body = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]

@@ -11,6 +11,7 @@ import threading
 import warnings
 from pathlib import Path
 from types import ModuleType
+from typing import BinaryIO
 
 from eagerlayout.native import build
 
@@ -28,7 +29,7 @@ def load() -> ModuleType | None:
 @functools.cache
 def _load_once() -> ModuleType | None:
     try:
-        return import_library(build.build())
+        import_extension()
     except build.BuildError as error:
         warnings.warn(
             f"eagerlayout is off, and the program runs as stock PyTorch: {error.problem}. {error.remedy}",
@@ -36,26 +37,30 @@ def _load_once() -> ModuleType | None:
             stacklevel=3,
         )
         return None
+    return sys.modules[MODULE_NAME]
 
 
-def import_library(path: Path) -> ModuleType:
-    """Import a library that `build.build()` returned. Raises BuildError if the loader rejects it."""
-    if (module := sys.modules.get(MODULE_NAME)) is not None:
-        return module
-    loader = importlib.machinery.ExtensionFileLoader(MODULE_NAME, str(path))
+def import_extension(*, verbose: bool = False) -> Path:
+    """Import the extension as `MODULE_NAME`, built if need be, and return its library. Raises BuildError."""
+    if MODULE_NAME not in sys.modules:
+        build.build(load=_import_library, verbose=verbose)
+    return Path(str(sys.modules[MODULE_NAME].__file__))
+
+
+def _import_library(file: BinaryIO) -> None:
+    # This names the very file that was checked, whatever has become of its path. The descriptor is never
+    # closed, because the loader would take the next file to get its number for this one.
+    origin = f"{os.path.realpath('/proc/self')}/fd/{os.dup(file.fileno())}"
+    loader = importlib.machinery.ExtensionFileLoader(MODULE_NAME, origin)
     try:
         module = importlib.util.module_from_spec(
-            importlib.machinery.ModuleSpec(MODULE_NAME, loader, origin=str(path))
+            importlib.machinery.ModuleSpec(MODULE_NAME, loader, origin=origin)
         )
         loader.exec_module(module)
     except ImportError as error:
-        raise build.BuildError(
-            f"its C++ extension does not load ({error})",
-            "Run `python -m eagerlayout cache clear` to build it afresh; if the cache is on a noexec mount, "
-            "set EAGERLAYOUT_CACHE_DIR to another folder.",
-        ) from error
+        raise ImportError(str(error).replace(origin, str(file.name))) from error
+    module.__file__ = str(file.name)
     sys.modules[MODULE_NAME] = module
-    return module
 
 
 def _renew_lock() -> None:

@@ -1,4 +1,4 @@
-"""Cached build products: named by the hash of their inputs, sealed against damage, pruned by last use."""
+"""Cached build products: named by the hashes of their inputs and their content, and pruned by last use."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ import os
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
+from typing import BinaryIO
 
 from eagerlayout import cache
 from eagerlayout.native.sources import Files
 
-_SEAL_BYTES = hashlib.sha256().digest_size
 _KEY_DIGITS = 24
+ANY_KEY = "[0-9a-f]" * _KEY_DIGITS
 
 
 def key(context: Iterable[str], files: Files) -> str:
@@ -24,24 +25,26 @@ def key(context: Iterable[str], files: Files) -> str:
     return digest.hexdigest()[:_KEY_DIGITS]
 
 
-def entries(folder: Path, suffix: str) -> Iterable[Path]:
-    """What is named by a key in `folder`. Anything else there is the user's."""
-    return folder.glob("[0-9a-f]" * _KEY_DIGITS + suffix)
+def libraries(folder: Path, inputs: str = ANY_KEY) -> list[Path]:
+    """The libraries in `folder` that were built from `inputs`, a key. Anything else there is the user's."""
+    return sorted(folder.glob(f"{inputs}-{ANY_KEY}.so"))
 
 
-def store(built: Path, path: Path) -> None:
-    """Publish `built` as `path`, with a checksum after its last byte, where the loader ignores it."""
-    content = built.read_bytes()
-    cache.write_atomically(path, content + _seal(path, content))
+def store(content: bytes, folder: Path, inputs: str) -> Path:
+    """Publish a library. Machines that make different ones of the same inputs do not replace each other's."""
+    path = folder / _name(inputs, content)
+    cache.write_atomically(path, content)
+    return path
 
 
-def is_intact(path: Path) -> bool:
-    """Whether `path` is what `store` wrote under that name. Loading a truncated library kills the process."""
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return False
-    return content[-_SEAL_BYTES:] == _seal(path, content[:-_SEAL_BYTES])
+def open_intact(path: Path) -> BinaryIO | None:
+    """`path`, if it is what `store` wrote under that name. Loading a truncated library kills the process."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
+        file = cleanup.enter_context(cache.open_trusted(path))
+        if path.name == _name(path.name[:_KEY_DIGITS], file.read()):
+            cleanup.pop_all()
+            return file
+    return None
 
 
 def mark_used(path: Path) -> None:
@@ -67,7 +70,5 @@ def remove(path: Path) -> None:
             path.unlink()
 
 
-def _seal(path: Path, content: bytes) -> bytes:
-    digest = hashlib.sha256(path.name.encode())
-    digest.update(content)
-    return digest.digest()
+def _name(inputs: str, content: bytes) -> str:
+    return f"{inputs}-{key([inputs], {'library': content})}.so"

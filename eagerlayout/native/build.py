@@ -1,7 +1,11 @@
 """Compiles csrc/ into a cached shared library.
 
-    <cache>/native/<key>.so     finished libraries, valid wherever torch and Python are the same
-    <cache>/builds/<key>.log    the compiler's command and output
+    <cache>/native/<key>-<content>.so    finished libraries; the key covers torch, Python and the sources
+    <cache>/builds/<key>.log             the compiler's command and output
+    <cache>/builds/<hash>.rejected       says that a library did not load where it had just been built
+
+Machines that share a cache may differ in their C and C++ libraries. Only the loader knows what suits one, so
+it is offered each library under the key, and one more is built if it takes none.
 
 All the sources are compiled as one unit. Torch's headers take longer than any of them, and are then read
 once; and the hot path, which crosses a dozen files, is inlined.
@@ -16,8 +20,9 @@ import shlex
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 
@@ -36,39 +41,70 @@ KEPT_LOGS = 8
 ABANDONED_AFTER_SECONDS = 3600
 
 _CACHE_REMEDY = "Set EAGERLAYOUT_CACHE_DIR to a writable folder with 100 MB free."
+_LOADER_REMEDY = (
+    "If the cache is on a noexec mount, set EAGERLAYOUT_CACHE_DIR to another folder. If the compiler is "
+    "newer than the C++ library that Python loads, name an older one in CXX. "
+    "`python -m eagerlayout cache clear` has it built afresh."
+)
+
+# Takes a library's open file, and raises ImportError if it does not suit this machine.
+Loader = Callable[[BinaryIO], object]
 
 
 def find(source_folder: Path | None = None) -> Path | None:
-    """The cached library for this torch, Python and source, if there is an intact one."""
-    return _find(_library_name(_read(source_folder or sources.folder())))
+    """A cached library for this torch, Python and source, if there is an intact one."""
+    return _find(_key(_read(source_folder or sources.folder())), None, {})
 
 
-def build(source_folder: Path | None = None, *, verbose: bool = False) -> Path:
-    """The library for this torch, Python and source, compiled unless it is cached.
+def build(source_folder: Path | None = None, *, load: Loader | None = None, verbose: bool = False) -> Path:
+    """A library for this torch, Python and source that `load` has accepted, compiled unless one is cached.
 
     `verbose` echoes the compiler's command and warnings to stderr. Raises BuildError.
     """
     files = _read(source_folder or sources.folder())
-    name = _library_name(files)
-    if library := _find(name):
+    key = _key(files)
+    rejected: dict[Path, ImportError] = {}
+    if library := _find(key, load, rejected):
         return library
 
-    compiler = Compiler.find()
+    try:
+        compiler = Compiler.find()
+    except BuildError as error:
+        if not rejected:
+            raise
+        raise BuildError(f"{_load_problem(rejected)}, and {error.problem}", error.remedy) from error
     libraries, builds = cache.directory("native"), cache.directory("builds")
     if libraries is None or builds is None:
         raise BuildError("there is nowhere to build its C++ extension", _CACHE_REMEDY)
-    library = libraries / name
-    _say(f"eagerlayout: building the C++ extension for torch {torch.__version__} (once; up to 3 minutes)")
+
+    def rejection(library: Path) -> Path:
+        return builds / f"{artifacts.key([library.name, *compiler.identity()], {})}.rejected"
+
+    def check_worth_building() -> None:
+        """This compiler would only make the same library again, and take minutes of every start."""
+        if any(rejection(library).exists() for library in rejected):
+            raise BuildError(_load_problem(rejected), _LOADER_REMEDY)
+
     try:
+        check_worth_building()
+        _say(f"eagerlayout: building the C++ extension for torch {torch.__version__} (once; up to 3 minutes)")
         with _exclusive(builds / "lock"):
-            if not artifacts.is_intact(library):  # Another rank may have built it while this one waited.
-                try:
-                    _compile(compiler, files, builds, library, verbose)
-                finally:
-                    _prune(libraries, builds)
+            # Another rank may have built it while this one waited.
+            if library := _find(key, load, rejected):
+                return library
+            check_worth_building()
+            try:
+                library = artifacts.store(_compile(compiler, files, builds, key, verbose), libraries, key)
+            finally:
+                _prune(libraries, builds)
+            if _offer(library, load, rejected):
+                return library
+            if library not in rejected:
+                raise BuildError(f"{library} is damaged, or open to other users", _CACHE_REMEDY)
+            rejection(library).touch()
+            raise BuildError(_load_problem({library: rejected[library]}), _LOADER_REMEDY)
     except OSError as error:
         raise BuildError(f"building its C++ extension failed ({error})", _CACHE_REMEDY) from error
-    return library
 
 
 def _read(source_folder: Path) -> Files:
@@ -81,21 +117,38 @@ def _read(source_folder: Path) -> Files:
     return files
 
 
-def _library_name(files: Files) -> str:
-    return f"{artifacts.key(toolchain.target(), files)}.so"
+def _key(files: Files) -> str:
+    return artifacts.key(toolchain.target(), files)
 
 
-def _find(name: str) -> Path | None:
-    for folder in cache.existing("native"):
-        if artifacts.is_intact(folder / name):
-            artifacts.mark_used(folder / name)
-            return folder / name
-    return None
+def _find(key: str, load: Loader | None, rejected: dict[Path, ImportError]) -> Path | None:
+    cached = (library for folder in cache.existing("native") for library in artifacts.libraries(folder, key))
+    return next((library for library in cached if _offer(library, load, rejected)), None)
 
 
-def _compile(compiler: Compiler, files: Files, builds: Path, library: Path, verbose: bool) -> None:
+def _offer(library: Path, load: Loader | None, rejected: dict[Path, ImportError]) -> bool:
+    """Whether `library` is intact and `load` accepts it. If `load` does not, `rejected` gets its reason."""
+    file = artifacts.open_intact(library)
+    if file is None:
+        return False
+    with file:
+        try:
+            if load:
+                load(file)
+        except ImportError as error:
+            rejected[library] = error
+            return False
+    artifacts.mark_used(library)
+    return True
+
+
+def _load_problem(rejected: dict[Path, ImportError]) -> str:
+    return f"its C++ extension does not load ({'; '.join(map(str, rejected.values()))})"
+
+
+def _compile(compiler: Compiler, files: Files, builds: Path, key: str, verbose: bool) -> bytes:
     """Compiles a copy of the sources, so that messages name them as csrc/<file>."""
-    log = builds / f"{library.stem}.log"
+    log = builds / f"{key}.log"
     with tempfile.TemporaryDirectory(
         suffix=".tmp", prefix=".", dir=builds, ignore_cleanup_errors=True
     ) as folder:
@@ -105,7 +158,7 @@ def _compile(compiler: Compiler, files: Files, builds: Path, library: Path, verb
             (scratch / "csrc" / name).write_bytes(content)
         includes = (f'#include "csrc/{name}"\n' for name in files if name.endswith(".cpp"))
         (scratch / "unit.cpp").write_text("".join(includes))
-        command = compiler.build_command("unit.cpp", library.name)
+        command = compiler.build_command("unit.cpp", "unit.so")
         succeeded, output = toolchain.run(command, scratch)
         transcript = f"{compiler.version}\n$ {shlex.join(command)}\n{output}"
         log.write_text(transcript, encoding="utf-8")
@@ -117,7 +170,7 @@ def _compile(compiler: Compiler, files: Files, builds: Path, library: Path, verb
             )
         if verbose:
             _say(transcript.rstrip())
-        artifacts.store(scratch / library.name, library)
+        return (scratch / "unit.so").read_bytes()
 
 
 @contextlib.contextmanager
@@ -137,8 +190,9 @@ def _exclusive(path: Path) -> Iterator[None]:
 
 
 def _prune(libraries: Path, builds: Path) -> None:
-    artifacts.prune(artifacts.entries(libraries, ".so"), KEPT_LIBRARIES)
-    artifacts.prune(artifacts.entries(builds, ".log"), KEPT_LOGS)
+    artifacts.prune(artifacts.libraries(libraries), KEPT_LIBRARIES)
+    artifacts.prune(builds.glob(f"{artifacts.ANY_KEY}.rejected"), KEPT_LIBRARIES)
+    artifacts.prune(builds.glob(f"{artifacts.ANY_KEY}.log"), KEPT_LOGS)
     for path in (*libraries.glob(".*.tmp"), *builds.glob(".*.tmp")):
         with contextlib.suppress(OSError):
             if time.time() - path.stat().st_mtime > ABANDONED_AFTER_SECONDS:

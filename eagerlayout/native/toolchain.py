@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import importlib.machinery
 import os
+import platform
 import shlex
 import shutil
 import subprocess
@@ -34,7 +35,7 @@ class BuildError(RuntimeError):
 
 
 def target() -> list[str]:
-    """What a finished library is compatible with. It has no path and no compiler, so libraries can move."""
+    """What a library is built for. It has no path, compiler or C library, so libraries can move."""
     return [
         str(torch.__version__),
         str(torch.version.git_version),
@@ -78,6 +79,10 @@ class Compiler:
                 "Install Python's headers (for example `apt install python3-dev`).",
             )
         return cls(tuple(command), banner.decode(errors="replace").partition("\n")[0])
+
+    def identity(self) -> list[str]:
+        """What decides, besides `target()`, which system libraries its output needs."""
+        return [*self.command, self.version, *platform.libc_ver()]
 
     def build_command(self, source: str, library: str) -> list[str]:
         include = _torch_folder() / "include"

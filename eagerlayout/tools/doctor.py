@@ -113,6 +113,8 @@ def _cache() -> Finding:
     remedy = "Set EAGERLAYOUT_CACHE_DIR to a writable folder of your own."
     if folder is None:
         return Finding(Status.PROBLEM, f"neither {cache.root()} nor a temporary folder is usable", remedy)
+    if folder.parent != cache.root() and cache.is_prebuilt():
+        return Finding(Status.OK, f"{cache.root()} is read-only; new kernels go to {folder.parent}")
     if folder.parent != cache.root():
         return Finding(Status.NOTE, f"{cache.root()} is unusable; writing to {folder.parent}", remedy)
     return Finding(Status.OK, f"{cache.root()} ({sum(map(cache.size, cache.all_existing())) / 1e6:.1f} MB)")
@@ -144,9 +146,7 @@ def _startup_hook() -> Finding:
 
 
 def _extension() -> Finding:
-    library = native.build.build()
-    native.import_library(library)
-    return Finding(Status.OK, str(library))
+    return Finding(Status.OK, str(native.import_extension()))
 
 
 def _self_test() -> Finding:

@@ -86,6 +86,14 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced(folder, damage):
     assert disk.load(SOURCE, 90) == BINARY
 
 
+def test_an_entry_that_others_could_have_written_is_a_miss(folder):
+    disk = DiskCache("tools")
+    disk.store(SOURCE, 90, BINARY)
+    (entry,) = folder.iterdir()
+    entry.chmod(0o666)
+    assert disk.load(SOURCE, 90) is None
+
+
 def test_another_kernels_entry_is_a_miss(folder):
     disk = DiskCache("tools")
     for number in range(2):

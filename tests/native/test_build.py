@@ -6,15 +6,20 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
+import textwrap
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
 from eagerlayout import native
-from eagerlayout.native import build, sources
+from eagerlayout.kernels.disk_cache import DiskCache
+from eagerlayout.kernels.source import Binary, KernelSource
+from eagerlayout.native import artifacts, build, sources
 from eagerlayout.native.build import BuildError
-from tests.processes import TIMEOUT_SECONDS, environment
+from tests.processes import TIMEOUT_SECONDS, environment, run, run_python
 
 SOURCES = {
     "torch_headers.h": "#pragma once\n#include <Python.h>\nstruct DefinedOnce {};\n",
@@ -46,6 +51,22 @@ native.sources.PACKAGED = native.sources.CHECKOUT = pathlib.Path(sys.argv[1])
 (module,) = set(ThreadPoolExecutor(3).map(lambda _: native.load(), range(3)))
 print(module.answer)
 """
+
+# It imports first, since the other user may have no access to this Python's own files.
+AS_ANOTHER_USER = """
+import os, pathlib, sys, tempfile, warnings
+from eagerlayout import native
+from eagerlayout.kernels.disk_cache import DiskCache
+from eagerlayout.kernels.source import Binary, KernelSource
+from eagerlayout.tools import doctor
+native.sources.PACKAGED = native.sources.CHECKOUT = pathlib.Path({csrc!r})
+native.build.find()
+os.setgroups([])
+os.setgid({user})
+os.setuid({user})
+tempfile.tempdir = {temporary!r}
+"""
+USER = 54321
 
 
 class Project:
@@ -167,7 +188,7 @@ def test_a_damaged_library_is_rebuilt(project):
 
 def test_another_library_under_the_same_name_is_rejected(project):
     old = project.build()
-    project.append("module.cpp")
+    (project.csrc / "number.h").write_text(SOURCES["number.h"].replace("42", "43"))
     shutil.copy(old, project.build())
     assert build.find(project.csrc) is None
 
@@ -243,9 +264,142 @@ def test_failed_build_warns_once_and_names_the_log(project, load):
     assert "planted" in log.read_text()
 
 
-def test_library_that_does_not_load_warns_once(project, load):
+def test_library_that_never_loads_warns_and_is_built_once_for_each_compiler(project, load, monkeypatch):
     (project.csrc / "answer.cpp").unlink()
-    assert "undefined symbol" in only_warning(load)
+    for _ in range(2):
+        native._load_once.cache_clear()
+        message = only_warning(load)
+        assert "undefined symbol" in message and str(project.cache) in message
+    assert project.builds() == 1
+    monkeypatch.setenv("CXX", f"{project.compiler} -O1")
+    native._load_once.cache_clear()
+    only_warning(load)
+    assert project.builds() == 1
+
+
+def plant_unloadable(project):
+    """An intact library that the loader rejects, in place of the one that was built."""
+    library = project.build()
+    library.unlink()
+    project.builds()
+    return artifacts.store(b"for another machine", library.parent, library.name.partition("-")[0])
+
+
+def test_a_cached_library_that_does_not_load_is_rebuilt_once(project):
+    foreign = plant_unloadable(project)
+    ranks = [project.start_loading() for _ in range(2)]
+    assert [answer(rank) for rank in ranks] == ["42"] * 2
+    assert project.builds() == 1
+    assert foreign.exists()
+
+
+def test_a_library_that_does_not_load_and_no_compiler_names_both(project, load, monkeypatch):
+    plant_unloadable(project)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    message = only_warning(load)
+    assert "does not load" in message and "Install a C++20 compiler" in message
+
+
+def test_old_and_new_nodes_share_a_cache(project, tmp_path):
+    """Each node has its own release of a system library, with versioned symbols as glibc has."""
+    (tmp_path / "system.cpp").write_text('extern "C" long system_call() { return 42; }')
+    versions = {"old": "V1 { system_call; };", "new": "V1 { system_call; }; V2 {} V1;"}
+    (tmp_path / "new.cpp").write_text("""
+        extern "C" long current() { return 43; }
+        extern "C" long former() { return 42; }
+        asm(".symver current, system_call@@V2; .symver former, system_call@V1");
+    """)
+    for node, source in (("old", "system.cpp"), ("new", "new.cpp")):
+        (tmp_path / node).mkdir()
+        (tmp_path / node / "versions").write_text(versions[node])
+        flags = ("-shared", "-fPIC", f"-Wl,--version-script={node}/versions", "-o", f"{node}/libsystem.so")
+        run(project.compiler, source, *flags, cwd=tmp_path)
+    project.builds()
+    (project.csrc / "answer.cpp").write_text(
+        'extern "C" long system_call();\nlong answer() { return system_call(); }\n'
+    )
+
+    def start_on(node):
+        folders = dict.fromkeys(("LIBRARY_PATH", "LD_LIBRARY_PATH"), tmp_path / node)
+        compiler = f"{project.compiler} -Wl,--no-as-needed -lsystem"
+        return int(run(sys.executable, "-c", LOAD, project.csrc, CXX=compiler, **folders).stdout)
+
+    assert start_on("new") == 43
+    (newer,) = (project.cache / "native").iterdir()
+    assert (start_on("old"), project.builds()) == (42, 2)
+    assert (start_on("old"), project.builds()) == (42, 0)
+    assert newer.exists()
+    newer.unlink()
+    assert (start_on("new"), project.builds()) == (42, 0)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+class TestImageBuiltAsRoot:
+    @pytest.fixture
+    def image(self, monkeypatch):
+        """Not under `tmp_path`, which is closed to other users."""
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            image = Project(folder)
+            (folder / "tmp").mkdir()
+            (folder / "tmp").chmod(0o1777)
+            for path in (folder, image.csrc, *image.csrc.iterdir()):
+                path.chmod(0o755)
+            image.cache = folder / "opt/cache"
+            monkeypatch.setenv("EAGERLAYOUT_CACHE_DIR", str(image.cache))
+            umask = os.umask(0o077)
+            try:
+                image.library = image.build()
+                DiskCache("tools").store(KernelSource("old", "", (), 4), 90, Binary("old", b"", 0, 4, 0))
+            finally:
+                os.umask(umask)
+            yield image
+
+    def run_as_user(self, image, script):
+        prologue = AS_ANOTHER_USER.format(
+            csrc=str(image.csrc), temporary=str(image.folder / "tmp"), user=USER
+        )
+        return run_python(prologue + textwrap.dedent(script), CXX="no-such-compiler")
+
+    def test_its_user_needs_no_build_and_gets_no_warning(self, image):
+        script = """
+            warnings.simplefilter("error")
+            print(native.load().answer, doctor._cache().status.value)
+            old, new = (KernelSource(name, "", (), 4) for name in ("old", "new"))
+            DiskCache("tools").store(new, 90, Binary("new", b"", 0, 4, 0))
+            print(*(DiskCache("tools").load(source, 90).name for source in (old, new)))
+        """
+        result = self.run_as_user(image, script)
+        assert (result.stdout.split(), result.stderr) == (["42", "ok", "old", "new"], "")
+
+    def test_what_another_user_could_have_written_is_not_found(self, image):
+        library, folder = image.library, image.library.parent
+        script = "print(native.build.find() is not None)"
+        for path in (library, folder):
+            mode = path.stat().st_mode
+            path.chmod(mode | 0o020)
+            assert build.find(image.csrc) is None
+            path.chmod(mode)
+            os.chown(path, USER + 1, -1)
+            assert build.find(image.csrc) is None
+            assert self.run_as_user(image, script).stdout == "False\n"
+            os.chown(path, 0, -1)
+        assert build.find(image.csrc) == library
+
+
+def test_the_file_that_was_checked_is_the_one_that_is_loaded(project):
+    library = project.build()
+    script = f"""
+        import pathlib, sys
+        from eagerlayout import native
+        library = pathlib.Path({str(library)!r})
+        file = native.artifacts.open_intact(library)
+        library.unlink()
+        library.write_text("replaced")
+        native._import_library(file)
+        print(sys.modules[native.MODULE_NAME].answer)
+    """
+    assert run_python(script).stdout == "42\n"
 
 
 def test_missing_sources_warn_once(project, load):

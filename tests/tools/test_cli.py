@@ -32,8 +32,8 @@ def selfcheck(root, monkeypatch):
     module = types.SimpleNamespace(run=lambda: None)
     monkeypatch.delenv("EAGERLAYOUT", raising=False)
     monkeypatch.setitem(sys.modules, "eagerlayout.selfcheck", module)
-    monkeypatch.setitem(sys.modules, native.MODULE_NAME, types.ModuleType(native.MODULE_NAME))
-    monkeypatch.setattr(native.build, "build", lambda: root / "library.so")
+    extension = types.SimpleNamespace(__file__=root / "library.so")
+    monkeypatch.setitem(sys.modules, native.MODULE_NAME, extension)
     monkeypatch.setattr(native.build, "find", lambda: root / "library.so")
     return module
 
@@ -84,6 +84,7 @@ def test_doctor_notes_what_is_not_fatal(selfcheck, monkeypatch, capsys, name, va
 def test_failed_build_shows_the_compiler_output(root, tmp_path, monkeypatch, capsys):
     (tmp_path / "module.cpp").write_text("#error planted\n")
     monkeypatch.setattr(sources, "folder", lambda: tmp_path)
+    monkeypatch.delitem(sys.modules, native.MODULE_NAME, raising=False)
     assert main(["build"]) == 1
     assert "planted" in capsys.readouterr().err
 
