@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import re
 import threading
 import time
 import weakref
@@ -11,6 +12,9 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
+
+import joblib
+import torch
 
 from eagerlayout.kernels import toolchain
 from eagerlayout.kernels.disk_cache import DiskCache
@@ -25,10 +29,40 @@ IDLE_SECONDS = 30.0
 # How many kernels are remembered in memory. The least recently submitted go first, and reload from disk.
 MAX_REMEMBERED = 1024
 
+# Where torchrun, Open MPI, MPICH, MVAPICH and Slurm say how many ranks a node has.
+_LOCAL_RANK_COUNTS = (
+    "LOCAL_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "MV2_COMM_WORLD_LOCAL_SIZE",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
+# Where only the whole job's size is known, a node is taken to have up to this many of its ranks.
+_USUAL_RANKS = 8
+
 
 def available() -> bool:
     """Whether Triton is installed. Does not import it."""
     return toolchain.triton_folder() is not None
+
+
+def worker_limit() -> int:
+    """This rank's share of half the cores that its affinity and its cgroup's quota allow; at least one."""
+    return max(1, min(MAX_WORKERS, joblib.cpu_count() // 2 // _ranks_on_node()))
+
+
+def _ranks_on_node() -> int:
+    # A launcher that starts one process for each node does not know of the ranks which that process starts.
+    if (ranks := max(map(_count_in, _LOCAL_RANK_COUNTS))) > 1 or "LOCAL_WORLD_SIZE" in os.environ:
+        return ranks
+    grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return min(torch.distributed.get_world_size() if grouped else _count_in("WORLD_SIZE"), _USUAL_RANKS)
+
+
+def _count_in(variable: str) -> int:
+    """The number that a variable starts with, or else 1. Slurm writes "8(x2),4" for three nodes."""
+    number = re.match(r"[1-9][0-9]*", os.environ.get(variable, "").strip())
+    return int(number[0]) if number else 1
 
 
 @dataclass(frozen=True)
@@ -44,7 +78,7 @@ class Compiler:
     def __init__(self, max_workers: int | None = None, idle_seconds: float = IDLE_SECONDS) -> None:
         # How many kernels workers have built; cache hits and failures do not count.
         self.compiled = 0
-        self._max_workers = max_workers or min(MAX_WORKERS, _usable_cores() // 2 or 1)
+        self._max_workers = max_workers or worker_limit()
         self._idle_seconds = idle_seconds
         self._toolchain = toolchain.current()
         self._disk = DiskCache(self._toolchain.fingerprint)
@@ -204,10 +238,6 @@ class Compiler:
 
 def _closed_error(job: _Job) -> CompileError:
     return CompileError(f"the compiler was closed before {job.source.name} was compiled")
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 _compilers: weakref.WeakSet[Compiler] = weakref.WeakSet()

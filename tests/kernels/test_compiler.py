@@ -1,4 +1,5 @@
 import dataclasses
+import io
 import json
 import os
 import re
@@ -12,10 +13,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 from eagerlayout.kernels import compiler as compiler_module
 from eagerlayout.kernels import toolchain, worker
-from eagerlayout.kernels.compiler import CompileError, Compiler, available
+from eagerlayout.kernels.compiler import CompileError, Compiler, available, worker_limit
 from eagerlayout.kernels.source import KernelSource, Parameter
 
 pytestmark = pytest.mark.skipif(not available(), reason="needs Triton")
@@ -240,6 +242,60 @@ class TestWorkers:
         assert program.stdout.readline() == "kernel\n"
         wait_until(lambda: not is_running(pid))
         assert program.communicate("\n", TIMEOUT)[0] == ""
+
+
+class TestWorkerLimit:
+    @pytest.fixture(autouse=True)
+    def big_idle_node(self, monkeypatch):
+        for name in (*compiler_module._LOCAL_RANK_COUNTS, "WORLD_SIZE", "LOKY_MAX_CPU_COUNT"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setattr(os, "cpu_count", lambda: 64)
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+        self.set_quota(monkeypatch, "max")
+
+    def set_quota(self, monkeypatch, microseconds):
+        path, exists, real_open = "/sys/fs/cgroup/cpu.max", os.path.exists, open
+
+        def fake_open(name, *arguments, **options):
+            if name == path:
+                return io.StringIO(f"{microseconds} 100000")
+            return real_open(name, *arguments, **options)
+
+        monkeypatch.setattr(os.path, "exists", lambda name: name == path or exists(name))
+        monkeypatch.setattr("builtins.open", fake_open)
+
+    @pytest.mark.parametrize(
+        ("variables", "limit"),
+        [
+            ({}, 8),
+            ({"LOCAL_WORLD_SIZE": "8"}, 4),
+            ({"LOCAL_WORLD_SIZE": "64"}, 1),
+            ({"LOCAL_WORLD_SIZE": "1", "WORLD_SIZE": "64"}, 8),
+            ({"LOCAL_WORLD_SIZE": "8", "SLURM_STEP_TASKS_PER_NODE": "1(x4)"}, 4),
+            ({"OMPI_COMM_WORLD_LOCAL_SIZE": "16"}, 2),
+            ({"SLURM_STEP_TASKS_PER_NODE": "8(x2),4"}, 4),
+            ({"WORLD_SIZE": "512"}, 4),
+            *(({"LOCAL_WORLD_SIZE": nonsense}, 8) for nonsense in ("", "0", "-2", "auto")),
+        ],
+    )
+    def test_ranks_share_the_cores(self, monkeypatch, variables, limit):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        assert worker_limit() == limit
+
+    def test_spawned_ranks_are_counted_by_their_process_group(self, monkeypatch):
+        monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+        monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 8)
+        assert worker_limit() == 4
+
+    def test_affinity_counts(self, monkeypatch):
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6))
+        assert worker_limit() == 3
+
+    @pytest.mark.parametrize(("microseconds", "limit"), [(400_000, 2), (50_000, 1)])
+    def test_the_cgroups_quota_counts(self, monkeypatch, microseconds, limit):
+        self.set_quota(monkeypatch, microseconds)
+        assert Compiler()._max_workers == limit
 
 
 def pointwise(expression, type):
