@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import struct
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -92,40 +93,47 @@ class KernelService:
                 self._in_flight.discard(done)
                 done.set()
 
-        on_gpu = plan.device.type == "cuda"
         if not compiler.available() or len(self._kernels) >= LIMITS.plans:
             settle(lambda: None)
-            return done
-        binary: Future[Binary] = Future()
-        try:
-            generated = self._generate(plan.key, on_gpu)
-            if not on_gpu:
-                settle(lambda: self._kernel(generated, 0, None))
-                return done
-            gpu: Any = torch.cuda.get_device_properties(plan.device)
-            capability, room = 10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin
-            binary = self._compiler.submit(generated.source, capability)
-        except Exception as error:
-            binary.set_exception(error)
-        self._in_flight.add(done)
-
-        def compiled_kernel() -> object:
-            result = binary.result()
-            if result.shared_bytes > room:
-                raise ValueError(
-                    f"it needs {result.shared_bytes} bytes of shared memory, but the GPU has {room}"
-                )
-            return self._kernel(generated, capability, result)
-
-        binary.add_done_callback(lambda _: settle(compiled_kernel))
+        elif plan.device.type != "cuda":
+            settle(lambda: self._kernel(self._generate(plan.key, on_gpu=False), 0, None))
+        else:
+            self._in_flight.add(done)
+            kernel: Future[object] = Future()
+            kernel.add_done_callback(lambda _: settle(kernel.result))
+            self._compile_to_fit(plan, None, kernel)
         return done
 
-    def _generate(self, key: Sequence[int], on_gpu: bool) -> codegen.Generated:
+    def _compile_to_fit(self, plan: Plan, launch: tuning.Launch | None, kernel: Future[object]) -> None:
+        """Resolves `kernel`, stepping down until it fits. Only compiling tells its need of shared memory."""
+
+        def check(compiled: Future[Binary]) -> None:
+            with _failing(kernel):
+                binary = compiled.result()
+                if binary.shared_bytes <= room:
+                    kernel.set_result(self._kernel(generated, capability, binary))
+                elif smaller := tuning.step_down(launch or generated.launch):
+                    self._compile_to_fit(plan, smaller, kernel)
+                else:
+                    raise ValueError(
+                        f"it needs {binary.shared_bytes} bytes of shared memory, but the GPU has {room}"
+                    )
+
+        with _failing(kernel):
+            gpu: Any = torch.cuda.get_device_properties(plan.device)
+            capability, room = 10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin
+            generated = self._generate(plan.key, on_gpu=True, launch=launch)
+            self._compiler.submit(generated.source, capability).add_done_callback(check)
+
+    def _generate(
+        self, key: Sequence[int], on_gpu: bool, launch: tuning.Launch | None = None
+    ) -> codegen.Generated:
         if key[0] == Kind.CONVOLUTION:
             conv = decode_convolution(key, self._primitives)
-            return (depthwise if conv.depthwise else dense).generate(conv, tuning.for_convolution(conv))
+            launch = launch or tuning.for_convolution(conv)
+            return (depthwise if conv.depthwise else dense).generate(conv, launch)
         program = decode(key, self._primitives)
-        launch = tuning.choose(program)
+        launch = launch or tuning.choose(program)
         return codegen.generate(program, launch if on_gpu else tuning.for_interpreter(launch, program))
 
     def _kernel(self, generated: codegen.Generated, capability: int, binary: Binary | None) -> object:
@@ -157,6 +165,15 @@ class KernelService:
                 RuntimeWarning,
                 stacklevel=1,
             )
+
+
+@contextlib.contextmanager
+def _failing(future: Future[object]) -> Iterator[None]:
+    """Hands an error in the block to `future`."""
+    try:
+        yield
+    except Exception as error:
+        future.set_exception(error)
 
 
 def _beyond_interrupts(work: Callable[[], object]) -> None:

@@ -1,6 +1,6 @@
 """Launch settings, chosen from a kernel's structure alone. They come from `python -m bench.kernels`.
 
-Nothing is timed at run time, so the same program always sums in the same order.
+Nothing is timed at run time, so the same program always sums in the same order on the same kind of GPU.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from ..fusion.program import Kind, Load, Program, Reduce
 
 # Enough that every tile gets a program of its own.
 UNLIMITED = 1 << 20
-# Loads that are under way wait in shared memory, of which every GPU has this much to give.
+# Loads that are under way wait in shared memory. Triton takes more besides, which `step_down` allows for.
 STAGES = 3
 MAX_STAGED_BYTES = 48 << 10
 # A dense convolution's narrowest tile, and the most input channels that it takes in a turn.
@@ -24,6 +24,8 @@ TURN_ELEMENTS = 1 << 13
 CHUNK_TURNS = 8
 # Beyond this many weights, too few copies of their sums would fit the workspace in csrc/plan.cpp.
 MAX_SPLIT_WEIGHTS = 1 << 20
+# `tl.dot` takes no shorter side, and a chunk of r must hold whole vectors.
+MIN_SIDE = 16
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,26 @@ class Launch:
     programs_per_multiprocessor: int = 0
     # How many turns of the main loop have their loads under way at once.
     stages: int = 1
+    # The least `x_block` and `r_block` with which the kernel is still right; None if they cannot change.
+    smallest_tile: tuple[int, int] | None = None
+
+
+def step_down(launch: Launch) -> Launch | None:
+    """What to try next on a GPU with too little shared memory: a stage fewer, or else half the tile."""
+    if launch.stages > 1:
+        return replace(launch, stages=launch.stages - 1)
+    least_x, least_r = launch.smallest_tile or (launch.x_block, launch.r_block)
+    if launch.r_block > least_r and (launch.r_block > launch.x_block or launch.x_block <= least_x):
+        return replace(launch, r_block=launch.r_block // 2)
+    return replace(launch, x_block=launch.x_block // 2) if launch.x_block > least_x else None
 
 
 def choose(program: Program) -> Launch:
+    holds_rows = program.kind == Kind.ROWS and program.width > 0
+    return replace(_for_program(program), smallest_tile=(1, program.width if holds_rows else MIN_SIDE))
+
+
+def _for_program(program: Program) -> Launch:
     if program.kind == Kind.FLAT:
         return Launch(1024, 1, 4)
     if program.kind == Kind.TILED:
@@ -79,6 +98,15 @@ def _for_columns(program: Program) -> Launch:
 
 def for_convolution(conv: Convolution) -> Launch:
     """`python -m bench.conv_sweep --epilogues` times these against the libraries."""
+    launch = _for_layer(conv)
+    if conv.result != Result.WEIGHT_GRADIENT:
+        return replace(launch, smallest_tile=(MIN_SIDE, MIN_SIDE))
+    # Each tile along x takes a counter from the workspace, and a dense kernel's chunks are whole turns.
+    smallest = (launch.x_block, MIN_SIDE) if conv.depthwise else (64, launch.r_block)
+    return replace(launch, smallest_tile=smallest)
+
+
+def _for_layer(conv: Convolution) -> Launch:
     channels = conv.out_channels
     if conv.depthwise:
         width = 8 if channels <= 8 else 32 if 3 * (-channels % 32) <= channels else 16
