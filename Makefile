@@ -4,6 +4,7 @@
 #     make test PYTHON=python
 #
 # PIN adds requirements to the set-up, as in PIN=torch==2.11.0. PYTEST_ARGS is passed on to pytest.
+# test-oldest always uses an environment of its own, .venv-oldest.
 
 ifdef VENV
 PYTHON ?= $(VENV)/bin/python
@@ -18,7 +19,11 @@ endif
 BIN = $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('scripts'))")
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: demo test lint format clean
+# Before 2.13 the write barrier is built on copy-on-write, and takes other locks.
+OLDEST_PIN := torch==2.11.0 torchvision==0.26.0
+OLDEST_TESTS := tests/barriers tests/workflows/test_threads.py tests/folding/test_never_stale.py
+
+.PHONY: demo test test-oldest lint format clean
 .NOTPARALLEL:
 
 demo: $(call needs,demo)
@@ -28,6 +33,10 @@ demo: $(call needs,demo)
 test: $(call needs,test)
 	$(PYTHON) -m eagerlayout build
 	$(PYTHON) -m pytest $(PYTEST_ARGS)
+
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/python -m eagerlayout build
+	.venv-oldest/bin/python -m pytest $(OLDEST_TESTS) $(PYTEST_ARGS)
 
 lint: $(call needs,dev)
 	$(PYTHON) -m ruff check .
@@ -41,10 +50,14 @@ format: $(call needs,dev)
 	find csrc -name '*.cpp' -o -name '*.h' | xargs "$(BIN)/clang-format" -i
 
 clean:
-	rm -rf .venv dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv .venv-oldest dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
-.venv/bin/pip:
-	python3 -m venv .venv
+.venv/bin/pip .venv-oldest/bin/pip: %/bin/pip:
+	python3 -m venv $*
+
+.venv-oldest/installed: pyproject.toml Makefile | .venv-oldest/bin/pip
+	.venv-oldest/bin/python -m pip install --editable ".[test]" $(OLDEST_PIN)
+	touch $@
 
 .venv/installed-%: pyproject.toml | .venv/bin/pip
 	.venv/bin/python -m pip install --editable ".[$*]" $(PIN)
