@@ -39,11 +39,12 @@ class Launch:
     stages: int = 1
     # The least `x_block` and `r_block` with which the kernel is still right; None if they cannot change.
     smallest_tile: tuple[int, int] | None = None
+    fewest_stages: int = 1
 
 
 def step_down(launch: Launch) -> Launch | None:
     """What to try next on a GPU with too little shared memory: a stage fewer, or else half the tile."""
-    if launch.stages > 1:
+    if launch.stages > launch.fewest_stages:
         return replace(launch, stages=launch.stages - 1)
     least_x, least_r = launch.smallest_tile or (launch.x_block, launch.r_block)
     if launch.r_block > least_r and (launch.r_block > launch.x_block or launch.x_block <= least_x):
@@ -98,7 +99,8 @@ def _for_columns(program: Program) -> Launch:
 
 def for_convolution(conv: Convolution) -> Launch:
     """`python -m bench.conv_sweep --epilogues` times these against the libraries."""
-    launch = _for_layer(conv)
+    # One stage is written as a plain loop, and Triton gives that three if it holds a `tl.dot`.
+    launch = replace(_for_layer(conv), fewest_stages=2)
     if conv.result != Result.WEIGHT_GRADIENT:
         return replace(launch, smallest_tile=(MIN_SIDE, MIN_SIDE))
     # Each tile along x takes a counter from the workspace, and a dense kernel's chunks are whole turns.
