@@ -25,19 +25,6 @@ bool has_hooks(autograd::Node& node) {
       node.tensor_post_acc_grad_hooks();
 }
 
-bool is_built_in(const autograd::Node& node) {
-  constexpr std::string_view kGeneratedNamespace = "N5torch8autograd9generated";
-  const std::type_info& type = typeid(node);
-  if (std::string_view(type.name()).starts_with(kGeneratedNamespace)) {
-    return true;
-  }
-  if (type == typeid(autograd::CopySlices)) {
-    const auto& written = static_cast<const autograd::CopySlices&>(node).fn;
-    return written && is_built_in(*written);
-  }
-  return type == typeid(autograd::CopyBackwards);
-}
-
 // Whether everything from `unvisited` down is torch's own code for one device, and made by this thread from
 // number `first_node` on.
 bool is_self_contained(std::vector<autograd::Node*> unvisited, uint64_t first_node) {
@@ -113,6 +100,19 @@ void drop_unfinished_tasks() {
 }
 
 } // namespace
+
+bool is_built_in(const autograd::Node& node) {
+  constexpr std::string_view kGeneratedNamespace = "N5torch8autograd9generated";
+  const std::type_info& type = typeid(node);
+  if (std::string_view(type.name()).starts_with(kGeneratedNamespace)) {
+    return true;
+  }
+  if (type == typeid(autograd::CopySlices)) {
+    const auto& written = static_cast<const autograd::CopySlices&>(node).fn;
+    return written && is_built_in(*written);
+  }
+  return type == typeid(autograd::CopyBackwards);
+}
 
 void distrust_earlier_nodes() {
   first_trusted_node = at::sequence_number::peek();

@@ -3,9 +3,14 @@
 // passes in which none of the program's code runs that could tell.
 #pragma once
 
+#include <torch/csrc/autograd/function.h>
+
 #include "runtime.h"
 
 namespace eagerlayout {
+
+// Whether it is one of torch's own derivatives, rather than a custom function's.
+bool is_built_in(const torch::autograd::Node& node);
 
 // Says that the autograd nodes which this thread has made so far may have saved a subclass, or saved a tensor
 // through hooks. A node does not show that, so only those made in the front's sight count as free of it.

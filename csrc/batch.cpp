@@ -30,12 +30,12 @@ Batch::Batch(std::vector<Launch> launches, const Policy& policy) : launches_(std
   plan_ = find_plan(key, single.device, policy);
 }
 
-void Batch::upload_table(const Kernel& single) {
+void Batch::upload_table(const Kernel& kernel) {
   std::vector<int64_t> words;
   std::vector<int32_t> owners;
   for (int32_t row = 0; const Launch& each : launches_) {
     Arguments arguments(each.arguments.begin(), each.arguments.end());
-    const auto [across, down] = choose_grid(single, each.extents, arguments, plan_->device);
+    const auto [across, down] = choose_grid(kernel, each.extents, arguments, plan_->device);
     words.insert(words.end(), {std::ssize(owners), across});
     words.insert(words.end(), arguments.begin(), arguments.end());
     owners.insert(owners.end(), across * down, row++);
@@ -51,16 +51,14 @@ void Batch::upload_table(const Kernel& single) {
 
 bool Batch::run(const Policy& policy) {
   const Kernel* kernel = kernel_of(plan_, policy);
-  if (kernel && !table_.defined()) {
-    if (const Kernel* single = kernel_of(launches_[0].plan, policy)) {
-      upload_table(*single);
-    }
-  }
-  if (!kernel || !table_.defined()) {
+  if (!kernel) {
     return false;
   }
+  if (!table_.defined()) {
+    upload_table(*kernel);
+  }
   Arguments arguments{address_of(table_), address_of(table_) + owners_offset_};
-  launch(*kernel, {.x = programs_}, arguments, plan_->device);
+  launch_grid(*kernel, {programs_, 1}, arguments, plan_->device);
   if (reporting) {
     report("fusion", kernel->name, 0);
   }

@@ -21,11 +21,11 @@ class Batch {
   // The launches have one plan, and none reads what another writes.
   Batch(std::vector<Launch> launches, const Policy& policy);
 
-  // False, with nothing done, while a kernel is compiling. Needs OnDefaultStream.
+  // False, with nothing done, while its kernel is compiling. Needs OnDefaultStream.
   bool run(const Policy& policy);
 
  private:
-  void upload_table(const Kernel& single);
+  void upload_table(const Kernel& kernel);
 
   std::vector<Launch> launches_;
   std::shared_ptr<Plan> plan_;

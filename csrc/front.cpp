@@ -12,6 +12,7 @@
 #include "matmul.h"
 #include "op_guards.h"
 #include "ordering.h"
+#include "recomputation.h"
 #include "skip.h"
 #include "stock.h"
 #include "streams.h"
@@ -166,7 +167,8 @@ class Front final : public c10::OperatorKernel {
       join_side_streams(call);
       return run_as_stock(call, "the op is skipped");
     }
-    const Rule& rule = rule_for(op, *policy);
+    const bool is_recomputed = policy->exact && may_be_recomputed();
+    const Rule& rule = rule_for(op, is_recomputed ? *policy->exact : *policy);
     if (rule.kind == Rule::Kind::Composite) {
       return call.redispatch();
     }
@@ -175,6 +177,9 @@ class Front final : public c10::OperatorKernel {
     }
     if (!run_simple_view(call, rule.view)) {
       InsideOp inside(op);
+      if (is_recomputed && call.any_cell) {
+        fix_arguments(call, rule);
+      }
       run(call, rule);
     }
   }

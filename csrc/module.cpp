@@ -231,11 +231,12 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
          bool force,
          bool compiles_cpu,
          bool compiles_cuda,
-         bool interprets) {
+         bool interprets,
+         py::handle exact_mode) {
         auto held =
             std::make_shared<c10::impl::PyObject_TorchDispatchMode>(mode.release().ptr(), getPyInterpreter());
         register_policy(
-            new Policy{std::move(held), std::move(rules), force, compiles_cpu, compiles_cuda, interprets});
+            new Policy{std::move(held), std::move(rules), force, compiles_cpu, compiles_cuda, interprets, policy_of(exact_mode.ptr())});
       });
   bind_overlap(module);
   bind_skip(module);

@@ -57,7 +57,8 @@ int64_t scalar_argument(const Number& number, ScalarType type);
 std::array<int64_t, 2>
 choose_grid(const Kernel& kernel, Extents extents, Arguments& arguments, c10::Device device);
 
-// Needs the Lock and OnDefaultStream.
+// These need the Lock and OnDefaultStream.
+void launch_grid(const Kernel& kernel, std::array<int64_t, 2> grid, Arguments& arguments, c10::Device device);
 void launch(const Kernel& kernel, Extents extents, Arguments& arguments, c10::Device device);
 
 // For the compiling thread, without the GIL: waits a while for plans to be queued.

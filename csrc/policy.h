@@ -25,6 +25,8 @@ struct Policy {
   bool force, compiles_cpu, compiles_cuda;
   // Whether kernels for the CPU run under Triton's interpreter. If not, its plans replay through ATen.
   bool interprets;
+  // The same switches with `exact` on. Null if that changes nothing.
+  const Policy* exact;
   // Under the Lock.
   mutable KeyMap<std::shared_ptr<const Route>> routes = {};
   // These two are set before the mode is first pushed.

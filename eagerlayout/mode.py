@@ -37,8 +37,10 @@ class Mode(TorchDispatchMode):
             "cuda": planned or (has_triton and torch.version.cuda is not None),
         }
         rules = Rules(runtime.primitives, settings, compiles)
+        rounds = not settings.exact and not isinstance(settings, Off)
+        exact = Mode(runtime, settings.updated(exact=True), interpret) if rounds else None
         runtime.extension.add_policy(
-            self, rules, settings.force, compiles["cpu"], compiles["cuda"], interpret
+            self, rules, settings.force, compiles["cpu"], compiles["cuda"], interpret, exact
         )
         for skipped in settings.skip:
             for name, overload in op_names.overloads(skipped):

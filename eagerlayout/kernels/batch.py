@@ -10,7 +10,6 @@ from dataclasses import replace
 
 from .codegen import Generated
 from .source import KernelSource, Parameter
-from .tuning import Launch
 
 _FIRST_ARGUMENT = 2
 _TYPES = {"i": "tl.int", "u": "tl.uint", "fp": "tl.float", "bf": "tl.bfloat"}
@@ -56,4 +55,4 @@ def generate(single: Generated) -> Generated:
     lines = ["@triton.jit", f"def {name}(table, owners):", *(f"    {line}" for line in prologue), work, ""]
     parameters = (Parameter("table", "*i64"), Parameter("owners", "*i32"))
     batched = KernelSource(name, "\n".join(lines), parameters, source.num_warps)
-    return replace(single, source=batched, launch=Launch(1, 1, source.num_warps))
+    return replace(single, source=batched)

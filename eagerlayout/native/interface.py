@@ -43,6 +43,7 @@ class Extension(Protocol):
         compiles_cpu: bool,
         compiles_cuda: bool,
         interprets: bool,
+        exact_mode: object | None,
     ) -> None: ...
 
     def front_all_ops(self) -> None: ...
