@@ -9,10 +9,10 @@
 #include "flush.h"
 #include "front.h"
 #include "ordering.h"
-#include "refresh.h"
 #include "overlap.h"
 #include "plan.h"
 #include "policy.h"
+#include "refresh.h"
 #include "skip.h"
 #include "streams.h"
 #include "values.h"
@@ -235,8 +235,14 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
          py::handle exact_mode) {
         auto held =
             std::make_shared<c10::impl::PyObject_TorchDispatchMode>(mode.release().ptr(), getPyInterpreter());
-        register_policy(
-            new Policy{std::move(held), std::move(rules), force, compiles_cpu, compiles_cuda, interprets, policy_of(exact_mode.ptr())});
+        register_policy(new Policy{
+            std::move(held),
+            std::move(rules),
+            force,
+            compiles_cpu,
+            compiles_cuda,
+            interprets,
+            policy_of(exact_mode.ptr())});
       });
   bind_overlap(module);
   bind_skip(module);

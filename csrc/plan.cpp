@@ -179,7 +179,11 @@ void launch(const Kernel& kernel, Extents extents, Arguments& arguments, c10::De
   launch_grid(kernel, choose_grid(kernel, extents, arguments, device), arguments, device);
 }
 
-void launch_grid(const Kernel& kernel, std::array<int64_t, 2> grid, Arguments& arguments, c10::Device device) {
+void launch_grid(
+    const Kernel& kernel,
+    std::array<int64_t, 2> grid,
+    Arguments& arguments,
+    c10::Device device) {
   if (kernel.cubin.empty()) {
     PythonCall python;
     kernel.interpreter(py::make_tuple(grid[0], grid[1]), IntArrayRef(arguments).vec());

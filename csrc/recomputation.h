@@ -1,7 +1,7 @@
-// A checkpointed region must compute the same bits twice, or a router inside it sends its tokens elsewhere the
-// second time. In between, a kernel may finish compiling, an input may change its layout, and the program may
-// leave the block. Only what is bit-identical to eager is proof against all three, so both runs get the exact
-// form of the policy. The region's gradients do not.
+// A checkpointed region must compute the same bits twice, or a router inside it sends its tokens elsewhere
+// the second time. In between, a kernel may finish compiling, an input may change its layout, and the program
+// may leave the block. Only what is bit-identical to eager is proof against all three, so both runs get the
+// exact form of the policy. The region's gradients do not.
 #pragma once
 
 #include "call.h"
