@@ -184,7 +184,6 @@ def max_pool(trace: Trace, **arguments: Tensor) -> None:
     windows = _max_windows(trace, **arguments)  # type: ignore[arg-type]
     algebra, width = windows.algebra, input.size(3)
     taps = windows.taps(trace.value(input), -math.inf)
-    largest = functools.reduce(lambda a, b: algebra.apply(aten.maximum.default, a, b), taps)
 
     height, length = windows.output_sizes[2:]
     rows = algebra.mul(
@@ -193,6 +192,7 @@ def max_pool(trace: Trace, **arguments: Tensor) -> None:
     columns = algebra.mul(algebra.cast(trace.arange(length), torch.int32), windows.stride[1])
     corner = algebra.add(algebra.mul(rows, width), columns)
     # As in ATen, the first largest wins, or the last NaN, or else the first pixel inside the image.
+    # `maximum` would not do even for the value alone, since it prefers +0 to an earlier -0.
     top, left = (
         algebra.apply(aten.clamp_min.default, algebra.sub(each, margin), 0)
         for each, margin in zip((rows, columns), windows.padding, strict=True)
@@ -203,12 +203,11 @@ def max_pool(trace: Trace, **arguments: Tensor) -> None:
         wins = algebra.apply(aten.bitwise_or.Tensor, larger, undefined)
         index, best = (
             algebra.where(wins, algebra.add(corner, width * row + column), index),
-            algebra.where(wins, tap, best),
+            tap if tap is taps[0] else algebra.where(wins, tap, best),
         )
     if trace.needs_grad():
-        largest = best
-        trace.force(largest, index)
-    trace.give(largest, Strides.SUGGESTED, input)
+        trace.force(best, index)
+    trace.give(best, Strides.SUGGESTED, input)
     trace.give(algebra.cast(index, torch.int64), Strides.SUGGESTED, input)
 
 

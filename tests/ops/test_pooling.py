@@ -26,6 +26,18 @@ def test_max_pool_picks_eagers_winner(window, memory_format, ceil_mode, device):
     assert stats.fused_ops > 20
 
 
+@pytest.mark.parametrize("window", [(2, 2, 0), (3, 2, 1)], ids=str)
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_max_pool_without_grad_keeps_the_first_of_tied_zeros(window, memory_format, dtype, device):
+    x = torch.randn(2, 8, 12, 18, device=device).to(dtype, memory_format=memory_format)
+    check(
+        lambda: F.max_pool2d(x * 0, *window).signbit(),
+        expect={"launches": 1, "replays": 0, "fused_ops": lambda count: count > 4},
+        repeats=1,
+    )
+
+
 @pytest.mark.parametrize(("kernel", "padding"), [(1, 0), (2, 0), (2, 1), (3, 0), (3, 1)])
 def test_max_pool_in_ceil_mode_has_eagers_last_window(forced, kernel, padding):
     for stride, size in itertools.product(range(1, 5), range(3, 9)):
