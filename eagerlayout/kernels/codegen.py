@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..fusion.program import Apply, Group, Kind, Program, Reduce, SumOfRows, inputs_of
 from . import row_sums
-from .reductions import Reducer, Variance, reducer_for
+from .reductions import MOMENTS, Moments, Reducer
 from .shortcuts import shortcut_for
 from .source import KernelSource
 from .tuning import Launch
@@ -29,11 +29,7 @@ class Generated:
 
 def generate(program: Program, launch: Launch) -> Generated:
     writer = Writer(program)
-    reducers = [
-        shortcut_for(writer, launch, number, instruction) or reducer_for(writer, launch, number, instruction)
-        for number, instruction in enumerate(program.instructions)
-        if isinstance(instruction, Reduce)
-    ]
+    reducers = _reducers(writer, launch)
     sums = program.row_sums
     partials = sum(len(reducer.fields) for reducer in reducers) if program.split else len(sums)
     if partials > MAX_PARTIALS:
@@ -70,6 +66,23 @@ def assemble(writer: Writer, launch: Launch, first_ops: Sequence[str] = (), part
     return Generated(source, launch, bool(program.row_sums), partials, len(ops) or 1)
 
 
+def _reducers(writer: Writer, launch: Launch) -> list[Reducer]:
+    reducers: list[Reducer] = []
+    moments_of: dict[int, Moments] = {}
+    for number, instruction in enumerate(writer.program.instructions):
+        if not isinstance(instruction, Reduce):
+            continue
+        arguments = (writer, launch, number, instruction)
+        if instruction.primitive.expression not in MOMENTS:
+            reducers.append(shortcut_for(*arguments) or Reducer(*arguments))
+        elif instruction.input in moments_of:
+            moments_of[instruction.input].results.append(number)
+        else:
+            moments_of[instruction.input] = Moments(*arguments)
+            reducers.append(moments_of[instruction.input])
+    return reducers
+
+
 def _is_held(program: Program) -> bool:
     return program.kind == Kind.ROWS and program.width > 0
 
@@ -99,7 +112,7 @@ def _write_indices(writer: Writer, launch: Launch) -> None:
 def _write_passes(writer: Writer, launch: Launch, reducers: Sequence[Reducer]) -> None:
     """Passes over r, each of which does all that the reductions of the passes before allow."""
     program = writer.program
-    read_by = {reducer.number: reducer.input for reducer in reducers}
+    read_by = {number: reducer.input for reducer in reducers for number in reducer.results}
     passes_before: list[int] = []
     for number, instruction in enumerate(program.instructions):
         inputs = [read_by[number]] if number in read_by else inputs_of(instruction)
@@ -134,7 +147,7 @@ def _write_passes(writer: Writer, launch: Launch, reducers: Sequence[Reducer]) -
 
 
 def _write_loop(writer: Writer, launch: Launch, reducers: Sequence[Reducer], stores: Sequence[int]) -> None:
-    counts = any(isinstance(reducer, Variance) for reducer in reducers)
+    counts = any(isinstance(reducer, Moments) for reducer in reducers)
     for number in [
         *(reducer.input for reducer in reducers),
         *(writer.program.stores[n].value for n in stores),
@@ -181,21 +194,23 @@ def _leave_partials(writer: Writer, reducers: Sequence[Reducer]) -> None:
 
 
 def _merge_partials(writer: Writer, launch: Launch, reducers: Sequence[Reducer]) -> None:
-    def partials(reducer: Reducer, offset: str, mask: str) -> dict[str, str]:
-        return {
-            field: f'tl.load({reducer.name(field)}_slots + {offset}, {mask}, cache_modifier=".cg")'
-            for field in reducer.fields
-        }
-
+    counts = any(isinstance(reducer, Moments) for reducer in reducers)
     for reducer in reducers:
-        reducer.before_merge(partials(reducer, "x", "x_mask"))
+        reducer.before_loop()
+    if counts:
+        writer.line("lane_counts = tl.zeros_like(lanes)")
     with writer.block(f"for first_chunk in range(0, chunks, {launch.r_block}):"):
         writer.line("chunk = first_chunk + lanes")
         writer.line("chunk_mask = x_mask & (chunk < chunks)")
-        if any(isinstance(reducer, Variance) for reducer in reducers):
-            writer.line("chunk_counts = tl.minimum(r_chunk, r_extent - chunk * r_chunk)")
+        if counts:
+            size = "tl.minimum(r_chunk, r_extent - chunk * r_chunk)"
+            writer.line(f"chunk_counts = tl.where(chunk < chunks, {size}, 0)")
+            writer.line("lane_counts += chunk_counts")
         for reducer in reducers:
-            reducer.in_merge(partials(reducer, "(chunk * x_extent + x)", "chunk_mask"))
+            place = '(chunk * x_extent + x), chunk_mask, cache_modifier=".cg"'
+            reducer.in_merge(
+                {field: f"tl.load({reducer.name(field)}_slots + {place})" for field in reducer.fields}
+            )
     for reducer in reducers:
         reducer.after_merge()
         reducer.finish()

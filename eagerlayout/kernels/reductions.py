@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import torch
 
-from ..fusion.program import Reduce, widened
+from ..fusion.program import HALVES, Apply, Reduce, widened
 from . import casts
 from .tuning import Launch
 from .writer import Writer
+
+MOMENTS = ("welford_mean", "var")
+# So many equal values of 11 significant bits add up exactly in float32's 24.
+EXACT_HALF_TERMS = 1 << 13
 
 
 class Reducer:
@@ -19,12 +23,15 @@ class Reducer:
 
     def __init__(self, writer: Writer, launch: Launch, number: int, instruction: Reduce) -> None:
         self.number = number
+        # The instructions that it defines.
+        self.results = [number]
         self.input = instruction.input
         self._writer = writer
         self._primitive = instruction.primitive
         self._kind = instruction.primitive.expression
         self._dtype = widened(instruction.primitive.inputs[0])
         self.type = casts.triton_type(self._dtype)
+        self._lanes = launch.r_block
         self._tile = f"[{launch.x_block}, {launch.r_block}]"
 
     def name(self, field: str) -> str:
@@ -69,10 +76,6 @@ class Reducer:
     def after_loop(self) -> None:
         self._writer.line(f"{self.name('total')} = {self._over_tile(self.name('tile'))}")
 
-    def before_merge(self, first: dict[str, str]) -> None:
-        """`first` has an expression for each field of the first chunk."""
-        self.before_loop()
-
     def in_merge(self, partial: dict[str, str]) -> None:
         self._add(partial["total"], "chunk_mask")
 
@@ -87,26 +90,39 @@ class Reducer:
         self._writer.define(self.number, casts.rounded(self._result(), self._primitive.dtype))
 
 
-class Variance(Reducer):
-    """Keeps a mean and the sum of squared deviations from it, which a large mean does not swamp."""
+class Moments(Reducer):
+    """Every variance and Welford mean of one input, from a mean and the sum of squared deviations from it.
+
+    The mean of equal values is exact at each stage, so their deviations are zero.
+    """
 
     fields = ("mean", "total")
 
     def _sum(self, tile: str) -> str:
         return f"tl.sum({tile}, 1, keep_dims=True)"
 
-    def _zeros(self, *fields: str) -> None:
-        for field in fields:
-            self._writer.line(f"{self.name(field)} = tl.zeros({self._tile}, {self.type})")
+    def _is_widened_half(self) -> bool:
+        match self._writer.program.instructions[self.input]:
+            case Apply(primitive, (source,)) if primitive.name == "cast":
+                return self._writer.dtypes[source] in HALVES
+        return False
 
     def held(self) -> None:
-        line, operand, deviation = self._writer.line, self._operand(), self.name("deviation")
-        mean = f"{self._sum(f'tl.where(r_mask, {operand}, 0)')} / r_extent.to({self.type})"
+        line, operand, count = self._writer.line, self._operand(), f"r_extent.to({self.type})"
+        samples, mean, deviation = map(self.name, ("samples", "mean", "deviation"))
+        line(f"{samples} = tl.where(r_mask, {operand}, 0)")
+        if self._is_widened_half() and self._lanes <= EXACT_HALF_TERMS:
+            # Scaling by a power of two is exact too, and keeps a bfloat16 sum in range.
+            scale = 1 / self._lanes
+            line(f"{mean} = rt.divide({self._sum(f'{samples} * {scale}')}, {count} * {scale})")
+        else:
+            line(f"{mean} = rt.weighted_mean({samples}, r_mask.to({self.type}), {count})")
         line(f"{deviation} = tl.where(r_mask, {operand} - {mean}, 0)")
         line(f"{self.name('total')} = {self._sum(f'{deviation} * {deviation}')}")
 
     def before_loop(self) -> None:
-        self._zeros("means", "squares")
+        for field in ("means", "squares"):
+            self._writer.line(f"{self.name(field)} = tl.zeros({self._tile}, {self.type})")
 
     def in_loop(self) -> None:
         # Welford's update in each lane. Only the last turn is masked, so all lanes share one count.
@@ -118,38 +134,39 @@ class Variance(Reducer):
         line(f"{squares} = tl.fma({delta}, {sample} - {means}, {squares})")
 
     def after_loop(self) -> None:
+        self._merge_lanes("(stop - start)")
+
+    def _merge_lanes(self, count: str) -> None:
         line = self._writer.line
         counts, means, mean, spread = map(self.name, ("counts", "means", "mean", "spread"))
         line(f"{counts} = lane_counts.to({self.type})")
-        line(f"{mean} = {self._sum(f'{means} * {counts}')} / (stop - start).to({self.type})")
+        line(f"{mean} = rt.weighted_mean({means}, {counts}, {count}.to({self.type}))")
         line(f"{spread} = {means} - {mean}")
         squares = f"{self.name('squares')} + {counts} * {spread} * {spread}"
         line(f"{self.name('total')} = {self._sum(squares)}")
 
-    def before_merge(self, first: dict[str, str]) -> None:
-        self._writer.line(f"{self.name('pivot')} = {first['mean']}")
-        self._zeros("shifts", "squares")
-
     def in_merge(self, partial: dict[str, str]) -> None:
+        # Chan's update in each lane. Only the last chunk is short, so all lanes share one count so far.
         line = self._writer.line
-        offset, weighted, shifts, squares = map(self.name, ("offset", "weighted", "shifts", "squares"))
-        line(f"{offset} = {partial['mean']} - {self.name('pivot')}")
-        line(f"{weighted} = chunk_counts.to({self.type}) * {offset}")
-        line(f"{shifts} += tl.where(chunk_mask, {weighted}, 0)")
-        line(f"{squares} += tl.where(chunk_mask, {partial['total']} + {weighted} * {offset}, 0)")
+        seen, added, share, delta = map(self.name, ("seen", "added", "share", "delta"))
+        means, squares = self.name("means"), self.name("squares")
+        line(f"{seen} = (first_chunk // {self._lanes} * r_chunk).to({self.type})")
+        line(f"{added} = chunk_counts.to({self.type})")
+        # Division is approximate, but the first share must be exactly one.
+        line(f"{share} = tl.where({seen} > 0, {added} / ({seen} + {added}), 1)")
+        line(f"{delta} = tl.where(chunk_mask, {partial['mean']} - {means}, 0)")
+        line(f"{means} = tl.fma({delta}, {share}, {means})")
+        line(f"{squares} += tl.where(chunk_mask, {partial['total']}, 0)")
+        line(f"{squares} = tl.fma({seen} * {share} * {delta}, {delta}, {squares})")
 
     def after_merge(self) -> None:
-        shift, total = self.name("shift"), self.name("total")
-        self._writer.line(f"{shift} = {self._sum(self.name('shifts'))}")
-        self._writer.line(
-            f"{total} = {self._sum(self.name('squares'))} - {shift} * ({shift} / r_extent.to({self.type}))"
-        )
+        self._merge_lanes("r_extent")
 
-    def _result(self) -> str:
-        (correction,) = self._writer.scalars[self.number]
-        return f"rt.divide({self.name('total')}, r_extent.to({self.type}) - {correction})"
-
-
-def reducer_for(writer: Writer, launch: Launch, number: int, instruction: Reduce) -> Reducer:
-    kind = Variance if instruction.primitive.expression == "var" else Reducer
-    return kind(writer, launch, number, instruction)
+    def finish(self) -> None:
+        for number in self.results:
+            match self._writer.scalars[number]:
+                case [correction]:
+                    result = f"rt.divide({self.name('total')}, r_extent.to({self.type}) - {correction})"
+                case _:
+                    result = self.name("mean")
+            self._writer.define(number, result)

@@ -91,6 +91,31 @@ def min_over(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _leading_bits(x: tl.tensor) -> tl.tensor:
+    """Truncates to 12 significant bits."""
+    if x.dtype.is_fp64():
+        return (x.to(tl.int64, bitcast=True) & -(1 << 41)).to(tl.float64, bitcast=True)
+    else:
+        return (x.to(tl.int32, bitcast=True) & -(1 << 12)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def weighted_mean(values: tl.tensor, counts: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Along axis 1, over which `counts` add up to `count`. Exact if the values are equal.
+
+    A rough mean is the pivot, since an element could be an outlier. Its low bits are cleared, or each
+    difference from it would round the same way.
+    """
+    share = 1 / count
+    # A little short, so that rounding cannot overflow.
+    pivot = _leading_bits(tl.sum(values * (counts * (share * 0.9999)), 1, keep_dims=True))
+    # Large terms are divided before they are added, and small ones after, to stay in range.
+    large = tl.abs(pivot) > 1
+    rest = tl.sum((values - pivot) * (counts * tl.where(large, share, 1)), 1, keep_dims=True)
+    return tl.fma(rest, tl.where(large, 1, share), pivot)
+
+
+@triton.jit
 def is_last(counter: tl.tensor, count: tl.tensor) -> tl.tensor:
     """Checks a program in. The last of `count` sees what the others stored, and zeroes the counter."""
     tl.debug_barrier()

@@ -17,14 +17,32 @@ aten = torch.ops.aten
 Operand = Value | Scalar
 
 
+def _welford_mean(input: torch.Tensor, dims: list[int], keep: bool) -> torch.Tensor:
+    with torch._C.DisableTorchFunction():
+        return torch.var_mean(input, dims, correction=0, keepdim=keep)[1]
+
+
+# Replay takes an op's first result, and `var_mean` returns the mean second.
+_LIBRARY = torch.library.Library("eagerlayout", "FRAGMENT")
+_LIBRARY.define("welford_mean(Tensor input, int[] dims, bool keep) -> Tensor")
+_LIBRARY.impl("welford_mean", _welford_mean, "CompositeExplicitAutograd")
+
+
 def reduction(
     kind: str, source: torch.dtype, dtype: torch.dtype, dims: Sequence[int], keep: bool
 ) -> tuple[Primitive, Replay]:
-    """A "sum", "mean", "max", "min" or "var" of `source` values. A variance takes a correction."""
+    """A "sum", "mean", "max", "min", "var" or "welford_mean" of `source` values.
+
+    A variance takes a correction. A Welford mean is `var_mean`'s: unlike a sum over a count, it is exact for
+    constant data and does not overflow.
+    """
     first: list[tuple[Source, int, object]] = [(Source.INPUT, 0, None), (Source.FIXED, 0, tuple(dims))]
     keepdim = (Source.FIXED, 0, keep)
     if kind == "var":
-        replay = Replay(aten.var.correction, (*first, (Source.SCALAR, 0, None), keepdim))
+        # On the CPU, `var` of a whole tensor subtracts a rounded mean instead of using Welford's update.
+        replay = Replay(aten.var_mean.correction, (*first, (Source.SCALAR, 0, None), keepdim))
+    elif kind == "welford_mean":
+        replay = Replay(torch.ops.eagerlayout.welford_mean.default, (*first, keepdim))
     elif kind in ("max", "min"):
         replay = Replay(getattr(aten, f"a{kind}").default, (*first, keepdim))
     else:
@@ -84,8 +102,11 @@ class Algebra:
         return self.apply(aten.rsqrt.default, a)
 
     def where(self, condition: Value, a: Value, b: Value | float) -> Value:
+        """Unlike the op's row it does not round, since both choices have the result's dtype already."""
         otherwise = b if isinstance(b, Value) else self.trace.constant(b, [], a.dtype)
-        return self.apply(aten.where.self, condition, a, otherwise)
+        primitive = Primitive("where", "tl.where({0}, {1}, {2})", (torch.bool, a.dtype, a.dtype), (), a.dtype)
+        replay = Replay(aten.where.self, tuple((Source.INPUT, position, None) for position in range(3)))
+        return self.trace.apply(primitive, replay, [condition, a, otherwise], [])
 
     def pick(self, condition: Value, a: Value) -> Value:
         """Zero where the condition fails. Unlike `where`'s constant, code generation knows this zero."""
@@ -99,6 +120,10 @@ class Algebra:
         whole = kind == "sum" and not value.dtype.is_floating_point
         primitive, replay = reduction(kind, value.dtype, torch.int64 if whole else value.dtype, dims, keep)
         return self.trace.reduce(primitive, replay, value, dims, keep, [correction] if kind == "var" else [])
+
+    def moments(self, value: Value, dims: Sequence[int], *, keep: bool = False) -> tuple[Value, Value]:
+        """The mean and the biased variance, which a kernel finds together."""
+        return self.reduce("welford_mean", value, dims, keep=keep), self.reduce("var", value, dims, keep=keep)
 
     def expand(self, value: Value, own_sizes: Sequence[Scalar], sizes: Sequence[Scalar]) -> Value:
         strides: list[Scalar] = []

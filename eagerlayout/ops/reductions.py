@@ -79,5 +79,5 @@ def variance(
     if name.startswith("std"):
         results[0] = algebra.apply(aten.sqrt.default, results[0])
     if name.endswith("mean"):
-        results.append(algebra.reduce("mean", value, dims, keep=keepdim))
+        results.append(algebra.reduce("welford_mean", value, dims, keep=keepdim))
     _give(trace, self, dims, *(algebra.cast(result, self.dtype) for result in results))

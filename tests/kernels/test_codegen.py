@@ -134,3 +134,65 @@ def fused_ceil_sum(x_extent, r_extent, in0, in0_r_stride, out0, r_chunk, counter
         tl.store(out0 + x, v2, x_mask)
 """,
     )
+
+
+def test_mean_and_variance_share_their_accumulators(source_of):
+    x = torch.randn(512, 64)
+    assert_expected_inline(
+        source_of(lambda: torch.var_mean(x, 0)),
+        """\
+@triton.jit
+def fused_var_welford_mean(x_extent, r_extent, in0, in0_r_stride, s1_0, out0, out1, r_chunk, counters, partials):
+    x = tl.program_id(0) * 256 + tl.arange(0, 256)[:, None]
+    x_mask = x < x_extent
+    lanes = tl.arange(0, 64)[None, :]
+    start = tl.program_id(1) * r_chunk
+    stop = tl.minimum(start + r_chunk, r_extent)
+    means1 = tl.zeros([256, 64], tl.float32)
+    squares1 = tl.zeros([256, 64], tl.float32)
+    turn = tl.zeros([], tl.int32)
+    for r_start in range(start, stop, 64):
+        r = r_start + lanes
+        r_mask = r < r_extent
+        turn += 1
+        v0 = tl.load(in0 + (x + r * in0_r_stride), x_mask & r_mask)
+        sample1 = tl.where(r_mask, v0, means1)
+        delta1 = sample1 - means1
+        means1 = tl.fma(delta1, 1 / turn.to(tl.float32), means1)
+        squares1 = tl.fma(delta1, sample1 - means1, squares1)
+    lane_counts = (stop - start - lanes + 63) // 64
+    counts1 = lane_counts.to(tl.float32)
+    mean1 = rt.weighted_mean(means1, counts1, (stop - start).to(tl.float32))
+    spread1 = means1 - mean1
+    total1 = tl.sum(squares1 + counts1 * spread1 * spread1, 1, keep_dims=True)
+    chunks = tl.num_programs(1)
+    mean1_slots = (partials + 0 * chunks * x_extent).to(tl.pointer_type(tl.float32))
+    tl.store(mean1_slots + (tl.program_id(1) * x_extent + x), mean1, x_mask)
+    total1_slots = (partials + 1 * chunks * x_extent).to(tl.pointer_type(tl.float32))
+    tl.store(total1_slots + (tl.program_id(1) * x_extent + x), total1, x_mask)
+    if rt.is_last(counters + tl.program_id(0), chunks):
+        means1 = tl.zeros([256, 64], tl.float32)
+        squares1 = tl.zeros([256, 64], tl.float32)
+        lane_counts = tl.zeros_like(lanes)
+        for first_chunk in range(0, chunks, 64):
+            chunk = first_chunk + lanes
+            chunk_mask = x_mask & (chunk < chunks)
+            chunk_counts = tl.where(chunk < chunks, tl.minimum(r_chunk, r_extent - chunk * r_chunk), 0)
+            lane_counts += chunk_counts
+            seen1 = (first_chunk // 64 * r_chunk).to(tl.float32)
+            added1 = chunk_counts.to(tl.float32)
+            share1 = tl.where(seen1 > 0, added1 / (seen1 + added1), 1)
+            delta1 = tl.where(chunk_mask, tl.load(mean1_slots + (chunk * x_extent + x), chunk_mask, cache_modifier=".cg") - means1, 0)
+            means1 = tl.fma(delta1, share1, means1)
+            squares1 += tl.where(chunk_mask, tl.load(total1_slots + (chunk * x_extent + x), chunk_mask, cache_modifier=".cg"), 0)
+            squares1 = tl.fma(seen1 * share1 * delta1, delta1, squares1)
+        counts1 = lane_counts.to(tl.float32)
+        mean1 = rt.weighted_mean(means1, counts1, r_extent.to(tl.float32))
+        spread1 = means1 - mean1
+        total1 = tl.sum(squares1 + counts1 * spread1 * spread1, 1, keep_dims=True)
+        v1 = rt.divide(total1, r_extent.to(tl.float32) - s1_0)
+        v2 = mean1
+        tl.store(out0 + x, v1, x_mask)
+        tl.store(out1 + x, v2, x_mask)
+""",
+    )

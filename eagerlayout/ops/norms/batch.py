@@ -93,17 +93,13 @@ def batch_norm(
     gain, offset = (math.parameter(each, weight=not training) for each in (weight, bias))
     if training:
         count = input.numel // input.size(1)
-        trace.require(count > 1)
-        wide = math.widen(input)
-        mean, variance = math.reduce("mean", wide, dims), math.reduce("var", wide, dims)
+        # Without an epsilon, some of eager's kernels give a constant channel zeros and others NaN.
+        trace.require(count > 1, eps > 0)
+        mean, variance = math.moments(math.widen(input), dims)
     else:
         mean, variance = (math.widen(each, weight=True) for each in running)
     invstd = math.rsqrt(math.add(variance, eps))
     scale = math.mul(invstd, gain)
-    # A half-precision input has too few digits to lose any when the mean is subtracted after scaling.
-    centres = input.dtype not in HALVES
-    if not centres:
-        offset = math.mul_add(math.neg(mean), scale, offset)
     if training:
         shares = ((mean, momentum), (variance, momentum * count / (count - 1)))
         writes = [
@@ -116,12 +112,13 @@ def batch_norm(
             )
             for each, (new, share) in zip(running, shares, strict=False)
         ]
-        trace.force(mean, invstd, scale, *([offset] if offset and not centres else []), writes=writes)
+        # The result may stay pending until the backward pass, so it reads a copy and borrows no parameter.
+        offset = offset and math.mul(offset, 1.0)
+        trace.force(mean, invstd, scale, *([offset] if offset else []), writes=writes)
 
-    x = trace.value(input)
-    if centres:
-        x = math.sub(x, _by_channel(trace, input, mean))
-    y = math.mul_add(x, _by_channel(trace, input, scale), offset and _by_channel(trace, input, offset))
+    # Folding the mean into the offset would leave its rounding error, times the scale, in a constant channel.
+    centred = math.sub(trace.value(input), _by_channel(trace, input, mean))
+    y = math.mul_add(centred, _by_channel(trace, input, scale), offset and _by_channel(trace, input, offset))
     preserves = trace.target.on_gpu and trace.op is aten.native_batch_norm.default
     trace.give(math.cast(y, input.dtype), Strides.PRESERVED if preserves else Strides.SUGGESTED, input)
     for statistic in (mean, invstd):
@@ -181,6 +178,8 @@ def batch_norm_backward(
     scale = math.mul(invstd, math.parameter(weight))
     share = math.mul(scale, -1.0 / (input.numel // input.size(1)))
     slope, shift = math.mul(share, invstd, weight_grad), math.mul(share, bias_grad)
+    # Folding the mean into the shift costs less than half precision's rounding, and nothing in a constant
+    # channel, whose slope is zero.
     if input.dtype in HALVES:
         centred, shift = x, math.mul_add(math.neg(mean), slope, shift)
 

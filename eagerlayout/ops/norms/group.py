@@ -70,13 +70,11 @@ def group_norm(
 
     math = Algebra(trace)
     x = math.widen(input)
-    means, variances = math.reduce("mean", x, shapes.spatial), math.reduce("var", x, shapes.spatial)
+    means, variances = math.moments(x, shapes.spatial)
     trace.force(means, variances)
-    means, variances = shapes.grouped(means), shapes.grouped(variances)
-    mean = math.reduce("mean", means, [2])
-    rstd = math.rsqrt(
-        math.add(math.add(math.reduce("mean", variances, [2]), math.reduce("var", means, [2])), eps)
-    )
+    mean, between_channels = math.moments(shapes.grouped(means), [2])
+    within_channels = math.reduce("mean", shapes.grouped(variances), [2])
+    rstd = math.rsqrt(math.add(math.add(within_channels, between_channels), eps))
     centre = shapes.spread(math, shapes.per_group(mean))
     scale = shapes.spread(
         math, math.mul(shapes.per_group(rstd), shapes.grouped(math.widen(weight)) if weight else None)

@@ -42,8 +42,8 @@ def layer_norm(
     )[1]
     math = Algebra(trace)
     x = math.widen(input)
-    mean = math.reduce("mean", x, dims, keep=True)
-    rstd = math.rsqrt(math.add(math.reduce("var", x, dims, keep=True), eps))
+    mean, variance = math.moments(x, dims, keep=True)
+    rstd = math.rsqrt(math.add(variance, eps))
     y = math.mul_add(math.mul(math.sub(x, mean), rstd), math.parameter(weight), math.parameter(bias))
     trace.give(math.cast(y, input.dtype))
     trace.give(math.cast(mean, saved.dtype))
