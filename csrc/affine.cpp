@@ -91,6 +91,11 @@ Constant fold_on_cpu(const Chain& chain, Node& weight_node, Node& bias_node, Int
   if (!at::cat({scaled.flatten(), bias}).isfinite().all().item<bool>()) {
     return {};
   }
+  // And eager's products with zero keep their signs.
+  if (!normalises(chain) &&
+      !scaled.reshape(grouped_sizes(convolution)).ne(0).any({1, 3}).all().item<bool>()) {
+    return {};
+  }
   const at::Tensor weight =
       call.lift(at::empty_strided(scaled.sizes(), strides, scaled.options()).copy_(scaled));
   return call.route->prepacks ? prepack(call, weight, bias, convolution.inputs[0]->sizes)

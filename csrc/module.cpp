@@ -56,7 +56,8 @@ const Primitive* make_primitive(
     const std::vector<ScalarType>& scalar_types,
     uint32_t affine_inputs,
     const std::vector<int>& addends,
-    int role) {
+    int role,
+    int result) {
   using Source = Primitive::Argument::Source;
   std::vector<Primitive::Argument> parsed;
   for (const auto& [source, index, value] : arguments) {
@@ -76,7 +77,8 @@ const Primitive* make_primitive(
       scalar_types,
       affine_inputs,
       addends,
-      static_cast<Primitive::Role>(role)};
+      static_cast<Primitive::Role>(role),
+      result};
 }
 
 void start(py::object package, py::object set_eval_frame, const py::object& values) {
@@ -291,6 +293,14 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
   module.def("run_backward", &run_backward);
 
   module.def("counters", &read_counters);
+  module.def("count_listed_as_pending", [] {
+    const Lock lock;
+    int64_t count = 0;
+    for (const Cell* cell = cells.pending; cell; cell = cell->older) {
+      ++count;
+    }
+    return count;
+  });
   module.def("arena_bytes", &Arena::bytes_taken);
   module.def("count_python_call", [] { ++counters.python_calls; });
   module.def("set_reporting", [](bool on) { reporting = on; });

@@ -62,6 +62,8 @@ struct Primitive {
   // already. Operands count the inputs and then the scalars.
   std::vector<int> addends;
   Role role;
+  // Which of the op's results is the primitive's.
+  int result;
 };
 
 } // namespace eagerlayout

@@ -35,7 +35,7 @@ at::Tensor call(const c10::OperatorHandle& op, const Node& node, c10::ArrayRef<a
     }
   }
   run_paused(node.device, std::max<int64_t>(node.bytes(), inputs[0].nbytes()), [&] { op.callBoxed(stack); });
-  return std::move(stack[0]).toTensor();
+  return std::move(stack[node.primitive->result]).toTensor();
 }
 
 at::Tensor copy_as(const at::Tensor& source, IntArrayRef strides) {

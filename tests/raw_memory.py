@@ -26,6 +26,10 @@ def _span(address, count, device):
 _unseen = torch._C._DisableTorchDispatch
 
 
+# As a C++ library asks for it: no wrapper sees the call.
+native_address = torch._C.TensorBase.data_ptr
+
+
 def read_floats(address, count, device):
     with _unseen():
         return _span(address, count, device).clone()

@@ -39,10 +39,10 @@ def wrap() -> None:
     run_before(storage, "data_ptr", lambda self: _take_storage(self, _caller_keeps()))
     run_before(storage, "resize_", lambda self, *_, **__: _take_storage(self, False))
     run_before(storage, "_share_cuda_", lambda self, *_, **__: _take_storage(self, True))
-    run_before(storage, "__getitem__", lambda self, at: isinstance(at, slice) and _take_storage(self, True))
+    run_before(storage, "__getitem__", _index_storage)
 
     for name in ("raw_cuda_graph", "raw_cuda_graph_exec"):
-        run_before(torch._C._CUDAGraph, name, lambda _: _caller_keeps() and _take_graph_handle())
+        run_before(torch._C._CUDAGraph, name, lambda _: _take_graph_handle(_caller_keeps()))
 
 
 def connect(extension: Extension) -> None:
@@ -50,8 +50,7 @@ def connect(extension: Extension) -> None:
     _extension = extension
     while _kept_storages:
         _take_storage(_kept_storages.pop(), True)
-    if _graph_handle_is_kept:
-        _take_graph_handle()
+    _take_graph_handle(_graph_handle_is_kept)
 
 
 def _caller_keeps() -> bool:
@@ -84,8 +83,14 @@ def _take_storage(storage: torch.UntypedStorage, is_kept: bool) -> None:
         _extension.before_storage_address(storage._cdata, is_kept)
 
 
-def _take_graph_handle() -> None:
+def _index_storage(storage: torch.UntypedStorage, index: object) -> None:
+    # A slice is another storage on the same memory, through which writes pass no barrier.
+    if isinstance(index, slice):
+        _take_storage(storage, True)
+
+
+def _take_graph_handle(is_kept: bool) -> None:
     global _graph_handle_is_kept
-    _graph_handle_is_kept = True
-    if _extension is not None:
+    _graph_handle_is_kept |= is_kept
+    if is_kept and _extension is not None:
         _extension.before_graph_handle()

@@ -30,7 +30,7 @@ def wrap() -> None:
     _suspend_in(graph, "capture_begin", lambda self, *_, **__: id(self), _CAPTURE)
     for name in ("capture_end", "capture_end_pre"):
         run_after(graph, name, lambda self: _resume(id(self)))
-    run_before(graph, "replay", lambda _: _extension and _extension.before_graph_replay())
+    run_before(graph, "replay", _replay)
 
     for scope in ("", "CurrentThread", "CurrentStream"):
         _suspend_in(torch._C, f"_cuda_beginAllocate{scope}ToPool", lambda *pool: repr(pool), _POOL)
@@ -67,6 +67,11 @@ def _set_stream(stream_id: int = 0, *_args: object, **_kwargs: object) -> None:
         _has_used_side_stream = True
         if _extension is not None:
             _extension.before_side_stream()
+
+
+def _replay(_graph: object) -> None:
+    if _extension is not None:
+        _extension.before_graph_replay()
 
 
 def _suspend_in(owner: object, name: str, key_of: Callable[..., Hashable], reason: str) -> None:

@@ -63,6 +63,7 @@ class Extension(Protocol):
         affine_inputs: int,
         addends: Sequence[int],
         role: int,
+        result: int,
     ) -> object: ...
 
     def Kernel(
@@ -138,6 +139,9 @@ class Extension(Protocol):
     def run_backward(self, engine: Callable[..., object], /, *args: object, **kwargs: object) -> object: ...
 
     def counters(self, reset: bool) -> dict[str, int]: ...
+
+    def count_listed_as_pending(self) -> int:
+        """How many tensors the next flush will look at."""
 
     def arena_bytes(self) -> int:
         """The most that nodes and cells have taken of their own region, which malloc does not count."""

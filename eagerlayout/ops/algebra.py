@@ -17,17 +17,6 @@ aten = torch.ops.aten
 Operand = Value | Scalar
 
 
-def _welford_mean(input: torch.Tensor, dims: list[int], keep: bool) -> torch.Tensor:
-    with torch._C.DisableTorchFunction():
-        return torch.var_mean(input, dims, correction=0, keepdim=keep)[1]
-
-
-# Replay takes an op's first result, and `var_mean` returns the mean second.
-_LIBRARY = torch.library.Library("eagerlayout", "FRAGMENT")
-_LIBRARY.define("welford_mean(Tensor input, int[] dims, bool keep) -> Tensor")
-_LIBRARY.impl("welford_mean", _welford_mean, "CompositeExplicitAutograd")
-
-
 def reduction(
     kind: str, source: torch.dtype, dtype: torch.dtype, dims: Sequence[int], keep: bool
 ) -> tuple[Primitive, Replay]:
@@ -42,7 +31,7 @@ def reduction(
         # On the CPU, `var` of a whole tensor subtracts a rounded mean instead of using Welford's update.
         replay = Replay(aten.var_mean.correction, (*first, (Source.SCALAR, 0, None), keepdim))
     elif kind == "welford_mean":
-        replay = Replay(torch.ops.eagerlayout.welford_mean.default, (*first, keepdim))
+        replay = Replay(aten.var_mean.correction, (*first, (Source.FIXED, 0, 0), keepdim), result=1)
     elif kind in ("max", "min"):
         replay = Replay(getattr(aten, f"a{kind}").default, (*first, keepdim))
     else:

@@ -88,7 +88,7 @@ def lower(conv: routing.Convolution, target: Target) -> Lowering:
     as_matmul &= aligned or conv.elements <= MAX_UNALIGNED_MATMUL_ELEMENTS
     use = None
     if channels_last and target.compiles:
-        use = generation.choose(conv, as_matmul, unfolds, settings.force)
+        use = generation.choose(conv, as_matmul, settings.force, unfolds)
     onednn_runs_it = conv.backend == "Mkldnn" and not (as_matmul or unfolds or use)
     return Lowering(
         f"{label}; its few channels are unfolded" if unfolds else label,

@@ -44,7 +44,7 @@ class Use(NamedTuple):
     for_norm: bool = False
 
 
-def choose(conv: Convolution, as_matmul: bool, unfolds: bool, forced: bool) -> Use | None:
+def choose(conv: Convolution, as_matmul: bool, forced: bool, unfolds: bool = False) -> Use | None:
     """For a convolution that runs channels-last. None leaves it to the libraries."""
     if not _has_kernel(conv):
         return None

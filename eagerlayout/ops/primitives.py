@@ -49,6 +49,8 @@ class Replay:
     role: Role = Role.OTHER
     # For each input, the operand that must be zero to make the op linear in it, or -1. Scalars count last.
     addends: tuple[int, ...] = ()
+    # Which of the op's results is the primitive's.
+    result: int = 0
 
 
 class Primitives:
@@ -76,6 +78,7 @@ class Primitives:
                     replay.affine,
                     replay.addends,
                     replay.role,
+                    replay.result,
                 )
                 self.by_id.append(primitive)
             return self._handles[key]

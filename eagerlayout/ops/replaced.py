@@ -14,7 +14,7 @@ _TORCH = str(Path(torch.__file__).parent)
 
 _CONVOLUTION = """_convolution cudnn_convolution cudnn_convolution_transpose mkldnn_convolution
     _conv_depthwise2d conv_depthwise3d thnn_conv2d _slow_conv2d_forward _slow_conv2d_backward add sum"""
-# The ops that torch's own kernel for an op calls through the dispatcher, or that ours would call in its place.
+# The ops that torch's kernel for an op calls through the dispatcher, or that we would call in its place.
 _CALLEES = {
     "convolution": f"{_CONVOLUTION} mm addmm",
     "convolution_backward": f"{_CONVOLUTION} mm",

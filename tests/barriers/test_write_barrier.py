@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import eagerlayout
 from tests.lazy import expect_state, hidden, pending, plain, same_as_eager
 from tests.networks import CHANNELS, conv, images
-from tests.raw_memory import write_floats
+from tests.raw_memory import native_address, write_floats
 from tests.support import CLOSE, check, state_of
 
 
@@ -147,7 +147,7 @@ def test_address_taken_between_readers_exposes_the_storage(device, owner):
 
 def test_barrier_moves_no_memory_and_leaves_no_mark(device):
     x = plain(device)
-    address = x.untyped_storage().data_ptr()
+    address = native_address(x)
     with eagerlayout.enable():
         y = reader_of(x)
         assert x.is_shared() == (device == "cuda") and x.untyped_storage().resizable()
@@ -283,7 +283,7 @@ def test_autograd_still_steals_a_gradient(device):
         @staticmethod
         def backward(ctx, grad):
             fresh = plain(device)
-            addresses.append(fresh.data_ptr())
+            addresses.append(native_address(fresh))
             ctx.reader = fresh * 2
             return fresh
 

@@ -5,11 +5,12 @@ import functools
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import eagerlayout
 from tests.networks import conv, eval_norm, images, photographs, pretrained_resnet18
-from tests.support import CLOSE, HALF, assert_same, check
+from tests.support import CLOSE, EXACT, HALF, assert_same, check
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SPECIAL = [float("nan"), float("inf"), float("-inf")]
@@ -61,7 +62,9 @@ def test_nan_and_infinity_survive_the_relu(
             got = program(block, x, residual)
         assert (got.dtype, got.stride()) == (stock.dtype, stock.stride())
         assert_same(got.cpu().double(), want, **(CLOSE if dtype == torch.float32 else {**HALF, "atol": 0.1}))
-        assert (eagerlayout.stats().hidden_convs, eagerlayout.stats().folds) == (1, int(kind == "norm"))
+        # In half precision only a generated kernel takes in a norm.
+        folds = kind == "norm" and (dtype == torch.float32 or not deterministic)
+        assert (eagerlayout.stats().hidden_convs, eagerlayout.stats().folds) == (1, int(folds))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -103,8 +106,81 @@ def test_error_against_float64_is_at_most_twice_eagers(device, build, precision)
         return (scores - exact).norm().item()
 
     stock = error()
-    assert eagerlayout.enable(error)() <= 2 * stock
-    assert eagerlayout.stats().folds == 20
+    for _ in range(3):
+        eagerlayout.reset_stats()
+        assert eagerlayout.enable(error)() <= 2 * stock
+        eagerlayout.wait_for_kernels()
+    if precision == "float32" or device == "cuda":
+        assert eagerlayout.stats().folds == 20
+    else:
+        assert eagerlayout.stats().folds == 0
+
+
+def pixels_and_statistics(device, dtype, spread):
+    """A layer on pixels of 0 to 255, and a norm that has learnt the mean of its outputs."""
+    x = (128 + spread * torch.randn(2, 16, 24, 24)).round().to(device, dtype)
+    weight = (torch.randn(32, 16, 3, 3) / 12).to(device, dtype)
+    outputs = F.conv2d(x.double(), weight.double())
+    return x, weight, outputs.mean((0, 2, 3)).float(), outputs.var((0, 2, 3)).float()
+
+
+@pytest.mark.parametrize("spread", [4, 40])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("autocast", [False, True], ids=["stored so", "autocast"])
+@torch.no_grad()
+def test_pooled_features_of_inputs_with_a_large_mean_keep_eagers_accuracy(device, dtype, spread, autocast):
+    x, weight, mean, variance = pixels_and_statistics(device, dtype, spread)
+    if autocast:
+        # These lose nothing in eager's cast, as the weights of a half-precision checkpoint do not.
+        x, weight = x.float(), weight.float()
+
+    def features(x, weight, mean, variance):
+        with torch.autocast(device, dtype, enabled=autocast and dtype != torch.float32):
+            return F.batch_norm(F.conv2d(x, weight), mean, variance).relu().mean((2, 3)).double()
+
+    exact = features(*(each.double() for each in (x, weight, mean, variance)))
+    bound = 4 * (features(x, weight, mean, variance) - exact).norm() + torch.finfo(dtype).eps * exact.norm()
+    for _ in range(2):
+        assert (eagerlayout.enable(features)(x, weight, mean, variance) - exact).norm() <= bound
+    assert eagerlayout.stats().folds == 2
+
+
+MEANS = {
+    "divided": lambda total, area: total / area,
+    "times the reciprocal": lambda total, area: total * (1 / area),
+    "divided by a tensor": lambda total, area: total / total.new_full((total.size(1), 1, 1), area),
+    "shifted": lambda total, area: (total + 0.1) / (area + 0.1),
+}
+
+
+@pytest.mark.parametrize("mean", MEANS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("groups", [1, 8], ids=["dense", "depthwise"])
+@torch.no_grad()
+def test_convolution_that_eager_computes_exactly_stays_exact(device, mean, dtype, groups):
+    mask = (torch.rand(2, 8, 12, 12, device=device) > 0.002).to(dtype)
+    box = torch.ones(
+        8, 8 // groups, 7 if groups > 1 else 5, 7 if groups > 1 else 3, device=device, dtype=dtype
+    )
+    check(
+        lambda: MEANS[mean](F.conv2d(mask, box, groups=groups), box[0].numel()),
+        expect="hidden_convs",
+        tolerance=EXACT,
+    )
+
+
+@torch.no_grad()
+def test_erosion_by_a_box_filter_is_exact_with_default_settings():
+    mask, box = (torch.rand(4, 1, 128, 128) > 0.01).float(), torch.ones(1, 1, 7, 7)
+    assert (F.conv2d(mask, box) / 49 >= 1).any()
+    check(lambda: F.conv2d(mask, box) / 49 >= 1, expect={"hidden_convs": 1, "folds": 0}, repeats=3)
+
+
+@torch.no_grad()
+def test_product_with_zero_keeps_its_sign(device):
+    layer, x = conv(device), images(device)
+    layer.bias.copy_(torch.randn_like(layer.bias).sign() * 9)
+    check(lambda: (layer(x) * 0).signbit(), expect="hidden_convs")
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

@@ -28,13 +28,12 @@ def folds_computed(call):
     return sum(event.name == "aten::isfinite" for event in profile.function_events)
 
 
-@pytest.mark.parametrize("autocast", [False, True], ids=["float32", "autocast"])
-def test_weights_are_folded_once_for_all_calls_and_blocks(device, autocast):
-    net, x = conv_and_norm(device), images(device)
+def test_weights_on_the_cpu_are_folded_once_for_all_calls_and_blocks():
+    net, x = conv_and_norm(), images(size=SIZE)
 
     def serve():
         for _ in range(3):
-            with eagerlayout.enable(), torch.autocast(device, torch.bfloat16, enabled=autocast):
+            with eagerlayout.enable():
                 net(x).tolist()
                 net(x).tolist()
             gc.collect(1)

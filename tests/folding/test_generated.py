@@ -103,10 +103,11 @@ def test_an_inverted_residual_block_is_one_kernel_for_each_folded_convolution(de
         y = first(x)
         return y + block(y)
 
-    kernels = ["convolution", "convolution_silu", "convolution_silu", "convolution_add"]
-    assert kernels_of(program, HALF, folds=3) == kernels
+    normalised = "convolution_sub_addcmul_cast"
+    kernels = ["convolution", f"{normalised}_silu", f"{normalised}_silu", f"{normalised}_add"]
+    assert convolutions_of(program, tolerance=HALF, folds=3) == kernels
     block[3].weight.data.neg_()
-    assert kernels_of(program, HALF, repeats=1, folds=3) == kernels
+    assert convolutions_of(program, tolerance=HALF, repeats=1, folds=3) == kernels
 
 
 def test_a_sum_of_two_convolutions_is_two_kernels(device):

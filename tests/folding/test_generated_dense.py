@@ -12,7 +12,7 @@ from torch import nn
 import eagerlayout
 from eagerlayout import runtime
 from eagerlayout.ops import generation
-from tests.folding.generated import TRAINING, convolutions_of, kernels_of, whole_numbers
+from tests.folding.generated import TRAINING, convolutions_of, whole_numbers
 from tests.layout.described import cudnn_convolution
 from tests.networks import eval_norm
 from tests.support import HALF
@@ -104,7 +104,9 @@ def test_a_transposed_layer_folds_and_takes_the_ops_after_it(device):
     def program():
         return layer(x).relu_()
 
-    assert kernels_of(program, HALF, folds=1) == ["convolution_input_gradient_relu"]
+    assert convolutions_of(program, tolerance=HALF, folds=1) == [
+        "convolution_input_gradient_sub_addcmul_cast_relu"
+    ]
 
 
 @pytest.mark.parametrize("poison", [float("nan"), float("inf")])
@@ -150,6 +152,14 @@ def test_which_layers_are_generated_by_default(monkeypatch, image, outputs, taps
     use = generation.choose(conv, as_matmul=taps == stride == 1, forced=False)
     names = {generation.Use(): "always", generation.Use(False): "not the weight's gradient", None: "never"}
     assert names.get(use, "at new sizes") == expected
+
+
+@pytest.mark.parametrize(("channels", "expected"), [(64, True), (256, True), (512, False)])
+def test_a_long_layer_takes_in_its_norm_unless_it_is_deep(monkeypatch, channels, expected):
+    monkeypatch.setattr(generation, "_oldest_capability", lambda: (9, 0))
+    conv = cudnn_convolution(in_channels=channels, out_channels=channels, taps=9, elements=1 << 24, trains=0)
+    use = generation.choose(conv, as_matmul=False, forced=False)
+    assert bool(use and use.for_norm) == expected
 
 
 @pytest.fixture

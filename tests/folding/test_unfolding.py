@@ -44,8 +44,8 @@ def test_folds_a_norm_and_takes_its_input_in_one_kernel(device):
         with torch.autocast(device, torch.bfloat16):
             return model(x)
 
-    # The image, the weight, and on the CPU the bias and the activation.
-    check_unfolded(program, folds=1, launches=lambda count: count <= 3)
+    # The image, the weight, the bias, the norm's scale and the convolution.
+    check_unfolded(program, folds=1, launches=lambda count: count <= 5)
 
 
 def test_a_nan_reaches_only_the_windows_that_hold_it(device):

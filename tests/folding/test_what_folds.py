@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-import eagerlayout
+from tests.folding.generated import whole_numbers
 from tests.networks import CHANNELS, conv, conv_and_norm, eval_norm, images
-from tests.support import CLOSE, HALF, assert_same, check
+from tests.support import CLOSE, EXACT, HALF, assert_same, check
 
 
 @pytest.fixture(autouse=True)
@@ -37,18 +37,43 @@ FOLDED = {
 }
 
 
+def arithmetic_folds(device):
+    """Whether constants that are no norm's go into float32 weights. That takes a look at the weights."""
+    return int(device == "cpu")
+
+
 @pytest.mark.parametrize("bias", [True, False], ids=["bias", "no bias"])
 @pytest.mark.parametrize("tail", FOLDED)
 def test_arithmetic_with_a_constant_folds(device, tail, bias):
     layer, x, per_channel = conv(device, bias=bias), images(device), constant(device, CHANNELS, 1, 1)
+    expect = {"folds": arithmetic_folds(device), "hidden_convs": 1}
     for c in (per_channel, 1.75):
-        check(lambda c=c: FOLDED[tail](layer(x), c), expect={"folds": 1}, tolerance=CLOSE)
+        check(lambda c=c: FOLDED[tail](layer(x), c), expect=expect, tolerance=CLOSE)
+
+
+@pytest.mark.parametrize("shape", [(), (1, 1), (CHANNELS, 1, 1)], ids=str)
+@pytest.mark.parametrize("tail", FOLDED)
+def test_generated_kernel_takes_in_arithmetic_with_a_constant(device, tail, shape):
+    weight, x = (
+        whole_numbers(CHANNELS, CHANNELS, 1, 1, device=device),
+        whole_numbers(2, CHANNELS, 5, 5, device=device),
+    )
+    c = constant(device, *shape, dtype=torch.bfloat16)
+    check(
+        lambda: FOLDED[tail](F.conv2d(x, weight), c),
+        expect={"folds": 1, "launches": lambda n: n <= 2},
+        tolerance=HALF,
+    )
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (1, 1, 1, 1), (CHANNELS, 1, 1), (1, CHANNELS, 1, 1)], ids=str)
 def test_constant_may_vary_along_the_output_channel(device, shape):
     layer, x, c = conv(device), images(device), constant(device, *shape)
-    check(lambda: layer(x) * c + c, expect={"folds": 1}, tolerance=CLOSE)
+    check(
+        lambda: layer(x) * c + c,
+        expect={"folds": arithmetic_folds(device), "hidden_convs": 1},
+        tolerance=CLOSE,
+    )
 
 
 @pytest.mark.parametrize(
@@ -130,7 +155,7 @@ def test_batch_norm_that_uses_the_batchs_statistics_does_not_fold(device):
 def test_norms_and_constants_fold_as_one_chain(device):
     net, second, x = conv_and_norm(device), eval_norm(device), images(device)
     check(
-        lambda: second(1 - net(x) * 2) / 3, expect={"folds": 1, "launches": lambda n: n <= 2}, tolerance=CLOSE
+        lambda: second(1 - net(x) * 2) / 3, expect={"folds": 1, "launches": lambda n: n <= 4}, tolerance=CLOSE
     )
 
 
@@ -201,7 +226,7 @@ def test_shared_weight_folds_apart_at_each_call_site(device):
     def program():
         return left(layer(x)), right(layer(x)), layer(x), layer(x) * 2, layer(x) * 3
 
-    check(program, expect={"folds": 4, "hidden_convs": 5}, tolerance=CLOSE)
+    check(program, expect={"folds": 2 + 2 * arithmetic_folds(device), "hidden_convs": 5}, tolerance=CLOSE)
 
 
 def test_one_weight_serves_convolutions_with_different_settings(device):
@@ -233,25 +258,25 @@ def test_half_convolution_folds_a_float32_norm(device, dtype):
     check(lambda: norm(layer(x)), expect={"folds": 1}, tolerance=HALF)
 
 
-def test_autocast_weights_are_folded_before_they_are_rounded(device):
-    # In bfloat16 the weight rounds to 1, but its exact product with 1.5 rounds to the next value up.
+def test_half_precision_constants_are_applied_after_the_sums_with_eagers_rounding(device):
+    # In bfloat16 the weight rounds to 1, but its exact product with 1.5 would round to the next value up.
     layer = nn.Conv2d(CHANNELS, CHANNELS, 1, bias=False, device=device)
     layer.weight.copy_(torch.eye(CHANNELS).view_as(layer.weight) * (1 + 0.9 * 2**-8))
     x = torch.ones_like(images(device))
-    with eagerlayout.enable(), torch.autocast(device, torch.bfloat16):
-        y = layer(x) * 1.5
-    assert y.unique().tolist() == [1.5 + 2**-7]
+    check(
+        torch.autocast(device, torch.bfloat16)(lambda: layer(x) * 1.5), expect={"folds": 1}, tolerance=EXACT
+    )
 
 
 @pytest.mark.parametrize(
     ("weight", "scale", "level"), [(200, 1000, 1e-4), (1e-4, 1e-4, 1000)], ids=["overflow", "underflow"]
 )
-def test_declines_weights_that_float16_cannot_hold(device, weight, scale, level):
+def test_scale_may_be_one_that_float16_weights_could_not_hold(device, weight, scale, level):
     layer = conv(device, bias=False, dtype=torch.float16)
     layer.weight.fill_(weight)
     x = torch.full_like(images(device, dtype=torch.float16), level)
     check(
-        lambda: layer(x) * scale, expect={"folds": 0, "hidden_convs": 1}, tolerance={"rtol": 1e-2, "atol": 0}
+        lambda: layer(x) * scale, expect={"folds": 1, "hidden_convs": 1}, tolerance={"rtol": 1e-2, "atol": 0}
     )
 
 

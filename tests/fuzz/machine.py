@@ -113,6 +113,7 @@ class Machine(contextlib.ExitStack):
             "leave": self._leave,
             "see": self._see,
             "on_threads": self._on_threads,
+            "while_serving": self._while_serving,
         }
 
     def __enter__(self):
@@ -199,6 +200,29 @@ class Machine(contextlib.ExitStack):
         with ThreadPoolExecutor(len(functions)) as threads:
             results = list(threads.map(work, functions))
         return results if len(results) > 1 else results[0]
+
+    def _while_serving(self, statements, write):
+        """Calls `write` while two other threads repeat the statements, whose results may be anything."""
+        served, written = threading.Event(), threading.Event()
+
+        def serve():
+            while not written.is_set():
+                names = dict(self.names)
+                with torch.no_grad(), contextlib.suppress(Exception):
+                    for statement in statements:
+                        exec(_compiled(statement), names)
+                    (names[statements[0].partition(" = ")[0]] + 0).cpu()
+                served.set()
+
+        def write_once():
+            try:
+                served.wait()
+                with torch.no_grad():
+                    write()
+            finally:
+                written.set()
+
+        self._on_threads(serve, serve, write_once, enabled=True)
 
 
 def run(program, device, **options):

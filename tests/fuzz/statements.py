@@ -97,6 +97,11 @@ def layer_again(draft):
             f"on_threads(lambda: {name}.data.add_(1))",
             f"zero_address({name})",
         ]
+        requests = [statement for statement in run if not statement.startswith("see(")]
+        changes += [
+            f"while_serving({requests!r}, lambda: {name}.data.{write})"
+            for write in ("add_(1)", "neg_().abs_()")
+        ]
         if _may_assign_data(tensor, torch.is_inference_mode_enabled()):
             changes.append(f"{name}.data = {draft.data(tensor.shape, tensor.dtype, positive=True)}")
         if draft.chance(0.7) and not may_overlap_itself(tensor):
@@ -264,6 +269,10 @@ def threads(draft):
     enabled = ", enabled=True" * draft.chance(0.5)
     if draft.chance(0.3):
         draft.emit(f"on_threads(lambda: {_write_text(draft)}{enabled})")
+    elif draft.chance(0.2):
+        # The readers race with the write, so only what the program sees afterwards counts.
+        reader = f"racing = {_draw(draft, expressions.PURE)}"
+        draft.emit(f"while_serving({[reader]!r}, lambda: {_write_text(draft)})")
     elif draft.chance(0.5):
         draft.let(f"on_threads(lambda: {_draw(draft, expressions.ALL)}{enabled})")
     else:

@@ -4,9 +4,11 @@ It needs a process of its own: the runtime asks only once for each plan's kernel
 """
 
 import functools
+import os
 import pickle
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -87,6 +89,18 @@ def convolution_with_tail(channels, dtype=torch.float16):
     return F.silu(F.conv2d(x, weight, bias, padding=1) + residual)
 
 
+@torch.no_grad()
+def cached_weights():
+    """The second pass lays both weights out in one launch."""
+    x, weights = (
+        leaf(1, 32, 8, 8, dtype=torch.float32),
+        [leaf(32, 32, 5, 5, dtype=torch.float32) for _ in range(2)],
+    )
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"), eagerlayout.enable():
+        for _ in range(2):
+            F.conv2d(F.conv2d(x, weights[0], padding=2), weights[1], padding=2).tolist()
+
+
 PROGRAMS = {
     name: functools.partial(program, *arguments, **options)
     for name, program, arguments, options in [
@@ -105,6 +119,7 @@ PROGRAMS = {
         ("dense_strided", convolution, (128, 3), {"stride": 2}),
         ("dense_narrow", convolution, (64, 3), {}),
         ("dense_with_tail", convolution_with_tail, (128,), {}),
+        ("cached_weights", cached_weights, (), {}),
         ("depthwise", convolution, (64, 7, torch.float32), {"groups": 64}),
     ]
 }

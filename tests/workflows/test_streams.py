@@ -129,6 +129,10 @@ SYNCHRONISATIONS = {
     "Stream.query": lambda: torch.cuda.current_stream().query(),
     "Stream.record_event": lambda: torch.cuda.current_stream().record_event(),
     "Event.record": lambda: torch.cuda.Event(enable_timing=True).record(),
+    "torch.Event.record": lambda: torch.Event("cuda").record(),
+    "torch.Stream.synchronize": lambda: torch.accelerator.current_stream().synchronize(),
+    "torch.Stream.query": lambda: torch.accelerator.current_stream().query(),
+    "torch.Stream.wait_stream": lambda: torch.Stream("cuda").wait_stream(torch.accelerator.current_stream()),
 }
 
 
