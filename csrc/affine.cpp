@@ -71,8 +71,8 @@ bool normalises(const Chain& chain) {
   return std::ranges::any_of(chain.links, [](const Link& link) { return link.node->from_rsqrt; });
 }
 
-// Whether some filter has only short numbers in it, as a box filter does. Eager may sum those exactly, and
-// the program may count on it. No learnt float32 filter leaves the last byte of each weight empty.
+// Whether some filter's weights all have few significant bits, as a box filter's do. Eager may sum those
+// exactly, and the program may count on it. No learnt float32 filter leaves each weight's last byte empty.
 bool may_be_exact(const Node& convolution) {
   const at::Tensor weight = evaluate(*convolution.inputs[1]).reshape(grouped_sizes(convolution));
   const at::Tensor narrow = weight.to(at::kFloat).contiguous();

@@ -144,9 +144,8 @@ Cell::Cell(NodePtr value, IntArrayRef value_strides, const Policy& policy)
               c10::DataPtr(nullptr, value->device),
               allocator_of(value->device.type()),
               true)),
-      policy(&policy),
       owner(value->device.is_cpu() ? this_thread() : nullptr) {
-  write(std::move(value), value_strides);
+  write(std::move(value), value_strides, policy);
 }
 
 Cell::~Cell() {
@@ -188,7 +187,8 @@ void Cell::bind(NodePtr value, IntArrayRef value_strides) {
   }
 }
 
-void Cell::write(NodePtr value, IntArrayRef value_strides) {
+void Cell::write(NodePtr value, IntArrayRef value_strides, const Policy& writer) {
+  policy = &writer;
   bind(std::move(value), value_strides);
   written_at = synchronisations;
 }

@@ -21,7 +21,7 @@ struct Cell final : c10::BackendMeta, Recycled<Cell> {
   // Gives the storage a new value, or describes the old one in another shape. Needs the Lock.
   void bind(NodePtr value, IntArrayRef value_strides);
   // The same for a write by the program, which it has yet to synchronise with.
-  void write(NodePtr value, IntArrayRef value_strides);
+  void write(NodePtr value, IntArrayRef value_strides, const Policy& writer);
   // Makes the cell plain.
   void restore(const char* reason);
   // Takes it off the list that flushes go through, until it is bound again. Needs the Lock.
@@ -35,6 +35,7 @@ struct Cell final : c10::BackendMeta, Recycled<Cell> {
   c10::Storage storage;
   // Mirrors `node`, for a test without the Lock.
   std::atomic<bool> plain = false;
+  // That of the last write.
   const Policy* policy;
   // The thread that may evaluate it while others are paused: see lock.h. Null for a GPU's, which any may.
   const void* owner;

@@ -87,7 +87,6 @@ bool run_chain(Node& top, const Chain& chain, const Epilogue& epilogue, const Po
   const double input_magnitude = convolution.inputs[0]->magnitude;
   at::Tensor output;
   double magnitude = std::numeric_limits<double>::infinity();
-  // No other thread changes the activation's node.
   run_paused(top.device, input.nbytes() + convolution.inputs[1]->bytes() + top.bytes(), [&] {
     if (weight.is_mkldnn()) {
       std::tie(output, magnitude) =

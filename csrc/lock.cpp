@@ -20,9 +20,15 @@ int paused_threads = 0, threads_wanting_exclusion = 0;
 std::condition_variable& none_paused = *new std::condition_variable;
 bool forked = false;
 
-void take_lock() {
-  if (holder.depth++ == 0 && !mutex.try_lock()) {
+void lock_mutex() {
+  if (!mutex.try_lock()) {
     wait_without_gil([] { mutex.lock(); });
+  }
+}
+
+void take_lock() {
+  if (holder.depth++ == 0) {
+    lock_mutex();
   }
 }
 
@@ -35,7 +41,8 @@ void drop_lock() {
 
 void exclude_others() {
   holder.is_exclusive = true;
-  if (paused_threads == 0 || holder.is_paused) {
+  // Once Python has ended, a paused daemon thread may never resume.
+  if (paused_threads == 0 || holder.is_paused || !Py_IsInitialized()) {
     return;
   }
   ++threads_wanting_exclusion;
@@ -96,19 +103,24 @@ void run_paused(c10::Device device, int64_t bytes, c10::function_ref<void()> ker
       threads_wanting_exclusion > 0) {
     return kernel();
   }
-  wait_without_gil([&] {
-    const Holder before = std::exchange(holder, {.is_paused = true});
-    ++paused_threads;
-    mutex.unlock();
-    const auto resume = c10::make_scope_exit([&] {
-      mutex.lock();
-      holder = before;
-      if (--paused_threads == 0 && threads_wanting_exclusion > 0) {
-        none_paused.notify_all();
-      }
-    });
-    kernel();
-  });
+  const Holder before = std::exchange(holder, {.is_paused = true});
+  ++paused_threads;
+  mutex.unlock();
+  const auto resume = [&] {
+    lock_mutex();
+    holder = before;
+    if (--paused_threads == 0 && threads_wanting_exclusion > 0) {
+      none_paused.notify_all();
+    }
+  };
+  // The GIL comes back before the mutex: at exit Python stops a daemon thread there, for good.
+  try {
+    wait_without_gil(kernel);
+  } catch (...) {
+    resume();
+    throw;
+  }
+  resume();
 }
 
 const void* this_thread() {

@@ -28,8 +28,8 @@ class Lock {
 
   // Lets this thread pause until the outermost Lock ends. Does nothing in a nested one.
   void allow_pauses() const;
-  // Waits until no other thread is paused, and keeps them all out until the outermost Lock ends. They run
-  // during the wait, so it comes before any look at what they may change.
+  // Waits until no other thread is paused, and keeps them all out until the outermost Lock ends. Other
+  // threads run during the wait, so call it before reading any shared state.
   void make_exclusive() const;
 
  private:
@@ -55,8 +55,9 @@ void wait_without_gil(Wait wait) {
   }
 }
 
-// Runs `kernel`, which touches `bytes` of tensors on `device` and no node. If that keeps the host busy, and
-// the Lock allows it, the thread pauses: it gives up the Lock and the GIL, as eager's ops do.
+// Runs `kernel`, which touches `bytes` of tensors on `device`, and no node but this thread's pending ones. If
+// that keeps the host busy, and the Lock allows it, the thread pauses: it gives up the Lock and the GIL, as
+// eager's ops do.
 void run_paused(c10::Device device, int64_t bytes, c10::function_ref<void()> kernel);
 
 // Names the calling thread for as long as it lives.

@@ -168,9 +168,12 @@ void before_graph_replay() {
 
 // The program can now launch the graph unseen, and nothing says which memory it writes.
 void before_graph_handle() {
-  const Lock lock;
-  restore_all("a CUDA graph's handle was taken");
-  expose_gpu_memory();
+  {
+    const Lock lock;
+    restore_all("a CUDA graph's handle was taken");
+    expose_gpu_memory();
+  }
+  finish_owed_waits();
 }
 
 // Torch's bindings for the stack take as long as several small ops.

@@ -214,7 +214,8 @@ void before_raw_address(const at::Tensor& tensor, Address use) {
     return;
   }
   const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
-  // Another library's wait for the GPU is not seen, but it leaves the stream idle. Waiting is then cheap.
+  // The program may have waited for the GPU through another library, unseen, and take this tensor for
+  // finished. Such a wait leaves the stream idle, so an idle stream is waited for, which costs little.
   const bool may_have_waited = use == Address::Kept && tensor.is_cuda() && suspensions == 0 &&
       (has_cell(tensor) || (storage && may_be_armed(*storage.unsafeGetStorageImpl()))) &&
       is_default_stream_idle(tensor.device());
@@ -226,10 +227,13 @@ void before_raw_address(const at::Tensor& tensor, Address use) {
 }
 
 void suspend(const char* reason) {
-  const Lock lock;
-  restore_all(reason);
-  free_spare_buffers();
-  ++suspensions;
+  {
+    const Lock lock;
+    restore_all(reason);
+    free_spare_buffers();
+    ++suspensions;
+  }
+  finish_owed_waits();
 }
 
 void resume() {

@@ -289,7 +289,7 @@ class Machine {
         force_together();
         break;
       case Step::Op::Rebind:
-        cell_of(tensor(0))->write(node(1), tensor(0).strides());
+        cell_of(tensor(0))->write(node(1), tensor(0).strides(), policy_);
         break;
       case Step::Op::DropoutMask: {
         // The mask depends on the layout, the dtype and the generator, but not on the values.

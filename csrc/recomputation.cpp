@@ -1,7 +1,7 @@
 #include "torch_headers.h"
 
 #include <ATen/SavedTensorHooks.h>
-#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include "backward.h"
 #include "cell.h"
@@ -12,18 +12,18 @@ namespace eagerlayout {
 
 // Libraries bring checkpoints of their own, so this goes by how one must work and by no name.
 bool may_be_recomputed() {
-  // Without re-entry, both runs save their tensors through hooks.
+  // With `use_reentrant=False`, both runs save their tensors through hooks.
   if (!at::SavedTensorDefaultHooks::get_tls_state().stack.empty()) {
     return true;
   }
-  // With it, the first run is a custom function's `forward`, for which torch turns forward-mode AD off too.
+  // With `use_reentrant=True`, the first run is a custom function's `forward`, for which torch turns
+  // forward-mode AD off. The second is that function's `backward`.
   const c10::AutogradState& state = c10::AutogradState::get_tls_state();
-  if (!state.get_grad_mode()) {
-    return !state.get_fw_grad_mode() && !state.get_inference_mode();
+  if (!state.get_fw_grad_mode() && !state.get_inference_mode()) {
+    return true;
   }
-  // The second is its `backward`, with grad turned back on.
   const auto node = torch::autograd::get_current_node();
-  return node && !is_built_in(*node);
+  return node && !is_built_in(*node) && typeid(*node) != typeid(torch::autograd::AccumulateGrad);
 }
 
 void fix_arguments(const Call& call, const Rule& rule) {

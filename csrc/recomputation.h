@@ -1,7 +1,7 @@
 // A checkpointed region must compute the same bits twice, or a router inside it sends its tokens elsewhere
 // the second time. In between, a kernel may finish compiling, an input may change its layout, and the program
-// may leave the block. Only what is bit-identical to eager is proof against all three, so both runs get the
-// exact form of the policy. The region's gradients do not.
+// may leave the block. Only what is bit-identical to eager survives all three, so both runs go as under
+// `exact=True`. The ops that compute the region's gradients run once, and are optimised as usual.
 #pragma once
 
 #include "call.h"

@@ -158,7 +158,7 @@ void Derived::compute(const Policy& policy) {
 }
 
 const at::Tensor& Derived::use(const std::shared_ptr<Derived>& self, Pass& pass, const Policy& policy) {
-  const bool is_open = pass >= first_open_pass && pass + kOpenPasses > newest_pass && pass != self->used_in_;
+  const bool is_open = pass >= first_open_pass && pass + kOpenPasses > newest_pass && pass > self->used_in_;
   std::shared_ptr<Followers> followers = is_open ? Followers::of_pass(pass).lock() : nullptr;
   if (!followers) {
     pass = ++newest_pass;

@@ -36,8 +36,10 @@ class Derived {
   // Changes whenever `launch_` does.
   int64_t version_ = 0;
   Pass computed_in_ = 0, used_in_ = 0;
-  // How many more times it was computed ahead than used, lately, and how often it must now be computed alone.
-  int surplus_ = 0, refusals_left_ = 0;
+  // How many more times it was computed ahead than it was used, lately.
+  int surplus_ = 0;
+  // How many more uses compute it on demand, after its surplus grew too large.
+  int refusals_left_ = 0;
   // Null unless a pass has begun with it.
   std::shared_ptr<Followers> followers_;
 };

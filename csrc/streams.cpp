@@ -139,7 +139,7 @@ void finish_deferred_work(c10::Device device) {
   if (!device.is_cuda() || suspensions > 0) {
     return;
   }
-  if (current_op && owed.value_or(device) == device) {
+  if (Lock::held() && owed.value_or(device) == device) {
     owed = device;
   } else {
     wait_for_default_stream(device);

@@ -31,8 +31,8 @@ void wait_for_deferred_work(c10::Device device);
 // On every GPU.
 void wait_for_deferred_work();
 
-// Makes the host wait, for readers and writers whose streams are unknown. Inside an op it does so when the op
-// ends, free of the Lock: the GPU may be waiting for a collective that another thread has yet to issue.
+// Makes the host wait, for readers and writers whose streams are unknown. Under the Lock the wait is put off
+// until finish_owed_waits(): the GPU may be waiting for a collective that another thread has yet to issue.
 void finish_deferred_work(c10::Device device);
 void finish_deferred_work();
 // The front calls this after each op.

@@ -71,7 +71,8 @@ struct Tripwire final : c10::Allocator {
       real->copy_data(destination, source, bytes);
     }
   }
-  // Writers that have given up a share and not been answered. Lazy clones make it negative.
+  // Writers that have given up their share and have yet to call allocate(), which gives it back. Each lazy
+  // clone adds a share, and so makes this negative.
   int64_t writers_waiting() const {
     return kPretendedOwners + 1 - shares_of(*context);
   }
@@ -129,7 +130,7 @@ c10::DataPtr Tripwire::allocate(size_t bytes) {
   const Lock lock;
   lock.make_exclusive();
   const auto alive = context ? storage->lock() : nullptr;
-  // A resize gives up the storage's share too, but only after it has asked for memory.
+  // A resize needs new memory. It asks before it gives up its share, and so is not taken for a writer.
   const bool copying = alive && writers_waiting() > 0 && alive->data() == address && alive->nbytes() == bytes;
   if (copying) {
     ++shares_of(*context);
@@ -182,7 +183,7 @@ void disarm(c10::StorageImpl& storage) {
   }
   const c10::DataPtr& pointer = storage.data_ptr();
   if (pointer.get_context() == wire->address) {
-    // A writer that was answered before this arming has since given the storage its memory back.
+    // A writer that passed allocate() before this arming has since given the storage its memory back.
     static_cast<void>(memory_of(*wire->context).release());
   } else if (pointer.get_context() != wire->context || wire->writers_waiting() < 0) {
     wire->abandon_context();

@@ -16,12 +16,11 @@ import torch
 from ..native.interface import Extension
 from .wrapping import run_before
 
-# These compare addresses, as a loader does to find tied weights, or launch on the current stream at once.
-_FORGETFUL_PACKAGES = frozenset(
-    "accelerate diffusers huggingface_hub peft safetensors torch transformers triton".split()
+# These take addresses only to compare them, as a loader does to find tied weights.
+_COMPARING_PACKAGES = frozenset(
+    "accelerate diffusers huggingface_hub peft safetensors torch transformers".split()
 )
-# Torch's functions that return the address to their own caller.
-_MESSENGERS = frozenset("data_ptr _data_ptr raw_cuda_graph raw_cuda_graph_exec".split())
+_GETTERS = frozenset("data_ptr _data_ptr const_data_ptr raw_cuda_graph raw_cuda_graph_exec".split())
 
 _extension: Extension | None = None
 # What happened before there was an extension to tell.
@@ -57,9 +56,18 @@ def _caller_keeps() -> bool:
     # Above this function are the action and the wrapper. A native thread has no more.
     frame: FrameType | None = sys._getframe(2).f_back
     while frame is not None:
-        package, function = str(frame.f_globals.get("__name__")).partition(".")[0], frame.f_code.co_name
-        if package != "torch" or function not in _MESSENGERS:
-            return package not in _FORGETFUL_PACKAGES or function == "__cuda_array_interface__"
+        package, code = str(frame.f_globals.get("__name__")).partition(".")[0], frame.f_code
+        if code.co_name == "__cuda_array_interface__":
+            return True
+        # Look past a getter that returns the address, and past a helper such as `tree_map` that was given one.
+        if code.co_name not in _GETTERS and package != "eagerlayout":
+            # Triton launches on the current stream at once.
+            if package == "triton":
+                return False
+            if package not in _COMPARING_PACKAGES:
+                return True
+            if not _GETTERS.isdisjoint(code.co_names):
+                return False
         frame = frame.f_back
     return True
 

@@ -16,6 +16,7 @@ from tests.support import CLOSE, HALF, check
 ROUTES = {
     "data_ptr": lambda x: x.data_ptr(),
     "of a view": lambda x: x[0].data_ptr(),
+    "through a helper": lambda x: torch.utils._pytree.tree_map(torch.Tensor.data_ptr, [x]),
     "storage": lambda x: x.untyped_storage().data_ptr(),
     "typed storage": lambda x: x._typed_storage()._data_ptr(),
     "storage slice": lambda x: x.untyped_storage()[:64],

@@ -94,6 +94,15 @@ def test_native_write_in_a_loop_that_feeds_on_its_output(device, name):
     check_passes(device, name, passes)
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_native_write_to_a_head_that_reads_kept_features(device, name):
+    def passes(models, writers, x):
+        features = computed(models[0](x))
+        return [(computed(models[1](features)), writers[1]())[0] for _ in range(5)]
+
+    check_passes(device, name, passes)
+
+
 @pytest.mark.parametrize("autocast", [False, True], ids=["float32", "autocast"])
 def test_native_write_with_default_settings(autocast):
     model, x = conv_net("cpu"), images(size=32)
@@ -153,7 +162,8 @@ def test_a_head_after_a_recurrent_layer_is_not_computed_at_each_of_its_steps(dev
         return head(y)
 
     kernels = kernels_of(program, HALF, repeats=3, hidden_convs=0)
-    assert not any(name.endswith("_batch") for name in kernels)
+    # The input, and the head's two weights and two biases, are cast on demand.
+    assert kernels.count("cast") == 5
 
 
 @contextlib.contextmanager

@@ -43,7 +43,9 @@ def test_both_runs_give_the_same_bits(device, flavour, between, monkeypatch):
     stem, layer, seen = conv(device), conv(device), []
 
     def region(x):
-        y = F.layer_norm(F.silu(layer(F.batch_norm(x, None, None, training=True))), [8])
+        with torch.no_grad():
+            gate = F.softmax(layer(x), 1)
+        y = F.layer_norm(F.silu(layer(F.batch_norm(x, None, None, training=True))), [8]) * gate
         seen.append(y.detach())
         # As a router does: the shapes that are saved depend on the last bits.
         return y[y.view(torch.int32) % 2 == 0].square().sum()
@@ -72,3 +74,11 @@ def test_exact_ops_in_a_region_and_all_ops_after_it_still_fuse(device, flavour):
     with eagerlayout.enable():
         expect_state(CHECKPOINTS[flavour](region, x).tanh(), "pending").sum().backward()
     assert states == ["pending"] * 2
+
+
+def test_input_that_an_inexact_op_wrote_in_place_is_computed_once(device):
+    x, states = images(device).requires_grad_(), []
+    with eagerlayout.enable():
+        features = expect_state(CHECKPOINTS["hooks"](lambda x: x * 2, x).sigmoid_(), "pending")
+        CHECKPOINTS["hooks"](lambda y: states.append((y * y, state_of(y))[1]), features)
+    assert states == ["stored"]
