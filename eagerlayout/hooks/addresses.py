@@ -59,7 +59,7 @@ def _caller_keeps() -> bool:
         package, code = str(frame.f_globals.get("__name__")).partition(".")[0], frame.f_code
         if code.co_name == "__cuda_array_interface__":
             return True
-        # Look past a getter that returns the address, and past a helper such as `tree_map` that was given one.
+        # Look past a getter, and past a helper such as `tree_map` that was merely given one.
         if code.co_name not in _GETTERS and package != "eagerlayout":
             # Triton launches on the current stream at once.
             if package == "triton":
