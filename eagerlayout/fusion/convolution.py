@@ -67,6 +67,12 @@ class Convolution:
     # The pointwise ops after it. Instruction 0 is the convolution's result.
     tail: Program
 
+    @property
+    def reads_vectors(self) -> bool:
+        """Whether the tail has an operand with a number for each channel."""
+        loads = (each for each in self.tail.instructions if isinstance(each, Load))
+        return any(load.address == _ADDRESSES[Operand.CHANNEL] for load in loads)
+
 
 def decode(key: Sequence[int], primitives: Sequence[Primitive]) -> Convolution:
     words = iter(key[1:])

@@ -14,6 +14,9 @@ from .convolution import NAMES, run_tail, start_tile, start_weight_gradient
 from .tuning import TURN_ELEMENTS, Launch, depth_block
 from .writer import Writer
 
+# The fewest rows that Hopper's tensor cores take at full speed.
+TENSOR_CORE_ROWS = 64
+
 
 def generate(conv: Convolution, launch: Launch) -> Generated:
     return (_weight_gradient if conv.result == Result.WEIGHT_GRADIENT else _image)(conv, launch)
@@ -24,14 +27,27 @@ def _image(conv: Convolution, launch: Launch) -> Generated:
     writer = start_tile(
         conv, launch, "place" if is_phased else "x", math.prod(conv.stride) if is_phased else 1
     )
-    writer.line(f"total = tl.zeros([{launch.x_block}, {launch.r_block}], tl.float32)")
+    transposes = _has_channels_in_rows(conv, launch)
+    tile = [launch.r_block, launch.x_block] if transposes else [launch.x_block, launch.r_block]
+    writer.line(f"total = tl.zeros({tile}, tl.float32)")
     if is_phased:
         _multiply_phase(writer, conv, launch)
     else:
         writer.split_index("x")
         _multiply(writer, conv, launch)
+    if transposes:
+        writer.line("total = tl.trans(total)")
     run_tail(writer, conv, "total")
     return assemble(writer, launch, [NAMES[conv.result]])
+
+
+def _has_channels_in_rows(conv: Convolution, launch: Launch) -> bool:
+    """A thread holds a quarter of a product's columns, but only a few of its rows.
+
+    With the channels in columns, a norm's vectors would take more registers than the sums do, and halve the
+    number of programs that run at once.
+    """
+    return conv.reads_vectors and launch.r_block >= TENSOR_CORE_ROWS
 
 
 def _is_pointwise(conv: Convolution) -> bool:
@@ -42,7 +58,9 @@ def _within(row: str, column: str) -> str:
     return f"({row} >= 0) & ({row} < height) & ({column} >= 0) & ({column} < width)"
 
 
-def _add_products(writer: Writer, conv: Convolution, k: str, start: str, inside: str, tap: str = "") -> None:
+def _add_products(
+    writer: Writer, conv: Convolution, launch: Launch, k: str, start: str, inside: str, tap: str = ""
+) -> None:
     """Adds what the channels `k` of the pixels at `start` give under one tap."""
     lanes = writer.lanes(depth_block(conv))
     writer.line(f"k = {k} + {lanes}" if k else f"k = {lanes}")
@@ -54,7 +72,10 @@ def _add_products(writer: Writer, conv: Convolution, k: str, start: str, inside:
     writer.line(
         f"weights = tl.load(weight + ({row} * {length} + {inner}), r_mask & (k[:, None] < depth), 0.0)"
     )
-    writer.line("total = tl.dot(pixels, weights, total)")
+    factors = (
+        "tl.trans(weights), tl.trans(pixels)" if _has_channels_in_rows(conv, launch) else "pixels, weights"
+    )
+    writer.line(f"total = tl.dot({factors}, total)")
 
 
 def _multiply(writer: Writer, conv: Convolution, launch: Launch) -> None:
@@ -73,15 +94,15 @@ def _multiply(writer: Writer, conv: Convolution, launch: Launch) -> None:
             writer.line(f"i, j = tap // {columns}, tap % {columns}")
             inside = f"x_mask & {_within(f'row {onward} i', f'column {onward} j')}"
             start = f"start {onward} (i * width + j) * depth"
-            _add_products(writer, conv, f"turn // {taps} * {block}", start, inside, "tap")
+            _add_products(writer, conv, launch, f"turn // {taps} * {block}", start, inside, "tap")
         return
     writer.line("inside = x_mask" + ("" if _is_pointwise(conv) else f" & {_within('row', 'column')}"))
     # Triton would set aside shared memory for three turns of a loop that has one.
     if conv.in_channels <= block:
-        _add_products(writer, conv, "", "start", "inside")
+        _add_products(writer, conv, launch, "", "start", "inside")
     else:
         with writer.loop("k_start", "0", "depth", block, launch.stages):
-            _add_products(writer, conv, "k_start", "start", "inside")
+            _add_products(writer, conv, launch, "k_start", "start", "inside")
 
 
 def _multiply_phase(writer: Writer, conv: Convolution, launch: Launch) -> None:
@@ -109,7 +130,7 @@ def _multiply_phase(writer: Writer, conv: Convolution, launch: Launch) -> None:
         writer.line(f"tap = (first_row + i * {down}) * {columns} + first_column + j * {across}")
         inside = f"x_mask & {_within('row - i', 'column - j')}"
         start = "start - (i * width + j) * depth"
-        _add_products(writer, conv, f"turn // columns // rows * {block}", start, inside, "tap")
+        _add_products(writer, conv, launch, f"turn // columns // rows * {block}", start, inside, "tap")
 
 
 def _weight_gradient(conv: Convolution, launch: Launch) -> Generated:

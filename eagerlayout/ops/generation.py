@@ -33,7 +33,7 @@ PRODUCTS_PER_CHOICE = 1 << 41
 MIN_LAUNCHES_PER_SIZE = 4
 NEVER = -1
 # Up to this many products for each result, ours loses less than a norm's pass over the result would take.
-MAX_DEPTH_FOR_NORM = 2304
+MAX_DEPTH_FOR_NORM = 1152
 
 
 class Use(NamedTuple):
@@ -54,7 +54,7 @@ def choose(conv: Convolution, as_matmul: bool, forced: bool, unfolds: bool = Fal
         return None
     if conv.groups > 1:
         return Use() if conv.groups >= MIN_DEPTHWISE_CHANNELS else None
-    return Use() if unfolds else _for_dense(conv, as_matmul)
+    return Use(launches_per_size=NEVER, for_norm=True) if unfolds else _for_dense(conv, as_matmul)
 
 
 def _oldest_capability() -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.dlpack import to_dlpack
@@ -94,7 +95,8 @@ def test_array_of_another_library_is_refilled(library):
     def program():
         frames = []
         for frame in range(3):
-            view[:] = frame
+            values = np.full((512, 512), frame, np.float32)
+            view.set(values) if library == "cupy" else view.copy_to_device(values)
             frames.append(buffer * 2)
         return frames, pending("cuda")
 

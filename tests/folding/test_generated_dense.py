@@ -95,6 +95,21 @@ def test_a_large_layer_is_exact_each_time(forced, channels, stride):
         assert kernels_of_exact_training(partial(F.conv2d, stride=stride, padding=1), x, weight) == TRAINING
 
 
+@pytest.mark.parametrize("outputs", [24, 64, 136])
+@pytest.mark.parametrize(
+    "convolve", [F.conv2d, partial(F.conv_transpose2d, stride=2)], ids=["plain", "transposed"]
+)
+@pytest.mark.parametrize("taps", [1, 3])
+@torch.no_grad()
+def test_a_tail_reads_a_vector_for_each_channel(device, outputs, convolve, taps):
+    x = whole_numbers(2, 72, 5, 7, device=device)
+    weight = whole_numbers(outputs, 72, taps, taps, device=device)
+    weight = weight if convolve is F.conv2d else weight.transpose(0, 1).contiguous()
+    scale, shift = (whole_numbers(outputs, 1, 1, device=device) for _ in range(2))
+    (name,) = convolutions_of(lambda: (convolve(x, weight).clamp(-64, 64) * scale + shift).relu())
+    assert name.endswith("clamp_mul_add_relu")
+
+
 def test_a_transposed_layer_folds_and_takes_the_ops_after_it(device):
     layer = nn.Sequential(nn.ConvTranspose2d(16, 8, 4, 2, 1, device=device), eval_norm(device, channels=8))
     x = whole_numbers(2, 16, 5, 6, device=device)
@@ -154,7 +169,7 @@ def test_which_layers_are_generated_by_default(monkeypatch, image, outputs, taps
     assert names.get(use, "at new sizes") == expected
 
 
-@pytest.mark.parametrize(("channels", "expected"), [(64, True), (256, True), (512, False)])
+@pytest.mark.parametrize(("channels", "expected"), [(64, True), (128, True), (256, False)])
 def test_a_long_layer_takes_in_its_norm_unless_it_is_deep(monkeypatch, channels, expected):
     monkeypatch.setattr(generation, "_oldest_capability", lambda: (9, 0))
     conv = cudnn_convolution(in_channels=channels, out_channels=channels, taps=9, elements=1 << 24, trains=0)

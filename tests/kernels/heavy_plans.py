@@ -86,7 +86,7 @@ def convolution_with_tail(channels, dtype=torch.float16):
     x = leaf(1, channels, 8, 8, dtype=dtype)
     residual = leaf(1, 8, 8, channels, dtype=dtype).permute(0, 3, 1, 2)
     weight, bias = leaf(channels, channels, 3, 3, dtype=dtype), leaf(channels, dtype=dtype)
-    return F.silu(F.conv2d(x, weight, bias, padding=1) + residual)
+    return F.silu(F.conv2d(x, weight, bias, padding=1) * bias.view(-1, 1, 1) + residual)
 
 
 @torch.no_grad()
