@@ -109,7 +109,7 @@ class Stats:
         replays: Pending graphs run through ATen, for want of a compiled kernel.
         plans_built: Kernel structures met for the first time.
         kernels_compiled: Kernels compiled, rather than found in a cache.
-        folds: Convolutions run with folded weights.
+        folds: Convolutions that took in the norm or the constants after them.
         python_calls: Ops that reached Python.
     """
 
