@@ -6,6 +6,7 @@
 #include "onednn.h"
 #include "replay.h"
 #include "route.h"
+#include "streams.h"
 #include "values.h"
 
 namespace eagerlayout {
@@ -73,33 +74,50 @@ bool normalises(const Chain& chain) {
 
 // Whether some filter's weights all have few significant bits, as a box filter's do. Eager may sum those
 // exactly, and the program may count on it. No learnt float32 filter leaves each weight's last byte empty.
-bool may_be_exact(const Node& convolution) {
-  const at::Tensor weight = evaluate(*convolution.inputs[1]).reshape(grouped_sizes(convolution));
-  const at::Tensor narrow = weight.to(at::kFloat).contiguous();
-  const at::Tensor is_short = narrow.view(at::kInt).bitwise_and(0xff).eq(0) & narrow.eq(weight);
-  return (is_short.all({1, 3}) & weight.ne(0).any({1, 3})).any().item<bool>();
+at::Tensor may_be_exact(const at::Tensor& filters) {
+  const at::Tensor narrow = filters.to(at::kFloat).contiguous();
+  const at::Tensor is_short = narrow.view(at::kInt).bitwise_and(0xff).eq(0) & narrow.eq(filters);
+  return (is_short.all({1, 3}) & filters.ne(0).any({1, 3})).any();
+}
+
+// Whether the folded weight and bias differ from the chain by rounding alone, where eager rounds too.
+bool is_faithful(const Chain& chain, const at::Tensor& weight, const at::Tensor& bias) {
+  // An infinite weight would make a NaN of a sum that eager scales to infinity.
+  at::Tensor verdict = weight.isfinite().all() & bias.isfinite().all();
+  if (!normalises(chain)) {
+    const Dims sizes = grouped_sizes(*chain.convolution);
+    verdict &= ~may_be_exact(evaluate(*chain.convolution->inputs[1]).reshape(sizes));
+    // Eager's products with zero keep their signs.
+    verdict &= weight.reshape(sizes).ne(0).any({1, 3}).all();
+  }
+  return read_flag(verdict);
 }
 
 Constant fold_on_cpu(const Chain& chain, Node& weight_node, Node& bias_node, IntArrayRef strides) {
   const Node& convolution = *chain.convolution;
   const ConvolutionCall& call = *convolution.call;
-  if (!normalises(chain) && may_be_exact(convolution)) {
-    return {};
-  }
   const at::Tensor scaled = evaluate(weight_node), bias = evaluate(bias_node).contiguous();
-  // An infinite weight would make a NaN of a sum that eager scales to infinity.
-  if (!at::cat({scaled.flatten(), bias}).isfinite().all().item<bool>()) {
-    return {};
-  }
-  // And eager's products with zero keep their signs.
-  if (!normalises(chain) &&
-      !scaled.reshape(grouped_sizes(convolution)).ne(0).any({1, 3}).all().item<bool>()) {
+  if (!is_faithful(chain, scaled, bias)) {
     return {};
   }
   const at::Tensor weight =
       call.lift(at::empty_strided(scaled.sizes(), strides, scaled.options()).copy_(scaled));
   return call.route->prepacks ? prepack(call, weight, bias, convolution.inputs[0]->sizes)
                               : Constant{weight, bias};
+}
+
+// A look at a GPU's weights costs a wait, so the verdict is kept until an op writes to them. A norm needs
+// none.
+bool may_fold_on_gpu(const Chain& chain, Node& weight, Node& bias, const Policy& policy) {
+  if (normalises(chain)) {
+    return true;
+  }
+  ConstantKey key(/*by_contents=*/false);
+  const auto judge = [&] {
+    return Constant{.is_faithful = is_faithful(chain, evaluate(weight), evaluate(bias))};
+  };
+  return key.add(weight) && key.add(bias) &&
+      key.find_or_make(Admit::Borrowed, 0, policy, judge).value_or(Constant{}).is_faithful;
 }
 
 } // namespace
@@ -140,13 +158,12 @@ std::optional<Constant>
 folded_weights(const Chain& chain, IntArrayRef strides, Pass& pass, const Policy& policy) {
   const Node& convolution = *chain.convolution;
   const ConvolutionCall& call = *convolution.call;
-  // A GPU's weights cannot be looked at without a wait, and without kernels folding costs more than it saves.
-  const bool on_gpu = convolution.device.is_cuda();
-  if (on_gpu && !(normalises(chain) && (policy.compiles_cuda || policy.force))) {
-    return std::nullopt;
-  }
   const NodePtr weight = folded_weight(chain), bias = folded_bias(chain);
-  if (on_gpu) {
+  if (convolution.device.is_cuda()) {
+    // Without kernels, folding in each pass would cost more than it saves.
+    if (!(policy.compiles_cuda || policy.force) || !may_fold_on_gpu(chain, *weight, *bias, policy)) {
+      return std::nullopt;
+    }
     reuse_constant(weight, strides, Admit::Borrowed, pass, policy);
     reuse_constant(bias, 1, Admit::Borrowed, pass, policy);
     return Constant{call.lift(read_node_as(weight, strides, policy)), read_node_as(bias, 1, policy)};

@@ -15,7 +15,7 @@ using Kind = Node::Kind;
 constexpr int kMaxNodes = 128;
 constexpr int64_t kMaxContentBytes = 32 << 10;
 // One weight may serve this many call sites.
-constexpr int kMaxEntriesPerWeight = 8;
+constexpr int kMaxEntriesPerWeight = 16;
 // After this many entries that were never used, a weight is turned down for exponentially longer each time.
 constexpr int kFreeStrikes = 2;
 constexpr int kMaxStrikes = 10;
@@ -112,7 +112,7 @@ bool ConstantKey::add(Node& node) {
 uint64_t ConstantKey::fingerprint() const {
   uint64_t hash = 0;
   for (const NodePtr& leaf : leaves_) {
-    if (leaf->watch) {
+    if (leaf->watch && leaf->device.is_cpu()) {
       const at::Tensor source = tensor_at(*locate(*leaf), leaf->sizes);
       run_paused(c10::kCPU, leaf->bytes(), [&] { hash = hash_contents(source, hash); });
     }

@@ -19,6 +19,8 @@ struct Constant {
   at::Tensor weight, bias;
   // For prepacked weights: inputs up to m in magnitude give outputs up to gain * m + offset.
   double gain = 0, offset = 0;
+  // On a GPU, where only this verdict on a fold is kept.
+  bool is_faithful = false;
 };
 
 enum class Admit {
@@ -41,7 +43,7 @@ class ConstantKey {
     key_.append(words.begin(), words.end());
   }
 
-  // On the CPU: the cached constant, or else what `make` returns, if that is worth keeping.
+  // The cached constant, or else what `make` returns, if that is worth keeping.
   std::optional<Constant>
   find_or_make(Admit rule, int64_t bytes, const Policy& policy, c10::function_ref<Constant()> make) const;
   // Where kernels compute it again in each pass: the cached form of `value`, if it is worth keeping.
@@ -51,7 +53,7 @@ class ConstantKey {
  private:
   // Whether the constant is likely to be used again, and there is room.
   bool admit(Admit rule, int64_t bytes, const Policy& policy) const;
-  // A hash of the borrowed buffers' contents.
+  // A hash of the contents of the borrowed buffers on the CPU.
   uint64_t fingerprint() const;
 
   const bool by_contents_;

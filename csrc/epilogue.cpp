@@ -57,10 +57,7 @@ bool keeps_nan(
     return *found;
   }
   const at::Tensor poison = at::full_like(bias, std::numeric_limits<double>::quiet_NaN());
-  const at::Tensor answer =
-      run(call, input, weight, poison, residual).isnan().all().to(at::kCPU, at::kBool, /*non_blocking=*/true);
-  wait_for_default_stream(input.device());
-  const bool verdict = answer.item<bool>();
+  const bool verdict = read_flag(run(call, input, weight, poison, residual).isnan().all());
   return verdicts.remember(key, verdict, limits.exact_shapes);
 }
 

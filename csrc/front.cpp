@@ -167,7 +167,10 @@ class Front final : public c10::OperatorKernel {
       join_side_streams(call);
       return run_as_stock(call, "the op is skipped");
     }
-    const bool is_recomputed = policy->exact && may_be_recomputed();
+    // A custom op with a derivative always runs inside a custom function, and keeps its registered
+    // constraint.
+    const bool is_recomputed =
+        policy->exact && may_be_recomputed() && op.schema().name().starts_with("aten::");
     const Rule& rule = rule_for(op, is_recomputed ? *policy->exact : *policy);
     if (rule.kind == Rule::Kind::Composite) {
       return call.redispatch();

@@ -57,6 +57,12 @@ c10::Event end_of_default_stream(c10::Device device) {
   return event;
 }
 
+void wait_for_default_stream(c10::Device device) {
+  const c10::DeviceGuard guard(device);
+  const c10::Event done = end_of_default_stream(device);
+  wait_without_gil([&] { done.synchronize(); });
+}
+
 void catch_up(c10::Stream stream) {
   Progress& progress = immortal<Progress>();
   // Each context has a default stream of its own, under one name.
@@ -120,13 +126,12 @@ OnDefaultStream::~OnDefaultStream() {
   }
 }
 
-void wait_for_default_stream(c10::Device device) {
-  if (!device.is_cuda()) {
-    return;
+bool read_flag(const at::Tensor& flag) {
+  const at::Tensor copy = flag.to(at::kCPU, at::kBool, /*non_blocking=*/true);
+  if (flag.is_cuda()) {
+    wait_for_default_stream(flag.device());
   }
-  const c10::DeviceGuard guard(device);
-  const c10::Event done = end_of_default_stream(device);
-  wait_without_gil([&] { done.synchronize(); });
+  return copy.item<bool>();
 }
 
 bool is_default_stream_idle(c10::Device device) {

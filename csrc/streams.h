@@ -38,8 +38,8 @@ void finish_deferred_work();
 // The front calls this after each op.
 void finish_owed_waits();
 
-// Makes the host wait now. Unlike `item()`, this is no error under torch.cuda.set_sync_debug_mode().
-void wait_for_default_stream(c10::Device device);
+// As `flag.item<bool>()`, but the wait is no error under torch.cuda.set_sync_debug_mode().
+bool read_flag(const at::Tensor& flag);
 
 bool is_default_stream_idle(c10::Device device);
 

@@ -33,7 +33,7 @@ PRODUCTS_PER_CHOICE = 1 << 41
 MIN_LAUNCHES_PER_SIZE = 4
 NEVER = -1
 # Up to this many products for each result, ours loses less than a norm's pass over the result would take.
-MAX_DEPTH_FOR_NORM = 1152
+MAX_DEPTH_FOR_NORM = 2304
 
 
 class Use(NamedTuple):

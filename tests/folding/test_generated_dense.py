@@ -169,7 +169,7 @@ def test_which_layers_are_generated_by_default(monkeypatch, image, outputs, taps
     assert names.get(use, "at new sizes") == expected
 
 
-@pytest.mark.parametrize(("channels", "expected"), [(64, True), (128, True), (256, False)])
+@pytest.mark.parametrize(("channels", "expected"), [(64, True), (256, True), (512, False)])
 def test_a_long_layer_takes_in_its_norm_unless_it_is_deep(monkeypatch, channels, expected):
     monkeypatch.setattr(generation, "_oldest_capability", lambda: (9, 0))
     conv = cudnn_convolution(in_channels=channels, out_channels=channels, taps=9, elements=1 << 24, trains=0)

@@ -37,18 +37,12 @@ FOLDED = {
 }
 
 
-def arithmetic_folds(device):
-    """Whether constants that are no norm's go into float32 weights. That takes a look at the weights."""
-    return int(device == "cpu")
-
-
 @pytest.mark.parametrize("bias", [True, False], ids=["bias", "no bias"])
 @pytest.mark.parametrize("tail", FOLDED)
 def test_arithmetic_with_a_constant_folds(device, tail, bias):
     layer, x, per_channel = conv(device, bias=bias), images(device), constant(device, CHANNELS, 1, 1)
-    expect = {"folds": arithmetic_folds(device), "hidden_convs": 1}
     for c in (per_channel, 1.75):
-        check(lambda c=c: FOLDED[tail](layer(x), c), expect=expect, tolerance=CLOSE)
+        check(lambda c=c: FOLDED[tail](layer(x), c), expect={"folds": 1}, tolerance=CLOSE)
 
 
 @pytest.mark.parametrize("shape", [(), (1, 1), (CHANNELS, 1, 1)], ids=str)
@@ -71,7 +65,7 @@ def test_constant_may_vary_along_the_output_channel(device, shape):
     layer, x, c = conv(device), images(device), constant(device, *shape)
     check(
         lambda: layer(x) * c + c,
-        expect={"folds": arithmetic_folds(device), "hidden_convs": 1},
+        expect={"folds": 1},
         tolerance=CLOSE,
     )
 
@@ -226,7 +220,7 @@ def test_shared_weight_folds_apart_at_each_call_site(device):
     def program():
         return left(layer(x)), right(layer(x)), layer(x), layer(x) * 2, layer(x) * 3
 
-    check(program, expect={"folds": 2 + 2 * arithmetic_folds(device), "hidden_convs": 5}, tolerance=CLOSE)
+    check(program, expect={"folds": 4, "hidden_convs": 5}, tolerance=CLOSE)
 
 
 def test_one_weight_serves_convolutions_with_different_settings(device):

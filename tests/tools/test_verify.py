@@ -153,7 +153,7 @@ def test_names_the_first_wrong_expression(device, plant, dtype):
 
 
 def test_finds_a_small_error_in_place(device, plant):
-    plant(aten.mul.Tensor, "{self} * {other} * 1.005", affine=("self", "other"))
+    plant(aten.mul.Tensor, "{self} * {other} * 1.005", affine={"self": None, "other": None})
     with pytest.raises(eagerlayout.VerificationError, match=r"aten::mul_\.Tensor"), eagerlayout.verify():
         torch.randn(64, device=device).sin().mul_(3)
 
@@ -172,7 +172,7 @@ def test_finds_a_wrong_stride_rule_and_not_its_consequence(device, plant):
 
 
 def test_finds_a_wrong_fold(forced, plant):
-    plant(aten.abs.default, "tl.abs({self})", affine=("self",))
+    plant(aten.abs.default, "tl.abs({self})", affine={"self": None})
     conv = nn.Conv2d(8, 8, 3)
     with (
         pytest.raises(eagerlayout.VerificationError, match="aten::abs"),

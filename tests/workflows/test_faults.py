@@ -35,10 +35,10 @@ def little_memory(device):
         limits = resource.getrlimit(resource.RLIMIT_AS)
         mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (mapped + SPARE_BYTES, limits[1]))
-        # Earlier tests may have left holes in the heap, which need no new address space.
-        with contextlib.suppress(RuntimeError), torch._C._DisableTorchDispatch():
-            while True:
-                ballast.append(torch.empty(SIDE, SIDE // 2))
+    # Earlier tests may have left holes in the heap or in a cached segment, which need no new memory.
+    with contextlib.suppress(RuntimeError), torch._C._DisableTorchDispatch():
+        while True:
+            ballast.append(torch.empty(SIDE, SIDE // 2, device=device))
     try:
         yield
     finally:
