@@ -115,9 +115,9 @@ def test_error_against_float64_is_at_most_twice_eagers(device, build, precision)
         eagerlayout.wait_for_kernels()
     # In half precision only generated kernels take in a norm, and the libraries keep the deepest layers.
     assert eagerlayout.stats().folds >= (20 if precision == "float32" else 16 if device == "cuda" else 0)
-    assert eagerlayout.stats().hidden_convs in (
-        (0, 20) if device == "cpu" and precision != "float32" else (20,)
-    )
+    # Not every CPU has kernels for half precision, and cuDNN's for float32 without TF32 are contiguous.
+    always_hidden = (device == "cpu") == (precision == "float32")
+    assert eagerlayout.stats().hidden_convs in ((20,) if always_hidden else (0, 20))
 
 
 def pixels_and_statistics(device, dtype, spread):

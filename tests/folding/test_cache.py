@@ -22,10 +22,10 @@ def no_grad():
 
 
 def folds_computed(call):
-    """How many times `call` works out folded weights, which it checks with one `isfinite` each."""
+    """How many times `call` works out a folded weight and bias, each of which it checks with `isfinite`."""
     with torch.autograd.profiler.profile() as profile:
         call()
-    return sum(event.name == "aten::isfinite" for event in profile.function_events)
+    return sum(event.name == "aten::isfinite" for event in profile.function_events) / 2
 
 
 def test_weights_on_the_cpu_are_folded_once_for_all_calls_and_blocks():
