@@ -102,7 +102,7 @@ class _WatchedLoader:
 def _activate() -> None:
     global _active
     try:
-        from eagerlayout import settings
+        from eagerlayout.config import settings
 
         _active = bool(settings.flag("EAGERLAYOUT"))
         _enter()

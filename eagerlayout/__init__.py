@@ -1,12 +1,12 @@
 """Makes unmodified eager PyTorch faster, with hidden layouts, fused kernels and folded weights."""
 
-from . import hooks as _hooks
-from . import settings as _settings
-from .layout.constraints import register_layout_constraint
-from .layout.routing import conv_route
-from .runtime import reset_stats, stats, wait_for_kernels
-from .scope import disable, enable
+from .config import settings as _settings
+from .ops.layouts import register_layout_constraint
+from .runtime import hooks as _hooks
+from .runtime.process import reset_stats, stats, wait_for_kernels
+from .runtime.scope import disable, enable
 from .tools import log as _log
+from .tools.conv_route import conv_route
 from .tools.explain import explain
 from .tools.verify import VerificationError, verify
 

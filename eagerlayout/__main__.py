@@ -7,7 +7,8 @@ import shutil
 import sys
 from collections.abc import Sequence
 
-from eagerlayout import cache, native
+from eagerlayout import native
+from eagerlayout.config import cache
 from eagerlayout.tools import doctor
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import eagerlayout
-from eagerlayout import runtime
-from eagerlayout.ops.trace import Target
+from eagerlayout.lowering.trace import Target
+from eagerlayout.runtime import process
 
 
 def pytest_collection_modifyitems(items):
@@ -59,7 +59,7 @@ def gpu_recipes(forced, monkeypatch):
     """CPU tensors take the recipes that are written for the GPU, and their kernels are interpreted."""
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(Target, "on_gpu", True)
-    forget_rules = runtime.start().extension.forget_rules
+    forget_rules = process.start().extension.forget_rules
     forget_rules()
     yield
     forget_rules()

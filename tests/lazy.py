@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 import eagerlayout
-from eagerlayout.mode import Mode
+from eagerlayout.runtime.mode import Mode
 from tests.networks import CHANNELS
 from tests.support import EXACT, assert_same, state_of
 
@@ -49,7 +49,7 @@ def awaiting_convolution(device):
 def stored(device):
     result = pending(device)
     if is_on():
-        eagerlayout.runtime.current().extension.flush("a test asked")
+        eagerlayout.runtime.process.current().extension.flush("a test asked")
     return expect_state(result, "stored")
 
 

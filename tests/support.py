@@ -6,7 +6,7 @@ import torch
 from torch.utils import _pytree
 
 import eagerlayout
-from eagerlayout import runtime
+from eagerlayout.runtime import process
 
 EXACT = {"rtol": 0, "atol": 0}
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -16,7 +16,7 @@ HALF = {"rtol": 3e-2, "atol": 3e-2}
 
 def state_of(tensor):
     """ "plain", "pending", "hidden", or "stored" for a lazy tensor in eager's layout."""
-    return runtime.start().extension.state_of(tensor)
+    return process.start().extension.state_of(tensor)
 
 
 def _aliasing(tensors):

@@ -97,7 +97,7 @@ class SweepTrial(_JobTrial):
 
 def _copy_extension(cache_root: Path) -> None:
     """Saves building the extension again for a cache that is to start without kernels."""
-    from eagerlayout import cache
+    from eagerlayout.config import cache
 
     for folder in cache.existing("native"):
         shutil.copytree(folder, cache_root / "native", dirs_exist_ok=True)

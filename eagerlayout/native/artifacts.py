@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
-from eagerlayout import cache
+from eagerlayout.config import cache
 from eagerlayout.native.sources import Files
 
 _KEY_DIGITS = 24

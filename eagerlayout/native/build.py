@@ -26,7 +26,7 @@ from typing import BinaryIO
 
 import torch
 
-from eagerlayout import cache
+from eagerlayout.config import cache
 from eagerlayout.native import artifacts, sources, toolchain
 from eagerlayout.native.sources import Files
 from eagerlayout.native.toolchain import BuildError, Compiler

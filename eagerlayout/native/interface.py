@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from ..limits import Limits
+from ..config.limits import Limits
 
 OpName = tuple[str, str]
 

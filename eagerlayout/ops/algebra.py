@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 import torch
 
-from ..fusion.program import FAST_EXP, PICK, Primitive, widened
-from . import elementwise
-from .primitives import Replay, Role, Source
-from .symbols import Scalar, Tensor, Value
-from .trace import Trace
+from ..ir.program import FAST_EXP, PICK, Primitive, widened
+from ..lowering import elementwise
+from ..lowering.primitives import Replay, Role, Source
+from ..lowering.symbols import Scalar, Tensor, Value
+from ..lowering.trace import Trace
+from . import pointwise  # noqa: F401  # Enters the rows that `elementwise.apply` looks up.
 
 aten = torch.ops.aten
 

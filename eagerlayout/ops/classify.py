@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from ..fusion.program import DTYPES
-from ..layout import constraints
-from ..layout.constraints import Constraint
-from ..settings import Settings
-from . import replaced, table
+from ..config.settings import Settings
+from ..ir.program import DTYPES
+from ..lowering import table
+from . import layouts, replaced
+from .layouts import Constraint
 
 Key = torch._C.DispatchKey
 
@@ -72,7 +72,7 @@ class Rule:
     vectors: int = 0
     # Those of them that the program made, rather than a forward pass.
     parameters: int = 0
-    # Where its channels-last GPU kernel is faulty: masks for the fields of `constraints.Fault`.
+    # Where its channels-last GPU kernel is faulty: masks for the fields of `layouts.Fault`.
     faulty_dtypes: int = 0
     faulty_unless_zero: int = 0
     faulty_without: int = 0
@@ -164,7 +164,7 @@ def _classify(op: table.Op, name: str, overload: str, settings: Settings) -> Rul
     rearranges = settings.layout and not settings.exact
     written = _mask(op, _is_written)
     if op.namespace != "aten":
-        constraint = constraints.registered(name, overload)
+        constraint = layouts.registered(name, overload)
         if constraint is None:
             return Rule(Kind.OPAQUE)
         return Rule(Kind.READS, constraint if rearranges else Constraint.EAGER, written=written)
@@ -180,25 +180,23 @@ def _classify(op: table.Op, name: str, overload: str, settings: Settings) -> Rul
         return Rule(Kind.OPAQUE)
     if not written and short in _CONVOLUTIONS:
         return Rule(_CONVOLUTIONS[short])
-    fault = constraints.gpu_fault(name)
+    fault = layouts.gpu_fault(name)
     keeps_weights = settings.folding and not written
     return Rule(
         Kind.READS,
-        constraints.built_in(name) if rearranges and not written else Constraint.EAGER,
+        layouts.built_in(name) if rearranges and not written else Constraint.EAGER,
         written=written | _mask(op, lambda argument: argument.name in _SECRETLY_WRITTEN),
         structural=_mask(op, _is_structural),
         weights=_mask(op, lambda argument: keeps_weights and argument.name in _WEIGHTS.get(short, ())),
         unread=_mask(op, lambda argument: argument.name == _UNREAD.get(short)),
-        image_ranks=sum(1 << rank for rank in constraints.image_ranks(name)),
-        vectors=_mask(op, lambda argument: argument.name in constraints.VECTORS),
-        parameters=_mask(op, lambda argument: argument.name in constraints.PARAMETERS),
+        image_ranks=sum(1 << rank for rank in layouts.image_ranks(name)),
+        vectors=_mask(op, lambda argument: argument.name in layouts.VECTORS),
+        parameters=_mask(op, lambda argument: argument.name in layouts.PARAMETERS),
         faulty_dtypes=sum(
             1 << code for code, dtype in DTYPES.items() if fault.always or dtype == fault.dtype
         ),
         faulty_unless_zero=_mask(op, lambda argument: argument.name == fault.unless_zero),
         faulty_without=_mask(op, lambda argument: argument.name == fault.without),
-        clones_unless_positive=_mask(
-            op, lambda each: (name, each.name) in constraints.CLONES_UNLESS_POSITIVE
-        ),
+        clones_unless_positive=_mask(op, lambda each: (name, each.name) in layouts.CLONES_UNLESS_POSITIVE),
         has_recipes=(name, overload) in table.ROWS,
     )

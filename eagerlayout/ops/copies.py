@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import torch
 
-from ..fusion.program import widened
-from ..layout.visible import Strides
-from ..reasons import Reason
+from ..ir.program import widened
+from ..lowering.elementwise import cast, require_gain, require_representable, write
+from ..lowering.reasons import Reason
+from ..lowering.strides import Strides
+from ..lowering.symbols import Number, Scalar, Tensor, Value
+from ..lowering.table import recipe
+from ..lowering.trace import Trace
 from .algebra import Algebra
-from .elementwise import cast, require_gain, require_representable, write
-from .symbols import Number, Scalar, Tensor, Value
-from .table import recipe
-from .trace import Trace
 
 aten = torch.ops.aten
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import torch
 
-from ..reasons import Reason
+from ..lowering.elementwise import FLOATS
+from ..lowering.reasons import Reason
+from ..lowering.symbols import Number, Tensor, Value
+from ..lowering.table import recipe
+from ..lowering.trace import Trace
 from .algebra import Algebra
 from .copies import wrap_dim
-from .elementwise import FLOATS
-from .symbols import Number, Tensor, Value
-from .table import recipe
-from .trace import Trace
 
 aten = torch.ops.aten
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from ..fusion.program import HALVES
-from ..layout.visible import Strides
-from ..reasons import Reason
-from . import table
-from .elementwise import ALL, BITS, FLOATS, INTEGERS, NUMBERS, Site, pointwise
-from .primitives import Role
-from .symbols import Number, Value
-from .trace import Trace
+from ..ir.program import HALVES
+from ..lowering import table
+from ..lowering.elementwise import ALL, BITS, FLOATS, INTEGERS, NUMBERS, Site, pointwise
+from ..lowering.primitives import Role
+from ..lowering.reasons import Reason
+from ..lowering.strides import Strides
+from ..lowering.symbols import Number, Value
+from ..lowering.trace import Trace
 
 aten = torch.ops.aten
 

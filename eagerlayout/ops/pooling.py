@@ -9,13 +9,13 @@ from collections.abc import Sequence
 
 import torch
 
-from ..layout.visible import Strides
-from ..reasons import Reason
+from ..lowering.elementwise import FLOATS
+from ..lowering.reasons import Reason
+from ..lowering.strides import Strides
+from ..lowering.symbols import Number, Scalar, Tensor, Value
+from ..lowering.table import recipe
+from ..lowering.trace import Trace
 from .algebra import Algebra
-from .elementwise import FLOATS
-from .symbols import Number, Scalar, Tensor, Value
-from .table import recipe
-from .trace import Trace
 
 aten = torch.ops.aten
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from ..ops.elementwise import ALL
+from ..lowering.elementwise import ALL
 
 # Relative. Four units in the last place for halves; wider types leave room for sums taken in another order.
 TOLERANCES = {

@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 import torch
 
-from eagerlayout import cache, native, settings
+from eagerlayout import native
+from eagerlayout.config import cache, settings
 from eagerlayout.native.toolchain import BuildError, Compiler
 
 OLDEST_TORCH = "2.11"
@@ -63,7 +64,7 @@ def _eagerlayout() -> Finding:
         version = metadata.version("eagerlayout")
     except metadata.PackageNotFoundError:
         version = "not installed; running"
-    return Finding(Status.OK, f"{version} in {Path(cache.__file__).parent}")
+    return Finding(Status.OK, f"{version} in {Path(__file__).parents[1]}")
 
 
 def _python() -> Finding:
@@ -154,7 +155,7 @@ def _self_test() -> Finding:
         return Finding(Status.NOTE, "skipped: it needs the extension")
     if settings.flag("EAGERLAYOUT") is False:
         return Finding(Status.NOTE, "skipped: eagerlayout is switched off")
-    if failure := importlib.import_module("eagerlayout.selfcheck").run():
+    if failure := importlib.import_module("eagerlayout.runtime.selfcheck").run():
         remedy = "Run `python -m eagerlayout cache clear`; if it fails again, report this output."
         return Finding(Status.PROBLEM, failure, remedy)
     return Finding(Status.OK, "passed")

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import torch
 
-from .. import blocks, runtime, scope
-from ..kernels import compiler
-from ..mode import Mode
-from ..settings import Settings, flag
+from ..compile import pool
+from ..config.settings import Settings, flag
+from ..runtime import blocks, process, scope
+from ..runtime.mode import Mode
 from . import source_line
 from .report import Entry, Report, worst_first
 
@@ -47,7 +47,7 @@ class Recorder:
         self._totals: dict[tuple[str, str, str, str], list[int]] = {}
         self._settings: set[Settings] = set()
         self._failed_to_start = False
-        self._runtime: runtime.Runtime | None = None
+        self._runtime: process.Runtime | None = None
         self._replays_before = 0
 
     def __len__(self) -> int:
@@ -80,12 +80,12 @@ class Recorder:
             self._listen()
 
     def _listen(self) -> None:
-        if (started := runtime.current()) is not None and self._runtime is None:
+        if (started := process.current()) is not None and self._runtime is None:
             self._runtime = started
-            self._replays_before = runtime.stats().replays
+            self._replays_before = process.stats().replays
             started.listen(self._record)
 
-    def _record(self, event: runtime.Event) -> None:
+    def _record(self, event: process.Event) -> None:
         key = (event.kind, event.op, event.detail, source_line.current())
         if key not in self._totals and len(self._totals) >= MAX_ENTRIES:
             key = (event.kind, "", "others", "")
@@ -99,7 +99,7 @@ class Recorder:
         notes = []
         if not any(entry.kind == "fusion" for entry in entries) and (obstacle := self._why_no_kernels()):
             notes.append(f"No ops were fused: {obstacle}.")
-        elif torch.cuda.is_initialized() and runtime.stats().replays > self._replays_before:
+        elif torch.cuda.is_initialized() and process.stats().replays > self._replays_before:
             notes.append(
                 "Some ops ran one by one, as they do while their kernels are still compiling. "
                 "Run a step, call eagerlayout.wait_for_kernels(), and explain the next."
@@ -122,7 +122,7 @@ class Recorder:
     def _why_no_kernels(self) -> str | None:
         if self._settings and not any(settings.fusion for settings in self._settings.copy()):
             return "fusion is switched off"
-        if not compiler.available():
+        if not pool.available():
             return "Triton is not installed"
         if not torch.cuda.is_initialized() and not flag("TRITON_INTERPRET"):
             return "fused kernels need a CUDA GPU, and none was used"

@@ -9,7 +9,7 @@ import os
 import threading
 import time
 
-from ..settings import flag
+from ..config.settings import flag
 from .explain import Recorder
 
 # A job that is killed runs no exit handlers, so the report is also logged this often while it gains entries.

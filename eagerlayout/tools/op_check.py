@@ -15,11 +15,12 @@ from typing import Any
 
 import torch
 
-from ..kernels import compiler
-from ..layout.constraints import Constraint
-from ..mode import Mode
-from ..ops import classify, elementwise, table
-from ..runtime import Event
+from ..compile import pool
+from ..lowering import elementwise, table
+from ..ops import classify
+from ..ops.layouts import Constraint
+from ..runtime.mode import Mode
+from ..runtime.process import Event
 from . import comparison, reference
 
 Key = torch._C.DispatchKey
@@ -92,7 +93,7 @@ class OpCheck:
 
     def _awaited_kernels(self, replays_before: int) -> bool:
         fuses = self.call.gpus and self._mode.settings.fusion
-        if not fuses or self._replays() == replays_before or not compiler.available():
+        if not fuses or self._replays() == replays_before or not pool.available():
             return False
         self._mode.runtime.kernels.wait()
         return True

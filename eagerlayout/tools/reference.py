@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
-from ..ops.table import Op
+from ..lowering.table import Op
 from .comparison import TOLERANCES
 
 # Results whose size and contents are the backend's own business.

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 
 import torch
 
-from ..layout import constraints
-from ..layout.constraints import Constraint
-from ..ops import classify, elementwise, table
+from ..lowering import elementwise, table
+from ..ops import classify, layouts
+from ..ops.layouts import Constraint
 
 _INTRODUCTION = """\
 # Supported ops
@@ -64,7 +64,7 @@ def page() -> str:
         _listed(classify._VIEWS),
     ]
     for constraint, text in _CONSTRAINTS.items():
-        if names := [name for name, each in constraints._BUILT_IN.items() if each == constraint]:
+        if names := [name for name, each in layouts._BUILT_IN.items() if each == constraint]:
             parts += [text, _listed(name.removeprefix("aten::") for name in names)]
     parts.append("`eagerlayout.register_layout_constraint()` says the same of a custom op.")
     return "\n\n".join(parts) + "\n"

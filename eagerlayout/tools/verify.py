@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from .. import runtime, scope
-from ..mode import Mode
-from ..ops.table import Op
+from ..lowering.table import Op
+from ..runtime import process, scope
+from ..runtime.mode import Mode
 from . import op_check, source_line
 
 
@@ -91,7 +91,7 @@ def verify() -> Iterator[Verification]:
 @contextlib.contextmanager
 def _checking(verification: Verification) -> Iterator[None]:
     global _active
-    started = runtime.current()
+    started = process.current()
     if started is None:
         yield
         return

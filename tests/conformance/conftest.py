@@ -1,10 +1,10 @@
 import pytest
 
-from eagerlayout import runtime
+from eagerlayout.runtime import process
 
 
 @pytest.fixture(autouse=True)
 def fresh_rules():
     """An op that returns an undeclared alias for one odd sample runs as stock eager from then on."""
     yield
-    runtime.start().extension.forget_rules()
+    process.start().extension.forget_rules()

@@ -5,14 +5,14 @@ import torch
 import torch.nn.functional as F
 
 import eagerlayout
-from eagerlayout import runtime
+from eagerlayout.runtime import process
 from tests.support import CLOSE, check
 
 
 def address(tensor):
     """Where a value is stored, which leaves it lazy."""
     tensor.flip(0)
-    return runtime.start().extension.peek(tensor).data_ptr()
+    return process.start().extension.peek(tensor).data_ptr()
 
 
 def test_an_activation_takes_the_memory_of_a_product(device):

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import eagerlayout
-from eagerlayout.limits import LIMITS
+from eagerlayout.config.limits import LIMITS
 from tests.support import CLOSE, EXACT, HALF, check, state_of
 
 

@@ -6,7 +6,7 @@ import torch
 from torch._prims_common import suggest_memory_format
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from eagerlayout.layout.routing import ONEDNN_BLOCK
+from eagerlayout.ops.conv.strategy import ONEDNN_BLOCK
 
 aten = torch.ops.aten
 

@@ -7,7 +7,7 @@ import os
 import torch
 
 import eagerlayout
-from eagerlayout.kernels.service import KernelService
+from eagerlayout.compile.service import KernelService
 
 from .compare import first_difference
 from .programs import MODES

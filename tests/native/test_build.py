@@ -15,8 +15,8 @@ import pytest
 import torch
 
 from eagerlayout import native
-from eagerlayout.kernels.disk_cache import DiskCache
-from eagerlayout.kernels.source import Binary, KernelSource
+from eagerlayout.codegen.source import Binary, KernelSource
+from eagerlayout.compile.disk_cache import DiskCache
 from eagerlayout.native import artifacts, build, sources
 from eagerlayout.native.build import BuildError
 from tests.processes import TIMEOUT_SECONDS, environment, run, run_python
@@ -56,8 +56,8 @@ print(module.answer)
 AS_ANOTHER_USER = """
 import os, pathlib, sys, tempfile, warnings
 from eagerlayout import native
-from eagerlayout.kernels.disk_cache import DiskCache
-from eagerlayout.kernels.source import Binary, KernelSource
+from eagerlayout.compile.disk_cache import DiskCache
+from eagerlayout.codegen.source import Binary, KernelSource
 from eagerlayout.tools import doctor
 native.sources.PACKAGED = native.sources.CHECKOUT = pathlib.Path({csrc!r})
 native.build.find()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import eagerlayout
-from eagerlayout.ops import elementwise
+from eagerlayout.lowering import elementwise
 from tests.support import CLOSE, EXACT, assert_same, check, raised
 
 DTYPES = [

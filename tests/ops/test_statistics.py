@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import eagerlayout
-from eagerlayout.kernels import tuning
+from eagerlayout.codegen.triton import tuning
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 # The shape on the CPU and on a GPU, the dimension to reduce, and what the kernel's source then holds.

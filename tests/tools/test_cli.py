@@ -6,8 +6,9 @@ import types
 
 import pytest
 
-from eagerlayout import cache, native
+from eagerlayout import native
 from eagerlayout.__main__ import main
+from eagerlayout.config import cache
 from eagerlayout.native import sources
 from tests.processes import run
 
@@ -31,7 +32,7 @@ def selfcheck(root, monkeypatch):
     """A built extension, and a self-test whose verdict the test chooses."""
     module = types.SimpleNamespace(run=lambda: None)
     monkeypatch.delenv("EAGERLAYOUT", raising=False)
-    monkeypatch.setitem(sys.modules, "eagerlayout.selfcheck", module)
+    monkeypatch.setitem(sys.modules, "eagerlayout.runtime.selfcheck", module)
     extension = types.SimpleNamespace(__file__=root / "library.so")
     monkeypatch.setitem(sys.modules, native.MODULE_NAME, extension)
     monkeypatch.setattr(native.build, "find", lambda: root / "library.so")

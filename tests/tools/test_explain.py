@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import eagerlayout
-from eagerlayout import runtime
-from eagerlayout.kernels import compiler
+from eagerlayout.compile import pool
+from eagerlayout.runtime import process
 from eagerlayout.tools import explain
 from eagerlayout.tools.report import COST_ROWS, Entry, Report, worst_first
 from tests.processes import run_python
@@ -113,7 +113,7 @@ def test_an_exception_ends_the_recording(forced):
         hidden_activation()
         raise KeyError
     assert of_kind(report, "convolution")
-    assert not runtime.current()._listeners
+    assert not process.current()._listeners
 
 
 def notes_for(**options):
@@ -134,8 +134,8 @@ def test_says_when_it_is_switched_off(monkeypatch):
 
 
 def test_says_when_it_could_not_start(monkeypatch):
-    monkeypatch.setattr(runtime, "_started", True)
-    monkeypatch.setattr(runtime, "_runtime", None)
+    monkeypatch.setattr(process, "_started", True)
+    monkeypatch.setattr(process, "_runtime", None)
     assert "C++ compiler" in notes_for()
 
 
@@ -144,7 +144,7 @@ def test_says_why_nothing_was_fused(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     assert "need a CUDA GPU" in notes_for()
-    monkeypatch.setattr(compiler, "available", lambda: False)
+    monkeypatch.setattr(pool, "available", lambda: False)
     assert "Triton is not installed" in notes_for()
 
 
@@ -173,5 +173,5 @@ def test_does_not_start_the_runtime():
         import eagerlayout
         with eagerlayout.explain():
             pass
-        assert eagerlayout.runtime.current() is None
+        assert eagerlayout.runtime.process.current() is None
     """)

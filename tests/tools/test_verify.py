@@ -9,10 +9,10 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import eagerlayout
-from eagerlayout import runtime
-from eagerlayout.layout.visible import Strides
-from eagerlayout.mode import Mode
-from eagerlayout.ops import elementwise, table
+from eagerlayout.lowering import elementwise, table
+from eagerlayout.lowering.strides import Strides
+from eagerlayout.runtime import process
+from eagerlayout.runtime.mode import Mode
 from tests.support import EXACT, LOOSE, assert_same, state_of
 
 aten = torch.ops.aten
@@ -26,7 +26,7 @@ def next_line():
 def plant():
     """Replaces a pointwise row for one test."""
     tables = [(each, dict(each)) for each in (table.ROWS, elementwise.POINTWISE)]
-    extension = runtime.start().extension
+    extension = process.start().extension
 
     def replace(op, expression, **fields):
         elementwise.pointwise(op, expression, **fields)

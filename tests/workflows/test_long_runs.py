@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import eagerlayout
-from eagerlayout import runtime
+from eagerlayout.runtime import process
 from tests.lazy import plain
 from tests.networks import classifier, images
 
@@ -34,7 +34,7 @@ def host_bytes():
         pytest.skip("needs glibc 2.33")
     mallinfo2.restype = _MallocInfo
     info = mallinfo2()
-    return info.in_use + info.mapped + runtime.start().extension.arena_bytes()
+    return info.in_use + info.mapped + process.start().extension.arena_bytes()
 
 
 def memory(device):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import eagerlayout
-from eagerlayout import runtime
+from eagerlayout.runtime import process
 from tests.lazy import hidden, pending, plain, same_as_eager
 from tests.networks import classifier, conv, conv_and_norm, images
 from tests.support import CLOSE, assert_same, check, state_of
@@ -101,7 +101,7 @@ def test_threads_read_one_pending_tensor():
 
 
 def test_leaving_a_block_does_not_go_through_the_results_of_earlier_ones(forced):
-    extension, x = runtime.start().extension, plain("cpu")
+    extension, x = process.start().extension, plain("cpu")
     kept = eagerlayout.enable(lambda: [x * 2 for _ in range(200)])()
     eagerlayout.enable(lambda: None)()
     assert extension.count_listed_as_pending() == 0 and state_of(kept[0]) == "stored"

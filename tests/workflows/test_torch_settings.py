@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import eagerlayout
-from eagerlayout import runtime
 from eagerlayout.native.toolchain import Compiler
+from eagerlayout.runtime import process
 from tests.lazy import awaiting_convolution, expect_state, hidden, pending, plain, same_as_eager
 from tests.networks import conv, conv_and_norm, images
 from tests.processes import run, run_python
@@ -186,7 +186,7 @@ def test_pluggable_allocator(tmp_path):
 
 @pytest.mark.gpu
 def test_ops_run_one_by_one_while_a_kernel_does_not_load(forced, monkeypatch):
-    started = runtime.start()
+    started = process.start()
     broken = started.extension.Kernel("missing", b"no cubin", None, 4, 0, 0, 1024, 1, 0, False, 0, 1)
     monkeypatch.setattr(started.kernels, "compile_now", lambda plan: plan.install(broken))
     x = plain("cuda")

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import torch
 
-from ...fusion.program import HALVES
-from ...layout.visible import Strides
-from ...reasons import Reason
+from ...ir.program import HALVES
+from ...lowering.reasons import Reason
+from ...lowering.strides import Strides
+from ...lowering.symbols import Number, Tensor, Value
+from ...lowering.table import Op, recipe
+from ...lowering.trace import Trace
 from ..algebra import Algebra
-from ..symbols import Number, Tensor, Value
-from ..table import Op, recipe
-from ..trace import Trace
 from .common import check_operands, sample
 
 aten = torch.ops.aten

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import torch
 
-from ...fusion.program import widened
-from ...reasons import Reason
-from ..elementwise import FLOATS
-from ..symbols import Scalar, Tensor
-from ..trace import Trace
+from ...ir.program import widened
+from ...lowering.elementwise import FLOATS
+from ...lowering.reasons import Reason
+from ...lowering.symbols import Scalar, Tensor
+from ...lowering.trace import Trace
 
 
 def check_operands(

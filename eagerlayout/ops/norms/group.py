@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import torch
 
-from ...layout.visible import Strides
-from ...reasons import Reason
+from ...lowering.reasons import Reason
+from ...lowering.strides import Strides
+from ...lowering.symbols import Number, Scalar, Tensor, Value
+from ...lowering.table import recipe
+from ...lowering.trace import Trace
 from ..algebra import Algebra
-from ..symbols import Number, Scalar, Tensor, Value
-from ..table import recipe
-from ..trace import Trace
 from .common import check_operands, sample
 
 aten = torch.ops.aten

@@ -1,0 +1,1 @@
+"""Generating a kernel's source from its program."""

@@ -1,0 +1,1 @@
+"""Triton kernels: generating their source, and interpreting it on the CPU."""

@@ -1,0 +1,81 @@
+"""What the kernels in conv_dense.py and conv_depthwise.py share.
+
+A kernel reads `image`, which is channels-last and `height` by `width` by `depth`, for each position of a
+result that is `out_height` by `out_width`. A program makes a tile of positions, along x, by channels, along
+r. For the input's gradient, `image` is the output's gradient.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from ...ir.convolution import Convolution, Result
+from ...ir.program import VECTOR, Group, rounded
+from . import casts
+from .tuning import Launch
+from .writer import Writer
+
+NAMES = {
+    Result.OUTPUT: "convolution",
+    Result.INPUT_GRADIENT: "convolution_input_gradient",
+    Result.WEIGHT_GRADIENT: "convolution_weight_gradient",
+}
+
+
+def _vector(channels: int) -> int:
+    """How many neighbouring channels a thread may load at once."""
+    return math.gcd(channels, VECTOR)
+
+
+def _declare_operands(writer: Writer, conv: Convolution, other: str) -> None:
+    writer.pointer("image", conv.dtype)
+    writer.multiple("depth", _vector(conv.in_channels))
+    writer.pointer(other, conv.dtype)
+    if conv.has_bias:
+        writer.pointer("bias", conv.dtype)
+    for name in ("height", "width", "out_height", "out_width"):
+        writer.integer(name)
+
+
+def start_tile(conv: Convolution, launch: Launch, position: str, phases: int = 1) -> Writer:
+    """Defines `position`, r with its mask and, if each position is taken several times, `phase`."""
+    writer = Writer(conv.tail, _vector(conv.out_channels))
+    _declare_operands(writer, conv, "weight")
+    # Neighbouring programs read the same pixels, and so find them in the cache.
+    writer.line(f"r_tiles = tl.cdiv(r_extent, {launch.r_block})")
+    x_lanes, r_lanes = writer.lanes(launch.x_block), writer.lanes(launch.r_block)
+    tile = "tl.program_id(0) // r_tiles"
+    if phases > 1:
+        writer.line(f"phase = {tile} % {phases}")
+        tile += f" // {phases}"
+    writer.line(f"{position} = {tile} * {launch.x_block} + {x_lanes}[:, None]")
+    writer.line(f"r = tl.program_id(0) % r_tiles * {launch.r_block} + {r_lanes}[None, :]")
+    writer.split_index("r")
+    return writer
+
+
+def start_weight_gradient(conv: Convolution, is_split: bool) -> Writer:
+    """The output's channels lie along x, and its positions along r, which programs may share in chunks."""
+    channels, positions = Group(1, vector=True), Group(1, vector=False)
+    program = replace(conv.tail, x=channels, r=positions, instructions=(), stores=())
+    writer = Writer(program, _vector(conv.out_channels))
+    writer.pointer("out", conv.dtype)
+    _declare_operands(writer, conv, "grad")
+    if is_split:
+        writer.integer("r_chunk")
+        writer.add_workspace()
+    return writer
+
+
+def run_tail(writer: Writer, conv: Convolution, total: str) -> None:
+    """Takes the sums for the pixels x through the bias and the tail, and stores them."""
+    if conv.has_bias:
+        writer.line(f"{total} += {casts.loaded('tl.load(bias + r, r_mask)', conv.dtype)}")
+    # A kernel may run its tail several times, and loads a norm's vectors once.
+    for number, groups in enumerate(writer.groups):
+        if "x" not in groups:
+            writer.value(number)
+    with writer.scope():
+        writer.define(0, rounded(total, conv.dtype))
+        writer.store(0)

@@ -1,0 +1,192 @@
+"""Writes the kernels of a convolution of one group and of its two gradients, each as a tiled matrix product.
+
+A turn of the main loop takes one tap's block of channels or, for the weight's gradient, a block of pixels.
+"""
+
+from __future__ import annotations
+
+import math
+
+from ...ir.convolution import Convolution, Result
+from . import casts
+from .conv import NAMES, run_tail, start_tile, start_weight_gradient
+from .loops import Generated, assemble
+from .tuning import TURN_ELEMENTS, Launch, depth_block
+from .writer import Writer
+
+# The fewest rows that Hopper's tensor cores take at full speed.
+TENSOR_CORE_ROWS = 64
+
+
+def generate(conv: Convolution, launch: Launch) -> Generated:
+    return (_weight_gradient if conv.result == Result.WEIGHT_GRADIENT else _image)(conv, launch)
+
+
+def _image(conv: Convolution, launch: Launch) -> Generated:
+    is_phased = conv.result == Result.INPUT_GRADIENT and conv.stride != (1, 1)
+    writer = start_tile(
+        conv, launch, "place" if is_phased else "x", math.prod(conv.stride) if is_phased else 1
+    )
+    transposes = _has_channels_in_rows(conv, launch)
+    tile = [launch.r_block, launch.x_block] if transposes else [launch.x_block, launch.r_block]
+    writer.line(f"total = tl.zeros({tile}, tl.float32)")
+    if is_phased:
+        _multiply_phase(writer, conv, launch)
+    else:
+        writer.split_index("x")
+        _multiply(writer, conv, launch)
+    if transposes:
+        writer.line("total = tl.trans(total)")
+    run_tail(writer, conv, "total")
+    return assemble(writer, launch, [NAMES[conv.result]])
+
+
+def _has_channels_in_rows(conv: Convolution, launch: Launch) -> bool:
+    """A thread holds a quarter of a product's columns, but only a few of its rows.
+
+    With the channels in columns, a norm's vectors would take more registers than the sums do, and halve the
+    number of programs that run at once.
+    """
+    return conv.reads_vectors and launch.r_block >= TENSOR_CORE_ROWS
+
+
+def _is_pointwise(conv: Convolution) -> bool:
+    return conv.kernel == conv.stride == (1, 1) and conv.padding == (0, 0)
+
+
+def _within(row: str, column: str) -> str:
+    return f"({row} >= 0) & ({row} < height) & ({column} >= 0) & ({column} < width)"
+
+
+def _add_products(
+    writer: Writer, conv: Convolution, launch: Launch, k: str, start: str, inside: str, tap: str = ""
+) -> None:
+    """Adds what the channels `k` of the pixels at `start` give under one tap."""
+    lanes = writer.lanes(depth_block(conv))
+    writer.line(f"k = {k} + {lanes}" if k else f"k = {lanes}")
+    outer, inner, length = (
+        ("r", "k[:, None]", "depth") if conv.result == Result.OUTPUT else ("k[:, None]", "r", "r_extent")
+    )
+    row = f"({outer} * {math.prod(conv.kernel)} + {tap})" if tap else outer
+    writer.line(f"pixels = tl.load(image + ({start} + k[None, :]), {inside} & (k[None, :] < depth), 0.0)")
+    writer.line(
+        f"weights = tl.load(weight + ({row} * {length} + {inner}), r_mask & (k[:, None] < depth), 0.0)"
+    )
+    factors = (
+        "tl.trans(weights), tl.trans(pixels)" if _has_channels_in_rows(conv, launch) else "pixels, weights"
+    )
+    writer.line(f"total = tl.dot({factors}, total)")
+
+
+def _multiply(writer: Writer, conv: Convolution, launch: Launch) -> None:
+    # From a pixel of the input's gradient, each further tap belongs to an earlier window.
+    onward, back = "+-" if conv.result == Result.OUTPUT else "-+"
+    if _is_pointwise(conv):
+        writer.line("start = x * depth")
+    else:
+        writer.line(f"row = x // out_width % out_height * {conv.stride[0]} {back} {conv.padding[0]}")
+        writer.line(f"column = x % out_width * {conv.stride[1]} {back} {conv.padding[1]}")
+        writer.line("start = ((x // out_width // out_height * height + row) * width + column) * depth")
+    block, taps, columns = depth_block(conv), math.prod(conv.kernel), conv.kernel[1]
+    if taps > 1:
+        with writer.loop("turn", "0", f"{taps} * tl.cdiv(depth, {block})", 1, launch.stages):
+            writer.line(f"tap = turn % {taps}")
+            writer.line(f"i, j = tap // {columns}, tap % {columns}")
+            inside = f"x_mask & {_within(f'row {onward} i', f'column {onward} j')}"
+            start = f"start {onward} (i * width + j) * depth"
+            _add_products(writer, conv, launch, f"turn // {taps} * {block}", start, inside, "tap")
+        return
+    writer.line("inside = x_mask" + ("" if _is_pointwise(conv) else f" & {_within('row', 'column')}"))
+    # Triton would set aside shared memory for three turns of a loop that has one.
+    if conv.in_channels <= block:
+        _add_products(writer, conv, launch, "", "start", "inside")
+    else:
+        with writer.loop("k_start", "0", "depth", block, launch.stages):
+            _add_products(writer, conv, launch, "k_start", "start", "inside")
+
+
+def _multiply_phase(writer: Writer, conv: Convolution, launch: Launch) -> None:
+    """Pixels that lie whole strides apart are a phase. The same taps reach them all, and may be none."""
+    (down, across), columns, block = conv.stride, conv.kernel[1], depth_block(conv)
+    writer.line(f"bands, strips = tl.cdiv(out_height, {down}), tl.cdiv(out_width, {across})")
+    writer.line("sample, band, strip = place // strips // bands, place // strips % bands, place % strips")
+    writer.line(f"out_row = band * {down} + phase // {across}")
+    writer.line(f"out_column = strip * {across} + phase % {across}")
+    writer.line("x = (sample * out_height + out_row) * out_width + out_column")
+    writer.line("x_mask = (place < x_extent) & (out_row < out_height) & (out_column < out_width)")
+    sides = (("row", "band", "//"), ("column", "strip", "%"))
+    for (side, index, part), taps, stride, padding in zip(
+        sides, conv.kernel, conv.stride, conv.padding, strict=True
+    ):
+        writer.line(f"{side} = {index} + (phase {part} {across} + {padding}) // {stride}")
+        writer.line(f"first_{side} = (phase {part} {across} + {padding}) % {stride}")
+        writer.line(f"{side}s = ({taps + stride - 1} - first_{side}) // {stride}")
+    writer.line("start = ((sample * height + row) * width + column) * depth")
+    writer.line(f"turns = rows * columns * tl.cdiv(depth, {block})")
+    # The first turns' addresses are worked out even if there are no turns.
+    writer.line("rows, columns = tl.maximum(rows, 1), tl.maximum(columns, 1)")
+    with writer.loop("turn", "0", "turns", 1, launch.stages):
+        writer.line("i, j = turn // columns % rows, turn % columns")
+        writer.line(f"tap = (first_row + i * {down}) * {columns} + first_column + j * {across}")
+        inside = f"x_mask & {_within('row - i', 'column - j')}"
+        start = "start - (i * width + j) * depth"
+        _add_products(writer, conv, launch, f"turn // columns // rows * {block}", start, inside, "tap")
+
+
+def _weight_gradient(conv: Convolution, launch: Launch) -> Generated:
+    """A program sums one tap's square of weights, x by k, over a chunk of the output's pixels, along r."""
+    side, taps, columns = launch.x_block, math.prod(conv.kernel), conv.kernel[1]
+    block, is_split = TURN_ELEMENTS // side, launch.programs_per_multiprocessor > 0
+    writer = start_weight_gradient(conv, is_split)
+    writer.line(f"tap, square = tl.program_id(0) % {taps}, tl.program_id(0) // {taps}")
+    writer.line(f"lanes = {writer.lanes(side)}")
+    writer.line(f"x = square // tl.cdiv(depth, {side}) * {side} + lanes[:, None]")
+    writer.line(f"k = square % tl.cdiv(depth, {side}) * {side} + lanes[None, :]")
+    writer.split_index("x")
+    writer.line(f"total = tl.zeros([{side}, {side}], tl.float32)")
+    if is_split:
+        writer.line("start = tl.program_id(1) * r_chunk")
+    bounds = ("start", "tl.minimum(start + r_chunk, r_extent)") if is_split else ("0", "r_extent")
+    with writer.loop("r_start", *bounds, block, launch.stages):
+        writer.line(f"r = r_start + {writer.lanes(block)}")
+        writer.split_index("r")
+        pixel, inside = "r", "r_mask"
+        if not _is_pointwise(conv):
+            pixel, inside = "pixel", "inside"
+            # Dividing without a sign takes half the instructions.
+            writer.line("line = (r.to(tl.uint32) // out_width.to(tl.uint32)).to(tl.int32)")
+            writer.line("sample = (line.to(tl.uint32) // out_height.to(tl.uint32)).to(tl.int32)")
+            (down, across), (top, left) = conv.stride, conv.padding
+            writer.line(f"row = (line - sample * out_height) * {down} + (tap // {columns} - {top})")
+            writer.line(f"column = (r - line * out_width) * {across} + (tap % {columns} - {left})")
+            writer.line(f"inside = r_mask & {_within('row', 'column')}")
+            writer.line("pixel = (sample * height + row) * width + column")
+        writer.line("grads = tl.load(grad + (r[None, :] * x_extent + x), x_mask & r_mask[None, :], 0.0)")
+        writer.line(
+            f"pixels = tl.load(image + ({pixel}[:, None] * depth + k), {inside}[:, None] & (k < depth), 0.0)"
+        )
+        writer.line("total = tl.dot(grads, pixels, total)")
+
+    def store(total: str) -> None:
+        value = casts.to_store(total, conv.dtype)
+        writer.line(f"tl.store(out + ((x * {taps} + tap) * depth + k), {value}, x_mask & (k < depth))")
+
+    if not is_split:
+        store("total")
+        return assemble(writer, launch, [NAMES[conv.result]])
+    # Each chunk stores its total. The last adds them up, always in the same order.
+    writer.line("chunks = tl.num_programs(1)")
+    writer.line(
+        f"slots = partials.to(tl.pointer_type(tl.float32)) + tl.program_id(0) * chunks * {side * side}"
+    )
+    writer.line(f"slots += lanes[:, None] * {side} + lanes[None, :]")
+    writer.line(f"tl.store(slots + tl.program_id(1) * {side * side}, total)")
+    with writer.block("if rt.is_last(counters + tl.program_id(0), chunks):"):
+        writer.line(f"merged = tl.zeros([{side}, {side}], tl.float32)")
+        # Each load would otherwise wait for the one before it.
+        unroll = 8 if side == 64 else 1
+        with writer.block(f"for chunk in tl.range(0, chunks, loop_unroll_factor={unroll}):"):
+            writer.line(f'merged += tl.load(slots + chunk * {side * side}, cache_modifier=".cg")')
+        store("merged")
+    # A partial result has room for two floats.
+    return assemble(writer, launch, [NAMES[conv.result]], partials=side // 2)

@@ -1,0 +1,157 @@
+"""Launch settings, chosen from a kernel's structure alone. They come from `python -m bench.kernels`.
+
+Nothing is timed at run time, so the same program always sums in the same order on the same kind of GPU.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from ...ir.convolution import TILE_CHANNELS, TURN_CHANNELS, Convolution, Result
+from ...ir.program import Kind, Load, Program, Reduce
+
+# Enough that every tile gets a program of its own.
+UNLIMITED = 1 << 20
+# Loads that are under way wait in shared memory. Triton takes more besides, which `step_down` allows for.
+STAGES = 3
+MAX_STAGED_BYTES = 48 << 10
+# How many elements of each operand a dense weight's gradient takes in a turn, and how many turns at least.
+TURN_ELEMENTS = 1 << 13
+CHUNK_TURNS = 8
+# Beyond this many weights, too few copies of their sums would fit the workspace in csrc/plan.cpp.
+MAX_SPLIT_WEIGHTS = 1 << 20
+# `tl.dot` takes no shorter side, and a chunk of r must hold whole vectors.
+MIN_SIDE = 16
+
+
+@dataclass(frozen=True)
+class Launch:
+    x_block: int
+    r_block: int
+    warps: int
+    # How many programs to aim for on each multiprocessor; 0 for one program for each block of x.
+    programs_per_multiprocessor: int = 0
+    # How many turns of the main loop have their loads under way at once.
+    stages: int = 1
+    # The least `x_block` and `r_block` with which the kernel is still right; None if they cannot change.
+    smallest_tile: tuple[int, int] | None = None
+    fewest_stages: int = 1
+
+
+def step_down(launch: Launch) -> Launch | None:
+    """What to try next on a GPU with too little shared memory: a stage fewer, or else half the tile."""
+    if launch.stages > launch.fewest_stages:
+        return replace(launch, stages=launch.stages - 1)
+    least_x, least_r = launch.smallest_tile or (launch.x_block, launch.r_block)
+    if launch.r_block > least_r and (launch.r_block > launch.x_block or launch.x_block <= least_x):
+        return replace(launch, r_block=launch.r_block // 2)
+    return replace(launch, x_block=launch.x_block // 2) if launch.x_block > least_x else None
+
+
+def choose(program: Program) -> Launch:
+    holds_rows = program.kind == Kind.ROWS and program.width > 0
+    return replace(_for_program(program), smallest_tile=(1, program.width if holds_rows else MIN_SIDE))
+
+
+def _for_program(program: Program) -> Launch:
+    if program.kind == Kind.FLAT:
+        return Launch(1024, 1, 4)
+    if program.kind == Kind.TILED:
+        return Launch(64, 64, 8, UNLIMITED)
+    if program.kind == Kind.COLUMNS:
+        return _for_columns(program)
+    if program.split:
+        return Launch(1, 4096, 8, 4)
+    if not program.width:
+        return _pipelined(Launch(1, 2048, 8), program)
+    if program.row_sums:
+        elements = max(program.width, 2048)
+        return _pipelined(Launch(elements // program.width, program.width, elements // 512, 8), program)
+    elements = max(program.width, 1024)
+    return Launch(elements // program.width, program.width, max(elements // 512, 4))
+
+
+def _pipelined(launch: Launch, program: Program) -> Launch:
+    tile_bytes = sum(
+        launch.x_block * launch.r_block * each.dtype.itemsize
+        for each in program.instructions
+        if isinstance(each, Load) and any(each.address.r) and (any(each.address.x) or not program.row_sums)
+    )
+    return replace(launch, stages=STAGES) if (STAGES - 1) * tile_bytes <= MAX_STAGED_BYTES else launch
+
+
+def _for_columns(program: Program) -> Launch:
+    if not program.width:
+        return Launch(1024, 1, 4)
+    width = min(program.width, 64)
+    if not program.split:
+        return Launch(width, 2048 // width, 8)
+    reductions = [each.primitive.expression for each in program.instructions if isinstance(each, Reduce)]
+    # Variances are slow to merge, so they get few chunks. Several sums at once need the registers.
+    if "var" in reductions or "welford_mean" in reductions:
+        return _pipelined(Launch(width, 4096 // width, 8, 2), program)
+    return Launch(width, (4096 if len(reductions) == 1 else 2048) // width, 8, 4)
+
+
+def for_convolution(conv: Convolution) -> Launch:
+    """`python -m bench.conv_sweep --epilogues` times these against the libraries."""
+    # One stage is written as a plain loop, and Triton gives that three if it holds a `tl.dot`.
+    launch = replace(_for_layer(conv), fewest_stages=2)
+    if conv.result != Result.WEIGHT_GRADIENT:
+        return replace(launch, smallest_tile=(MIN_SIDE, MIN_SIDE))
+    # Each tile along x takes a counter from the workspace, and a dense kernel's chunks are whole turns.
+    smallest = (launch.x_block, MIN_SIDE) if conv.depthwise else (64, launch.r_block)
+    return replace(launch, smallest_tile=smallest)
+
+
+def _for_layer(conv: Convolution) -> Launch:
+    channels = conv.out_channels
+    if conv.depthwise:
+        width = 8 if channels <= 8 else 32 if 3 * (-channels % 32) <= channels else 16
+        if conv.result == Result.WEIGHT_GRADIENT:
+            return Launch(width, 1024 // width, 4, 8)
+        # Four channels of one strip for each thread. Eight would take so many registers that loads stall.
+        width = 64 if channels % 64 == 0 else width
+        return Launch(512 // width, width, 4)
+    if conv.result == Result.WEIGHT_GRADIENT:
+        return _for_dense_weight_gradient(conv)
+    depth = depth_block(conv)
+    turns = -(-conv.in_channels // depth) * math.prod(conv.kernel)
+    # With one turn the stores take the time, and a tile's unused columns cost as much as the rest. With more,
+    # the loads do, which each further tile repeats.
+    if channels <= (64 if turns == 1 else 128):
+        width = max(1 << (channels - 1).bit_length(), TILE_CHANNELS)
+    else:
+        width = 128 if (7 if turns == 1 else 3) * (-channels % 128) <= channels else 64
+    if turns == 1:
+        return Launch(64 if width == 128 else 128, width, 4)
+    return Launch(128, width, 8 if width * depth == 128 * 64 else 4, stages=min(turns, STAGES))
+
+
+def _for_dense_weight_gradient(conv: Convolution) -> Launch:
+    def weights(side: int) -> int:
+        squares = -(-conv.in_channels // side) * -(-conv.out_channels // side) * math.prod(conv.kernel)
+        return squares * side * side
+
+    # Large squares load less, but leave more to add up at the end. Few squares, each in many chunks, cannot
+    # afford that, and nor can a short 1x1 layer.
+    is_short = conv.kernel == conv.stride == (1, 1) and weights(64) <= MAX_SPLIT_WEIGHTS
+    fills = conv.in_channels % 128 == conv.out_channels % 128 == 0 and weights(128) >= 8 * 128 * 128
+    side = 128 if fills and not is_short else 64
+    programs = 2 if weights(side) <= MAX_SPLIT_WEIGHTS else 0
+    return Launch(side, CHUNK_TURNS * TURN_ELEMENTS // side, side // 16, programs, STAGES)
+
+
+def depth_block(conv: Convolution) -> int:
+    """How many input channels a dense convolution takes in each turn."""
+    return 32 if conv.in_channels <= 32 or 64 < conv.in_channels <= 96 else TURN_CHANNELS
+
+
+def for_interpreter(launch: Launch, program: Program) -> Launch:
+    """The interpreter pays for each program and each turn of a loop, whatever its size."""
+    if program.row_sums:
+        # Enough programs for two groups.
+        return Launch(launch.x_block, launch.r_block, launch.warps, 10)
+    x_block = launch.x_block * (4 if program.split else 16)
+    return Launch(x_block, launch.r_block, launch.warps, launch.programs_per_multiprocessor)

@@ -1,0 +1,232 @@
+"""Writes the Triton for single instructions and stores, and keeps the kernel's parameters in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+
+from ...ir.program import (
+    VECTOR,
+    VECTOR_BYTES,
+    Address,
+    Apply,
+    Constant,
+    Given,
+    Index,
+    Instruction,
+    Load,
+    Primitive,
+    Program,
+    Reduce,
+    Select,
+    Stride,
+    SumOfRows,
+    Within,
+    inputs_of,
+    parameter_dtype,
+)
+from ..source import Parameter
+from . import casts
+
+
+class Writer:
+    """Instruction i's value is the variable `v{i}`."""
+
+    def __init__(self, program: Program, vector: int = VECTOR) -> None:
+        self.program = program
+        # What divides each size and stride that the program calls aligned.
+        self._vector = vector
+        self.index_type = "i64" if program.wide else "i32"
+        self.parameters: list[Parameter] = []
+        self.lines: list[str] = []
+        # By instruction: its expression, its dtype, the groups that it varies along, its scalars.
+        self._expressions: list[str] = []
+        self.dtypes: list[torch.dtype] = []
+        self.groups: list[frozenset[str]] = []
+        self.scalars: list[list[str]] = []
+        # By instruction: whether it is, or reads, a sum of rows.
+        self.after_rows: list[bool] = []
+        # By store: the address, and the groups that it varies along.
+        self._targets: list[tuple[str, frozenset[str]]] = []
+        self._indent = 1
+        self._written: set[int] = set()
+
+        for name, group in (("x", program.x), ("r", program.r)):
+            self.integer(f"{name}_extent", group.vector)
+        for name, group in (("x", program.x), ("r", program.r)):
+            for loop in range(group.loops - 1):
+                self.integer(f"{name}{loop}_size", group.vector and loop == 0)
+        for number, instruction in enumerate(program.instructions):
+            self._declare(number, instruction)
+        for number, store in enumerate(program.stores):
+            self._targets.append(self._pointer(f"out{number}", store.dtype, store.address))
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self._indent + text)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Values that are written inside are written again if they are needed afterwards."""
+        outside = set(self._written)
+        yield
+        self._written = outside
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(header)
+        self._indent += 1
+        with self.scope():
+            yield
+        self._indent -= 1
+
+    def loop(
+        self, name: str, start: str, stop: str, step: object, stages: int
+    ) -> AbstractContextManager[None]:
+        bounds = f"{start}, {stop}, {step}"
+        turns = f"range({bounds})" if stages == 1 else f"tl.range({bounds}, num_stages={stages})"
+        return self.block(f"for {name} in {turns}:")
+
+    def integer(self, name: str, vector: bool = False) -> str:
+        return self.multiple(name, self._vector if vector else 1)
+
+    def multiple(self, name: str, divisor: int) -> str:
+        self.parameters.append(Parameter(name, self.index_type, divisor))
+        return name
+
+    def pointer(self, name: str, dtype: torch.dtype, aligned: bool = True) -> None:
+        self.parameters.append(
+            Parameter(name, f"*{casts.signature_type(dtype)}", VECTOR_BYTES if aligned else 1)
+        )
+
+    def program_id(self) -> str:
+        return "tl.program_id(0)" + (".to(tl.int64)" if self.program.wide else "")
+
+    def lanes(self, count: int) -> str:
+        return f"tl.arange(0, {count})" + (".to(tl.int64)" if self.program.wide else "")
+
+    def add_workspace(self) -> None:
+        self.pointer("counters", torch.int32)
+        self.pointer("partials", torch.int64)
+
+    def split_index(self, name: str) -> None:
+        """Defines the mask and each loop's index from a group's flat index."""
+        self.line(f"{name}_mask = {name} < {name}_extent")
+        loops = getattr(self.program, name).loops
+        rest = name
+        for loop in range(loops - 1):
+            self.line(f"{name}{loop} = {rest} % {name}{loop}_size")
+            rest = f"{rest} // {name}{loop}_size"
+        if loops > 1:
+            self.line(f"{name}{loops - 1} = {rest}")
+
+    def value(self, number: int) -> str:
+        """The variable for an instruction, which is written first if it is not in scope."""
+        if number not in self._written:
+            for input in inputs_of(self.program.instructions[number]):
+                self.value(input)
+            self.define(number, self._expressions[number])
+        return f"v{number}"
+
+    def define(self, number: int, expression: str) -> None:
+        self.line(f"v{number} = {expression}")
+        self._written.add(number)
+
+    def hoist(self, number: int) -> None:
+        """Writes the parts of an instruction that do not vary along r."""
+        if "r" not in self.groups[number]:
+            self.value(number)
+        elif number not in self._written:
+            for input in inputs_of(self.program.instructions[number]):
+                self.hoist(input)
+
+    def store_varies_along_r(self, number: int) -> bool:
+        return "r" in self._targets[number][1] | self.groups[self.program.stores[number].value]
+
+    def store(self, number: int) -> None:
+        store = self.program.stores[number]
+        address, varying = self._targets[number]
+        groups = varying | self.groups[store.value] | {"r" if self.after_rows[store.value] else "x"}
+        value = casts.to_store(self.value(store.value), store.dtype)
+        self.line(f"tl.store({_spread(address, groups - varying)}, {value}, {_mask(groups, None)})")
+
+    def _offset(self, name: str, address: Address) -> tuple[list[str], frozenset[str]]:
+        terms, groups = [], set()
+        for group, strides in (("x", address.x), ("r", address.r)):
+            for loop, stride in enumerate(strides):
+                index = f"{group}{loop}" if len(strides) > 1 else group
+                if stride == Stride.VARIES:
+                    index += " * " + self.integer(f"{name}_{index}_stride", address.aligned)
+                if stride != Stride.ZERO:
+                    terms.append(index)
+                    groups.add(group)
+        return terms, frozenset(groups)
+
+    def _pointer(self, name: str, dtype: torch.dtype, address: Address) -> tuple[str, frozenset[str]]:
+        self.pointer(name, dtype, address.aligned)
+        terms, groups = self._offset(name, address)
+        offset = " + ".join(terms)
+        return (f"{name} + ({offset})" if len(terms) > 1 else " + ".join([name, *terms])), groups
+
+    def _scalar(self, name: str, dtype: torch.dtype) -> str:
+        passed = parameter_dtype(dtype)
+        self.parameters.append(Parameter(name, casts.signature_type(passed)))
+        return casts.converted(name, passed, dtype)
+
+    def operand(self, primitive: Primitive, position: int, input: int) -> str:
+        return casts.converted(f"v{input}", self.dtypes[input], primitive.inputs[position])
+
+    def _declare(self, number: int, instruction: Instruction) -> None:
+        groups = frozenset[str]().union(*(self.groups[input] for input in inputs_of(instruction)))
+        scalars = []
+        if isinstance(instruction, Apply | Reduce):
+            dtype = instruction.primitive.dtype
+            scalars = [self._scalar(f"s{number}_{i}", t) for i, t in enumerate(instruction.primitive.scalars)]
+        match instruction:
+            case Load(dtype, guard, address):
+                pointer, varying = self._pointer(f"in{number}", dtype, address)
+                groups |= varying
+                arguments = [_spread(pointer, groups - varying), _mask(groups, guard)]
+                expression = casts.loaded(f"tl.load({', '.join(filter(None, arguments))})", dtype)
+            case Index(is_value, address):
+                start = self.integer(f"start{number}", address.aligned)
+                terms, groups = self._offset(f"index{number}", address)
+                expression, dtype = " + ".join([start, *terms]), torch.int64
+                expression = f"({expression}).to(tl.int64)" if is_value else expression
+            case Constant(dtype):
+                expression = self._scalar(f"s{number}", dtype)
+            case Given(dtype):
+                expression, groups = "", frozenset("xr")
+            case Apply(primitive, inputs):
+                operands = [self.operand(primitive, i, input) for i, input in enumerate(inputs)]
+                expression = primitive.expression.format(*operands, *scalars)
+            case Reduce():
+                expression, groups = "", frozenset("x")
+            case SumOfRows(primitive):
+                expression, dtype, groups = "", primitive.dtype, frozenset("r")
+            case Within(guard, aligned, index):
+                low, high = (self.integer(f"{bound}{number}", aligned) for bound in ("low", "high"))
+                expression = f"(v{index} >= {low}) & (v{index} < {high})" + (
+                    "" if guard is None else f" & v{guard}"
+                )
+                dtype = torch.bool
+            case Select(condition, chosen, otherwise):
+                expression, dtype = f"tl.where(v{condition}, v{chosen}, v{otherwise})", self.dtypes[chosen]
+        self._expressions.append(expression)
+        self.dtypes.append(dtype)
+        self.groups.append(groups)
+        self.scalars.append(scalars)
+        self.after_rows.append(
+            isinstance(instruction, SumOfRows) or any(self.after_rows[i] for i in inputs_of(instruction))
+        )
+
+
+def _spread(pointer: str, groups: frozenset[str]) -> str:
+    """Gives a pointer the shape of groups that it does not vary along."""
+    return " + ".join([pointer, *(f"tl.zeros_like({group})" for group in sorted(groups))])
+
+
+def _mask(groups: frozenset[str], guard: int | None) -> str:
+    masks = [f"{group}_mask" for group in "xr" if group in groups]
+    return " & ".join(masks if guard is None else [*masks, f"v{guard}"])

@@ -1,0 +1,1 @@
+"""Compiling kernels: the service, its worker processes and the disk cache."""

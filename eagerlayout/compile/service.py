@@ -1,0 +1,207 @@
+"""Gives each plan that C++ meets its kernel: in the background, or at once when the caller must wait."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import struct
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from ..codegen.source import Binary, KernelSource
+from ..codegen.triton import conv_dense, conv_depthwise, loops, tuning, weight_refresh
+from ..config.limits import LIMITS
+from ..ir.convolution import decode as decode_convolution
+from ..ir.program import Kind, Primitive, decode
+from ..native.interface import Extension, Plan
+from . import pool
+
+# How long the background thread sleeps at a time, and so how long exit may wait for it.
+POLL_MILLISECONDS = 100
+# A caller that must wait holds the runtime's lock, so it gives up after this long and replays.
+PATIENCE_SECONDS = 120
+
+_SLOT_FORMATS = {"fp32": "<f4x", "fp64": "<d"}
+
+
+class KernelService:
+    def __init__(self, extension: Extension, primitives: Sequence[Primitive]) -> None:
+        # The source of every kernel made, by name.
+        self.sources: dict[str, dict[str, str]] = {}
+        self._extension = extension
+        self._primitives = primitives
+        self._compiler = pool.Compiler()
+        self._compiled_before = 0
+        self._kernels: dict[tuple[str, tuning.Launch, int], object] = {}
+        self._warned = False
+        # Held from taking plans off the queue until they are in `_in_flight`, so that `wait` misses none.
+        self._submitting = threading.Lock()
+        self._in_flight: set[threading.Event] = set()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._serve, name="eagerlayout-plans", daemon=True)
+        if pool.available() and torch.version.cuda is not None:
+            self._thread.start()
+            atexit.register(self._stop)
+
+    @property
+    def compiled(self) -> int:
+        return self._compiler.compiled - self._compiled_before
+
+    def reset_count(self) -> None:
+        self._compiled_before = self._compiler.compiled
+
+    def compile_now(self, plan: Plan) -> None:
+        if plan.device.type == "cuda":
+            _beyond_interrupts(lambda: self._submit(plan).wait(PATIENCE_SECONDS))
+        else:
+            self._submit(plan)
+
+    def wait(self) -> None:
+        _beyond_interrupts(self._submit_queued)
+        for done in list(self._in_flight):
+            done.wait()
+
+    def _serve(self) -> None:
+        while not self._stopping:
+            self._extension.wait_for_queued_plans(POLL_MILLISECONDS)
+            self._submit_queued()
+
+    def _stop(self) -> None:
+        self._stopping = True
+        self._thread.join()
+
+    def _submit_queued(self) -> None:
+        with self._submitting:
+            for plan in self._extension.take_queued_plans():
+                if not self._stopping:
+                    self._submit(plan)
+
+    def _submit(self, plan: Plan) -> threading.Event:
+        done = threading.Event()
+
+        def settle(make: Callable[[], object | None]) -> None:
+            try:
+                plan.install(make())
+            except Exception as error:
+                plan.install(None)
+                self._warn(error)
+            finally:
+                self._in_flight.discard(done)
+                done.set()
+
+        if not pool.available() or len(self._kernels) >= LIMITS.plans:
+            settle(lambda: None)
+        elif plan.device.type != "cuda":
+            settle(lambda: self._kernel(self._generate(plan.key, on_gpu=False), 0, None))
+        else:
+            self._in_flight.add(done)
+            kernel: Future[object] = Future()
+            kernel.add_done_callback(lambda _: settle(kernel.result))
+            self._compile_to_fit(plan, None, kernel)
+        return done
+
+    def _compile_to_fit(self, plan: Plan, launch: tuning.Launch | None, kernel: Future[object]) -> None:
+        """Resolves `kernel`, stepping down until it fits. Only compiling tells its need of shared memory."""
+
+        def check(compiled: Future[Binary]) -> None:
+            with _failing(kernel):
+                binary = compiled.result()
+                if binary.shared_bytes <= room:
+                    kernel.set_result(self._kernel(generated, capability, binary))
+                elif smaller := tuning.step_down(launch or generated.launch):
+                    self._compile_to_fit(plan, smaller, kernel)
+                else:
+                    raise ValueError(
+                        f"it needs {binary.shared_bytes} bytes of shared memory, but the GPU has {room}"
+                    )
+
+        with _failing(kernel):
+            gpu: Any = torch.cuda.get_device_properties(plan.device)
+            capability, room = 10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin
+            generated = self._generate(plan.key, on_gpu=True, launch=launch)
+            self._compiler.submit(generated.source, capability).add_done_callback(check)
+
+    def _generate(
+        self, key: Sequence[int], on_gpu: bool, launch: tuning.Launch | None = None
+    ) -> loops.Generated:
+        if key[0] == Kind.BATCH:
+            return weight_refresh.generate(self._generate(key[1:], on_gpu, launch))
+        if key[0] == Kind.CONVOLUTION:
+            conv = decode_convolution(key, self._primitives)
+            launch = launch or tuning.for_convolution(conv)
+            return (conv_depthwise if conv.depthwise else conv_dense).generate(conv, launch)
+        program = decode(key, self._primitives)
+        launch = launch or tuning.choose(program)
+        return loops.generate(program, launch if on_gpu else tuning.for_interpreter(launch, program))
+
+    def _kernel(self, generated: loops.Generated, capability: int, binary: Binary | None) -> object:
+        source, launch = generated.source, generated.launch
+        key = (source.digest, launch, capability)
+        if key not in self._kernels:
+            self.sources.setdefault(source.name, {})[source.digest] = source.text
+            self._kernels[key] = self._extension.Kernel(
+                binary.name if binary else source.name,
+                binary.cubin if binary else b"",
+                None if binary else _interpreted(source),
+                binary.num_warps if binary else launch.warps,
+                binary.shared_bytes if binary else 0,
+                binary.extra_pointers if binary else 0,
+                launch.x_block,
+                launch.r_block,
+                launch.programs_per_multiprocessor,
+                generated.sums_rows,
+                generated.partials,
+                generated.ops,
+            )
+        return self._kernels[key]
+
+    def _warn(self, error: Exception) -> None:
+        if not self._warned and not self._stopping:
+            self._warned = True
+            warnings.warn(
+                f"eagerlayout: a kernel did not compile, so its ops run one by one: {error}",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+
+@contextlib.contextmanager
+def _failing(future: Future[object]) -> Iterator[None]:
+    """Hands an error in the block to `future`."""
+    try:
+        yield
+    except Exception as error:
+        future.set_exception(error)
+
+
+def _beyond_interrupts(work: Callable[[], object]) -> None:
+    """Waits for `work` on another thread: a Ctrl-C in mid-submission would strand a plan in flight."""
+    thread = threading.Thread(target=work, name="eagerlayout-submit", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # Python is exiting, or has no threads to spare.
+        work()
+    else:
+        thread.join()
+
+
+def _interpreted(source: KernelSource) -> Callable[[tuple[int, int], list[int]], None]:
+    from ..codegen.triton.interpreter import (
+        interpret,  # Imports Triton, which compiled kernels never need here.
+    )
+
+    launch = interpret(source)
+    formats = [_SLOT_FORMATS.get(parameter.type, "<q") for parameter in source.parameters]
+
+    def run(grid: tuple[int, int], slots: list[int]) -> None:
+        values = (
+            struct.unpack(form, struct.pack("<q", slot))[0] for form, slot in zip(formats, slots, strict=True)
+        )
+        launch(grid, list(values))
+
+    return run

@@ -1,0 +1,1 @@
+"""The settings, the limits and the cache folder."""

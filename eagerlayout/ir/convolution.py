@@ -1,0 +1,101 @@
+"""A generated convolution's structure, read from the key that csrc/layer.cpp makes.
+
+The key holds the layer's shape, but no size of the image or the batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+
+from .program import (
+    DTYPES,
+    Address,
+    Apply,
+    Given,
+    Group,
+    Instruction,
+    Kind,
+    Load,
+    Primitive,
+    Program,
+    Store,
+    Stride,
+)
+
+# A dense convolution's narrowest tile, and the most input channels that it takes in a turn.
+TILE_CHANNELS = 32
+TURN_CHANNELS = 64
+
+
+class Operand(IntEnum):
+    """What an op of the tail reads besides the running value. Mirrors `Operand` in csrc/generated.cpp."""
+
+    IMAGE = 0
+    CHANNEL = 1
+    SINGLE = 2
+
+
+# Pixels lie along x, and channels along r. An image is channels-last.
+_ADDRESSES = {
+    Operand.IMAGE: Address((Stride.VARIES,), (Stride.UNIT,), aligned=True),
+    Operand.CHANNEL: Address((Stride.ZERO,), (Stride.UNIT,), aligned=True),
+    Operand.SINGLE: Address((Stride.ZERO,), (Stride.ZERO,), aligned=True),
+}
+
+
+class Result(IntEnum):
+    """Mirrors `Layer::Result` in csrc/layer.h. A transposed convolution swaps the first two."""
+
+    OUTPUT = 0
+    INPUT_GRADIENT = 1
+    WEIGHT_GRADIENT = 2
+
+
+@dataclass(frozen=True)
+class Convolution:
+    result: Result
+    dtype: torch.dtype
+    # If not, it has one group.
+    depthwise: bool
+    has_bias: bool
+    # Of the image that the kernel reads and of the one that it makes, so swapped for the input's gradient.
+    in_channels: int
+    out_channels: int
+    kernel: tuple[int, int]
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+    # The pointwise ops after it. Instruction 0 is the convolution's result.
+    tail: Program
+
+    @property
+    def reads_vectors(self) -> bool:
+        """Whether the tail has an operand with a number for each channel."""
+        loads = (each for each in self.tail.instructions if isinstance(each, Load))
+        return any(load.address == _ADDRESSES[Operand.CHANNEL] for load in loads)
+
+
+def decode(key: Sequence[int], primitives: Sequence[Primitive]) -> Convolution:
+    words = iter(key[1:])
+    result = Result(next(words))
+    dtype, depthwise, has_bias = DTYPES[next(words)], bool(next(words)), bool(next(words))
+    in_channels, out_channels = next(words), next(words)
+    kernel, stride, padding = ((next(words), next(words)) for _ in range(3))
+    instructions: list[Instruction] = [Given(dtype)]
+    for number in words:
+        primitive, operand, running = primitives[number], next(words), len(instructions) - 1
+        instructions += [
+            Load(DTYPES[next(words)], None, _ADDRESSES[Operand(next(words))]) for _ in primitive.inputs[1:]
+        ]
+        inputs = list(range(running + 1, len(instructions)))
+        inputs.insert(operand, running)
+        instructions.append(Apply(primitive, tuple(inputs)))
+    store = Store(dtype, len(instructions) - 1, _ADDRESSES[Operand.IMAGE])
+    pixels, channels = Group(1, vector=False), Group(1, vector=True)
+    tail = Program(Kind.CONVOLUTION, False, False, 0, pixels, channels, tuple(instructions), (store,))
+    return Convolution(
+        result, dtype, depthwise, has_bias, in_channels, out_channels, kernel, stride, padding, tail
+    )

@@ -1,1 +1,0 @@
-"""Triton kernels: generating their source, compiling it, and interpreting it on the CPU."""

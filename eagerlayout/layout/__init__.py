@@ -1,1 +1,0 @@
-"""Which layout the program sees, and which one each op runs in."""

@@ -1,0 +1,1 @@
+"""The tracer, which records how an op decomposes into primitives, for C++ to repeat at each call."""

@@ -1,0 +1,1 @@
+"""Convolutions: which layout each runs in, and whose kernel runs it."""

@@ -1,0 +1,95 @@
+"""Which convolutions run as kernels of our own. `python -m bench.conv_sweep --epilogues` times them."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from ...ir.convolution import TILE_CHANNELS, TURN_CHANNELS
+from ...ir.program import HALVES, VECTOR
+from .strategy import Convolution
+
+# On older GPUs Triton uses neither tensor cores nor bfloat16 instructions.
+MIN_CAPABILITY = (8, 0)
+# A kernel has its strides written into it.
+MAX_STRIDE = 16
+# The narrowest tile.
+MIN_DEPTHWISE_CHANNELS = 8
+# Up to this many products for each element moved, memory limits a 1x1 convolution, and ours is as fast as the
+# libraries'.
+MAX_INTENSITY = 110
+# Beyond it ours takes up to a half longer, and a weight's gradient twice as long. Up to this many products
+# that is less than the host saves.
+MAX_PRODUCTS = 1 << 32
+# One program takes all the turns for its tile, a tap's block of channels in each, where a library would share
+# them out. With an odd number of channels each turn also waits for its loads.
+MAX_TURNS = 128
+MAX_ODD_TURNS = 32
+# Over this many products ours lose about as long as cuDNN takes to choose its kernels for a new size.
+PRODUCTS_PER_CHOICE = 1 << 41
+MIN_LAUNCHES_PER_SIZE = 4
+NEVER = -1
+# Up to this many products for each result, ours loses less than a norm's pass over the result would take.
+MAX_DEPTH_FOR_NORM = 2304
+
+
+class Use(NamedTuple):
+    """Each field is described in `Route` in csrc/route.h."""
+
+    weight_gradient: bool = True
+    launches_per_size: int = 0
+    for_norm: bool = False
+
+
+def choose(conv: Convolution, as_matmul: bool, forced: bool, unfolds: bool = False) -> Use | None:
+    """For a convolution that runs channels-last. None leaves it to the libraries."""
+    if not _has_kernel(conv):
+        return None
+    if forced:
+        return Use()
+    if not conv.on_gpu or _oldest_capability() < MIN_CAPABILITY:
+        return None
+    if conv.groups > 1:
+        return Use() if conv.groups >= MIN_DEPTHWISE_CHANNELS else None
+    return Use(launches_per_size=NEVER, for_norm=True) if unfolds else _for_dense(conv, as_matmul)
+
+
+def _oldest_capability() -> tuple[int, int]:
+    """A route serves every GPU. `device_count` would believe a CUDA_VISIBLE_DEVICES that was set too late."""
+    return min(map(torch.cuda.get_device_capability, range(torch._C._cuda_getDeviceCount())))
+
+
+def _has_kernel(conv: Convolution) -> bool:
+    if conv.dims != 2 or conv.dilated or conv.stride > MAX_STRIDE:
+        return False
+    if conv.groups == conv.in_channels == conv.out_channels:
+        return conv.dtype in (*HALVES, torch.float32) and conv.groups % 2 == 0 and not conv.transposed
+    return conv.groups == 1 and conv.dtype in HALVES
+
+
+def _for_dense(conv: Convolution, as_matmul: bool) -> Use | None:
+    inputs, outputs = conv.in_channels, conv.out_channels
+    turns = conv.taps * -(-max(inputs, outputs if conv.trains else 0) // TURN_CHANNELS)
+    if turns > (MAX_ODD_TURNS if inputs % 2 or outputs % 2 else MAX_TURNS):
+        return None
+    products = _equivalent_products(conv)
+    if products <= MAX_PRODUCTS:
+        return Use()
+    if inputs % VECTOR:
+        return None
+    if conv.taps == 1 and outputs % VECTOR == 0 and inputs * outputs <= MAX_INTENSITY * (inputs + outputs):
+        return Use(weight_gradient=False)
+    launches = PRODUCTS_PER_CHOICE // products
+    if as_matmul or launches < MIN_LAUNCHES_PER_SIZE:
+        launches = NEVER
+    for_norm = not conv.trains and not conv.transposed and inputs * conv.taps <= MAX_DEPTH_FOR_NORM
+    return Use(launches_per_size=launches, for_norm=for_norm) if for_norm or launches != NEVER else None
+
+
+def _equivalent_products(conv: Convolution) -> int:
+    """A tile costs the same however few of its channels exist, and more as its loads get narrower."""
+    windows = conv.elements // conv.in_channels // (1 if conv.transposed else conv.stride) or 1
+    weights = max(conv.in_channels, TILE_CHANNELS) * max(conv.out_channels, TILE_CHANNELS) * conv.taps
+    return windows * weights * (VECTOR // math.gcd(conv.in_channels, conv.out_channels, VECTOR))

@@ -1,0 +1,42 @@
+"""Wraps the torch calls that matter to the runtime and pass neither the dispatcher nor a barrier.
+
+Some matter before the first block: an address that is taken then may be written through later. Those are
+wrapped on import, and what they see waits here for the extension, which may not even be built yet.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+
+import torch
+
+from ...native.interface import Extension
+from . import addresses, ordering, settings, wrapping
+
+
+@functools.cache
+def watch() -> None:
+    addresses.wrap()
+    ordering.wrap()
+    wrapping.rebind_aliases()
+
+
+def connect(extension: Extension) -> None:
+    watch()
+    addresses.connect(extension)
+    ordering.connect(extension)
+    settings.wrap(extension)
+    _wrap_backward(extension)
+    # Cached weights hold on to their sources, so they go when the program asks for memory back.
+    wrapping.run_before(torch._C, "_cuda_emptyCache", extension.sweep)
+    wrapping.run_before(torch._C, "_accelerator_emptyCache", extension.sweep)
+    gc.callbacks.append(extension.on_collection)
+    wrapping.rebind_aliases()
+
+
+def _wrap_backward(extension: Extension) -> None:
+    # With no Python frame of ours, there is none for torch.compile to trace or for a traceback to show.
+    if engine := getattr(torch.autograd, "_engine_run_backward", None):
+        wrapper = functools.update_wrapper(functools.partial(extension.run_backward, engine), engine)
+        vars(torch.autograd)["_engine_run_backward"] = wrapper

@@ -1,0 +1,144 @@
+"""The process's one runtime: the extension, started and joined to the Python side."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+
+from .. import native
+from ..compile.service import KernelService
+from ..config.limits import LIMITS
+from ..lowering.primitives import Primitives
+from ..native.interface import Extension, Plan
+from ..ops import layouts, replaced
+from . import hooks
+
+
+@dataclass(frozen=True)
+class Event:
+    """One decision of the runtime."""
+
+    # "convolution", "fusion", "fold", "restore", "flush", "snapshot" or "fallback".
+    kind: str
+    # The op at which it was taken; empty at a barrier or a flush.
+    op: str
+    # The route, the kernel's name or the reason.
+    detail: str
+    bytes: int
+
+
+Listener = Callable[[Event], None]
+
+
+class Runtime:
+    def __init__(self, extension: Extension) -> None:
+        self.extension = extension
+        self.primitives = Primitives(extension, replaced.is_replaced)
+        self.kernels = KernelService(extension, self.primitives.by_id)
+        self._listeners: list[Listener] = []
+        extension.start(self, torch._C._dynamo.eval_frame.set_eval_frame, LIMITS)
+        extension.front_all_ops()
+        hooks.connect(extension)
+        layouts.on_change.append(extension.forget_rules)
+
+    def listen(self, listener: Listener) -> None:
+        """Calls `listener` on the deciding thread, under the runtime's lock: it must not touch tensors."""
+        self._listeners = [*self._listeners, listener]
+        self.extension.set_reporting(True)
+
+    def stop_listening(self, listener: Listener) -> None:
+        self._listeners = [other for other in self._listeners if other != listener]
+        self.extension.set_reporting(bool(self._listeners))
+
+    def report(self, kind: str, op: str, detail: str, size: int) -> None:
+        event = Event(kind, op, detail, size)
+        for listener in self._listeners:
+            listener(event)
+
+    def check_kernels(self) -> None:
+        if replaced.has_changed():
+            self.extension.forget_rules()
+
+    def compile_now(self, plan: Plan) -> None:
+        with torch._C.DisableTorchFunction():
+            self.kernels.compile_now(plan)
+
+
+_lock = threading.RLock()
+_started = False
+_runtime: Runtime | None = None
+
+
+def start() -> Runtime | None:
+    """The runtime, which the first call builds and starts. None, after one warning, if it cannot run."""
+    global _started, _runtime
+    with _lock:
+        if not _started:
+            extension = native.load()
+            _runtime = Runtime(cast(Extension, extension)) if extension else None
+            _started = True
+        return _runtime
+
+
+def current() -> Runtime | None:
+    """The runtime, if it has been started."""
+    return _runtime
+
+
+def give_up(problem: str) -> None:
+    """Leaves the rest of the program to stock eager."""
+    global _runtime
+    _runtime = None
+    warnings.warn(f"eagerlayout is off: {problem}", RuntimeWarning, stacklevel=2)
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Counters for the whole process, since the last `reset_stats()`.
+
+    Attributes:
+        hidden_convs: Convolutions, forward or backward, run in a hidden layout.
+        restores: Hidden activations copied back to eager's layout.
+        fused_ops: Ops run inside Triton kernels.
+        launches: Triton kernels launched.
+        replays: Pending graphs run through ATen, for want of a compiled kernel.
+        plans_built: Kernel structures met for the first time.
+        kernels_compiled: Kernels compiled, rather than found in a cache.
+        folds: Convolutions that took in the norm or the constants after them.
+        python_calls: Ops that reached Python.
+    """
+
+    hidden_convs: int = 0
+    restores: int = 0
+    fused_ops: int = 0
+    launches: int = 0
+    replays: int = 0
+    plans_built: int = 0
+    kernels_compiled: int = 0
+    folds: int = 0
+    python_calls: int = 0
+
+
+def stats() -> Stats:
+    """What eagerlayout has done since `reset_stats()`."""
+    if _runtime is None:
+        return Stats()
+    return Stats(kernels_compiled=_runtime.kernels.compiled, **_runtime.extension.counters(False))
+
+
+def reset_stats() -> None:
+    """Sets the counters of `stats()` to zero."""
+    if _runtime is not None:
+        _runtime.extension.counters(True)
+        _runtime.kernels.reset_count()
+
+
+def wait_for_kernels() -> None:
+    """Waits until every kernel that the program has needed so far is compiled."""
+    if _runtime is not None:
+        _runtime.kernels.wait()

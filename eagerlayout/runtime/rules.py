@@ -1,0 +1,53 @@
+"""Answers the front's misses. Each answer is cached in C++, so each question comes once."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ..config.settings import Settings
+from ..lowering import table
+from ..lowering.primitives import Primitives
+from ..lowering.reasons import Reason
+from ..lowering.trace import Step, Target, trace_recipes
+from ..ops import classify
+from ..ops.conv import plan, strategy
+
+
+@dataclass(frozen=True)
+class Decision:
+    recipes: Sequence[Sequence[Step]]
+    # What to report when none of them applies.
+    reason: str
+
+
+class Rules:
+    def __init__(self, primitives: Primitives, settings: Settings, compiles: Mapping[str, bool]) -> None:
+        self._primitives = primitives
+        self._settings = settings
+        self._compiles = compiles
+
+    def _target(self, device: torch.device) -> Target:
+        return Target(device, self._compiles[device.type], self._settings, self._primitives)
+
+    def rule(self, name: str, overload: str) -> classify.Rule:
+        return classify.classify(name, overload, self._settings)
+
+    def decide(self, name: str, overload: str, device: torch.device, arguments: list[object]) -> Decision:
+        row = table.ROWS[name, overload]
+        try:
+            with torch._C.DisableTorchFunction():
+                recipes, reason = trace_recipes(row.op, row.recipe, self._target(device), arguments)
+        except Exception as error:
+            message = f"eagerlayout: {row.op} runs as stock eager, because its rule failed: {error!r}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            recipes, reason = [], Reason.FAULT
+        return Decision(recipes, reason.value)
+
+    def route(self, backend: str, dtype: torch.dtype, fields: list[int]) -> plan.Lowering:
+        conv = strategy.Convolution(backend, dtype, *fields)
+        with torch._C.DisableTorchFunction():
+            return plan.lower(conv, self._target(torch.device("cuda" if conv.on_gpu else "cpu")))
