@@ -55,8 +55,8 @@ def device(request, forced, monkeypatch):
 
 
 @pytest.fixture
-def gpu_recipes(forced, monkeypatch):
-    """CPU tensors take the recipes that are written for the GPU, and their kernels are interpreted."""
+def gpu_lowerings(forced, monkeypatch):
+    """CPU tensors take the lowerings that are written for the GPU, and their kernels are interpreted."""
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(Target, "on_gpu", True)
     forget_rules = process.start().extension.forget_rules

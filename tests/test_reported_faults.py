@@ -136,7 +136,7 @@ def test_grouped_transposed_conv_then_norm(device):
 
 
 @same_as_eager("folds", CLOSE)
-def test_shared_conv_with_different_tails(device):
+def test_shared_conv_with_different_epilogues(device):
     """One conv serves a normalised branch, a bare branch and a branch with another norm;
     no branch affects another, and the parameters stay as they were."""
     conv = nn.Conv2d(16, 32, 3, padding=1).to(device)

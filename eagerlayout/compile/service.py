@@ -1,4 +1,4 @@
-"""Gives each plan that C++ meets its kernel: in the background, or at once when the caller must wait."""
+"""Gives each kernel slot that C++ meets its kernel: in the background, or at once if the caller waits."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ..codegen.triton import conv_dense, conv_depthwise, loops, tuning, weight_r
 from ..config.limits import LIMITS
 from ..ir.convolution import decode as decode_convolution
 from ..ir.program import Kind, Primitive, decode
-from ..native.interface import Extension, Plan
+from ..native.interface import Extension, KernelSlot
 from . import pool
 
 # How long the background thread sleeps at a time, and so how long exit may wait for it.
@@ -39,7 +39,7 @@ class KernelService:
         self._compiled_before = 0
         self._kernels: dict[tuple[str, tuning.Launch, int], object] = {}
         self._warned = False
-        # Held from taking plans off the queue until they are in `_in_flight`, so that `wait` misses none.
+        # Held from taking slots off the queue until they are in `_in_flight`, so that `wait` misses none.
         self._submitting = threading.Lock()
         self._in_flight: set[threading.Event] = set()
         self._stopping = False
@@ -55,11 +55,11 @@ class KernelService:
     def reset_count(self) -> None:
         self._compiled_before = self._compiler.compiled
 
-    def compile_now(self, plan: Plan) -> None:
-        if plan.device.type == "cuda":
-            _beyond_interrupts(lambda: self._submit(plan).wait(PATIENCE_SECONDS))
+    def compile_now(self, slot: KernelSlot) -> None:
+        if slot.device.type == "cuda":
+            _beyond_interrupts(lambda: self._submit(slot).wait(PATIENCE_SECONDS))
         else:
-            self._submit(plan)
+            self._submit(slot)
 
     def wait(self) -> None:
         _beyond_interrupts(self._submit_queued)
@@ -77,18 +77,18 @@ class KernelService:
 
     def _submit_queued(self) -> None:
         with self._submitting:
-            for plan in self._extension.take_queued_plans():
+            for slot in self._extension.take_queued_plans():
                 if not self._stopping:
-                    self._submit(plan)
+                    self._submit(slot)
 
-    def _submit(self, plan: Plan) -> threading.Event:
+    def _submit(self, slot: KernelSlot) -> threading.Event:
         done = threading.Event()
 
         def settle(make: Callable[[], object | None]) -> None:
             try:
-                plan.install(make())
+                slot.install(make())
             except Exception as error:
-                plan.install(None)
+                slot.install(None)
                 self._warn(error)
             finally:
                 self._in_flight.discard(done)
@@ -96,16 +96,16 @@ class KernelService:
 
         if not pool.available() or len(self._kernels) >= LIMITS.plans:
             settle(lambda: None)
-        elif plan.device.type != "cuda":
-            settle(lambda: self._kernel(self._generate(plan.key, on_gpu=False), 0, None))
+        elif slot.device.type != "cuda":
+            settle(lambda: self._kernel(self._generate(slot.key, on_gpu=False), 0, None))
         else:
             self._in_flight.add(done)
             kernel: Future[object] = Future()
             kernel.add_done_callback(lambda _: settle(kernel.result))
-            self._compile_to_fit(plan, None, kernel)
+            self._compile_to_fit(slot, None, kernel)
         return done
 
-    def _compile_to_fit(self, plan: Plan, launch: tuning.Launch | None, kernel: Future[object]) -> None:
+    def _compile_to_fit(self, slot: KernelSlot, launch: tuning.Launch | None, kernel: Future[object]) -> None:
         """Resolves `kernel`, stepping down until it fits. Only compiling tells its need of shared memory."""
 
         def check(compiled: Future[Binary]) -> None:
@@ -114,16 +114,16 @@ class KernelService:
                 if binary.shared_bytes <= room:
                     kernel.set_result(self._kernel(generated, capability, binary))
                 elif smaller := tuning.step_down(launch or generated.launch):
-                    self._compile_to_fit(plan, smaller, kernel)
+                    self._compile_to_fit(slot, smaller, kernel)
                 else:
                     raise ValueError(
                         f"it needs {binary.shared_bytes} bytes of shared memory, but the GPU has {room}"
                     )
 
         with _failing(kernel):
-            gpu: Any = torch.cuda.get_device_properties(plan.device)
+            gpu: Any = torch.cuda.get_device_properties(slot.device)
             capability, room = 10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin
-            generated = self._generate(plan.key, on_gpu=True, launch=launch)
+            generated = self._generate(slot.key, on_gpu=True, launch=launch)
             self._compiler.submit(generated.source, capability).add_done_callback(check)
 
     def _generate(
@@ -180,7 +180,7 @@ def _failing(future: Future[object]) -> Iterator[None]:
 
 
 def _beyond_interrupts(work: Callable[[], object]) -> None:
-    """Waits for `work` on another thread: a Ctrl-C in mid-submission would strand a plan in flight."""
+    """Waits for `work` on another thread: a Ctrl-C in mid-submission would strand a slot in flight."""
     thread = threading.Thread(target=work, name="eagerlayout-submit", daemon=True)
     try:
         thread.start()

@@ -26,13 +26,13 @@ from .program import (
     Stride,
 )
 
-# A dense convolution's narrowest tile, and the most input channels that it takes in a turn.
+# A dense convolution's narrowest tile, and the most input channels that it takes in an iteration.
 TILE_CHANNELS = 32
-TURN_CHANNELS = 64
+ITERATION_CHANNELS = 64
 
 
 class Operand(IntEnum):
-    """What an op of the tail reads besides the running value. Mirrors `Operand` in csrc/generated.cpp."""
+    """What an op of the epilogue reads besides the running value. Mirrors `Operand` in csrc/generated.cpp."""
 
     IMAGE = 0
     CHANNEL = 1
@@ -56,7 +56,7 @@ class Result(IntEnum):
 
 
 @dataclass(frozen=True)
-class Convolution:
+class TritonConv:
     result: Result
     dtype: torch.dtype
     # If not, it has one group.
@@ -69,16 +69,16 @@ class Convolution:
     stride: tuple[int, int]
     padding: tuple[int, int]
     # The pointwise ops after it. Instruction 0 is the convolution's result.
-    tail: Program
+    epilogue: Program
 
     @property
     def reads_vectors(self) -> bool:
-        """Whether the tail has an operand with a number for each channel."""
-        loads = (each for each in self.tail.instructions if isinstance(each, Load))
+        """Whether the epilogue has an operand with a number for each channel."""
+        loads = (each for each in self.epilogue.instructions if isinstance(each, Load))
         return any(load.address == _ADDRESSES[Operand.CHANNEL] for load in loads)
 
 
-def decode(key: Sequence[int], primitives: Sequence[Primitive]) -> Convolution:
+def decode(key: Sequence[int], primitives: Sequence[Primitive]) -> TritonConv:
     words = iter(key[1:])
     result = Result(next(words))
     dtype, depthwise, has_bias = DTYPES[next(words)], bool(next(words)), bool(next(words))
@@ -95,7 +95,7 @@ def decode(key: Sequence[int], primitives: Sequence[Primitive]) -> Convolution:
         instructions.append(Apply(primitive, tuple(inputs)))
     store = Store(dtype, len(instructions) - 1, _ADDRESSES[Operand.IMAGE])
     pixels, channels = Group(1, vector=False), Group(1, vector=True)
-    tail = Program(Kind.CONVOLUTION, False, False, 0, pixels, channels, tuple(instructions), (store,))
-    return Convolution(
-        result, dtype, depthwise, has_bias, in_channels, out_channels, kernel, stride, padding, tail
+    epilogue = Program(Kind.CONVOLUTION, False, False, 0, pixels, channels, tuple(instructions), (store,))
+    return TritonConv(
+        result, dtype, depthwise, has_bias, in_channels, out_channels, kernel, stride, padding, epilogue
     )

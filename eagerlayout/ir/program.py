@@ -62,7 +62,7 @@ class Primitive:
     dtype: torch.dtype
 
 
-# Expressions that code generation looks for. Only the recipes of softmax and cross entropy use them.
+# Expressions that code generation looks for. Only the lowerings of softmax and cross entropy use them.
 FAST_EXP = "tl.exp({0})"
 PICK = "tl.where({0}, {1}, 0)"
 
@@ -106,7 +106,7 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Index:
+class Iota:
     """An address without a base: an int64 value if `is_value`, or else an input for `Within`."""
 
     is_value: bool
@@ -161,7 +161,7 @@ class Select:
     otherwise: int
 
 
-Instruction = Load | Index | Constant | Given | Apply | Reduce | Within | Select | SumOfRows
+Instruction = Load | Iota | Constant | Given | Apply | Reduce | Within | Select | SumOfRows
 
 
 @dataclass(frozen=True)
@@ -246,7 +246,7 @@ def _read_instruction(
         case 0:
             return Load(DTYPES[next(words)], guard(), _read_address(next(words), x, r))
         case 1:
-            return Index(bool(next(words)), _read_address(next(words), x, r))
+            return Iota(bool(next(words)), _read_address(next(words), x, r))
         case 2:
             return Constant(DTYPES[next(words)])
         case 3:

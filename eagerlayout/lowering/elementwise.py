@@ -318,10 +318,10 @@ def pointwise(
     """Declares a pointwise op, along with its in-place and `out=` forms."""
     for op in ops if isinstance(ops, Sequence) else [ops]:
         row = POINTWISE[op] = Pointwise(op, expression, **fields)
-        for variant, recipe in (
+        for variant, lowering in (
             (op, _functional),
             (in_place_variant(op), _in_place),
             (out_variant(op), _out),
         ):
             if variant is not None:
-                table.add_row(variant, "pointwise", functools.partial(recipe, row))
+                table.add_row(variant, "pointwise", functools.partial(lowering, row))

@@ -17,7 +17,7 @@ class Reason(enum.Enum):
 
 
 class Declined(Exception):
-    """Raised by a recipe, before it has had any effect, to leave a call to stock eager."""
+    """Raised by a lowering, before it has had any effect, to leave a call to stock eager."""
 
     def __init__(self, reason: Reason) -> None:
         super().__init__(reason.value)

@@ -1,4 +1,4 @@
-"""What a recipe sees in place of numbers, tensors and graph nodes. C++ fills them in at each call."""
+"""What a lowering sees in place of numbers, tensors and graph nodes. C++ fills them in at each call."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ NumberType = type[bool] | type[int] | type[float]
 
 @dataclass(frozen=True, eq=False)
 class Number:
-    """A size, a scalar argument or a condition. Testing its truth makes the recipe branch."""
+    """A size, a scalar argument or a condition. Testing its truth makes the lowering branch."""
 
     trace: Trace
     register: int

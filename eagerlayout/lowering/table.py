@@ -11,15 +11,15 @@ import torch
 Op = torch._ops.OpOverload
 
 # Takes a `Trace` and then the op's arguments by name, as symbols. It builds the results with the trace.
-Recipe = Callable[..., None]
-RecipeT = TypeVar("RecipeT", bound=Recipe)
+Lowering = Callable[..., None]
+LoweringT = TypeVar("LoweringT", bound=Lowering)
 
 
 @dataclass(frozen=True)
 class Row:
     op: Op
     family: str
-    recipe: Recipe
+    lowering: Lowering
 
 
 ROWS: dict[tuple[str, str], Row] = {}
@@ -29,12 +29,12 @@ def name_of(op: Op) -> tuple[str, str]:
     return op._schema.name, op._schema.overload_name
 
 
-def add_row(op: Op, family: str, recipe: Recipe) -> None:
-    ROWS[name_of(op)] = Row(op, family, recipe)
+def add_row(op: Op, family: str, lowering: Lowering) -> None:
+    ROWS[name_of(op)] = Row(op, family, lowering)
 
 
-def recipe(family: str, *ops: Op) -> Callable[[RecipeT], RecipeT]:
-    def register(function: RecipeT) -> RecipeT:
+def lowering(family: str, *ops: Op) -> Callable[[LoweringT], LoweringT]:
+    def register(function: LoweringT) -> LoweringT:
         for op in ops:
             add_row(op, family, function)
         return function

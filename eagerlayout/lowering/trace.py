@@ -1,7 +1,7 @@
-"""Runs a recipe on symbols, and records the steps that csrc/recipe.cpp repeats at each call.
+"""Runs a lowering on symbols, and records the steps that csrc/recipe.cpp repeats at each call.
 
-Number steps and guards come first, so a recipe whose guard fails has had no effect. A recipe that branches
-on a `Number` is run once for each way through it.
+Number steps and guards come first, so a lowering whose guard fails has had no effect. A lowering that
+branches on a `Number` is run once for each way through it.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ _MEMORY_FORMATS = (
 
 @dataclass(frozen=True)
 class Target:
-    """Where, and under which switches, a recipe will run."""
+    """Where, and under which switches, a lowering will run."""
 
     device: torch.device
     # Whether pending graphs become kernels there. If not, breaking an op up would only slow it down.
@@ -158,7 +158,7 @@ class Trace:
         return self._known[condition.register]
 
     def require_kernels(self, *, exact: bool = False) -> None:
-        """For a recipe that pays only when it is fused. `exact` says that it is bit-identical to eager."""
+        """For a lowering that pays only when it is fused. `exact` says that it is bit-identical to eager."""
         self.insist(self.target.compiles, Reason.DEVICE)
         self.insist(exact or not self.target.settings.exact, Reason.INEXACT)
 
@@ -285,22 +285,22 @@ class Trace:
         self._act("ReturnEmpty", [], dtype)
 
 
-def trace_recipes(
-    op: table.Op, recipe: table.Recipe, target: Target, descriptions: Sequence[object]
+def trace_lowerings(
+    op: table.Op, lowering: table.Lowering, target: Target, descriptions: Sequence[object]
 ) -> tuple[list[list[Step]], Reason]:
-    """The steps for each way through a recipe that does not decline, and the reason for the others."""
-    recipes, reason = [], Reason.SHAPES
+    """The steps for each way through a lowering that does not decline, and the reason for the others."""
+    lowerings, reason = [], Reason.SHAPES
     choices: list[bool] = []
     while True:
         trace = Trace(op, target, choices)
         try:
-            recipe(trace, **trace.bind(descriptions))
-            recipes.append(trace.steps())
+            lowering(trace, **trace.bind(descriptions))
+            lowerings.append(trace.steps())
         except Declined as declined:
             reason = declined.reason
         choices = trace.choices
         while choices and not choices[-1]:
             choices.pop()
         if not choices:
-            return recipes, reason
+            return lowerings, reason
         choices[-1] = False

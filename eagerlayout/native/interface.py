@@ -12,7 +12,7 @@ from ..config.limits import Limits
 OpName = tuple[str, str]
 
 
-class Plan(Protocol):
+class KernelSlot(Protocol):
     """A kernel's structure, which C++ has met and has no kernel for."""
 
     key: list[int]
@@ -25,7 +25,7 @@ class Plan(Protocol):
 class Host(Protocol):
     """What the extension calls. It may hold its lock meanwhile."""
 
-    def compile_now(self, plan: Plan) -> None: ...
+    def compile_now(self, slot: KernelSlot) -> None: ...
 
     def check_kernels(self) -> None: ...
 
@@ -84,7 +84,7 @@ class Extension(Protocol):
 
     def wait_for_queued_plans(self, milliseconds: int) -> None: ...
 
-    def take_queued_plans(self) -> list[Plan]: ...
+    def take_queued_plans(self) -> list[KernelSlot]: ...
 
     def make_switch(self, mode: object, choose: Callable[[], object]) -> None:
         """Makes `mode` stand for the mode that `choose` returns, or for itself if that is None."""

@@ -1,4 +1,4 @@
-"""The pointwise ops and reductions as functions on values, for recipes to write formulas with."""
+"""The pointwise ops and reductions as functions on values, for lowerings to write formulas with."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ Key = torch._C.DispatchKey
 class Kind(enum.IntEnum):
     # Unknown behaviour: its arguments become plain first.
     OPAQUE = 0
-    # Made of other ops, which come through the front in turn.
+    # Made of other ops, which come through the interceptor in turn.
     COMPOSITE = 1
     # Reads sizes, strides and dtypes only.
     METADATA = 2
@@ -60,11 +60,11 @@ class Rule:
     view: View = View.OTHER
     # Bit masks over the arguments.
     written: int = 0
-    # Those whose values recipes may branch on. Sizes and scalars are not, so new ones need no Python.
+    # Those whose values lowerings may branch on. Sizes and scalars are not, so new ones need no Python.
     structural: int = 0
     # Those worth keeping, cast, between calls.
     weights: int = 0
-    # Those that recipes see as None. They come after every other tensor.
+    # Those that lowerings see as None. They come after every other tensor.
     unread: int = 0
     # A bit mask of the ranks that the op takes channels-last.
     image_ranks: int = 1 << 4 | 1 << 5

@@ -9,7 +9,7 @@ from ..lowering.elementwise import cast, require_gain, require_representable, wr
 from ..lowering.reasons import Reason
 from ..lowering.strides import Strides
 from ..lowering.symbols import Number, Scalar, Tensor, Value
-from ..lowering.table import recipe
+from ..lowering.table import lowering
 from ..lowering.trace import Trace
 from .algebra import Algebra
 
@@ -26,7 +26,7 @@ def wrap_dim(trace: Trace, dim: int, rank: int) -> int:
     return dim % rank
 
 
-@recipe("copy", aten.clone.default, aten._to_copy.default)
+@lowering("copy", aten.clone.default, aten._to_copy.default)
 def copy(
     trace: Trace,
     self: Tensor,
@@ -46,7 +46,7 @@ def copy(
     trace.give(cast(trace, trace.value(self), dtype or self.dtype), strides, self)
 
 
-@recipe("copy", aten.copy_.default)
+@lowering("copy", aten.copy_.default)
 def copy_into(trace: Trace, self: Tensor, src: Tensor, non_blocking: bool) -> None:
     def source() -> Value:
         if src.rank == self.rank and src.numel == self.numel:
@@ -57,13 +57,13 @@ def copy_into(trace: Trace, self: Tensor, src: Tensor, non_blocking: bool) -> No
     write(trace, self, [src], source)
 
 
-@recipe("copy", aten.fill_.Scalar, aten.zero_.default)
+@lowering("copy", aten.fill_.Scalar, aten.zero_.default)
 def fill(trace: Trace, self: Tensor, value: Scalar = 0) -> None:
     require_representable(trace, trace.number(value), self.dtype)
     write(trace, self, [], lambda: trace.constant(value, self.sizes, self.dtype))
 
 
-@recipe("copy", aten.cat.default)
+@lowering("copy", aten.cat.default)
 def cat(trace: Trace, tensors: list[Tensor], dim: int) -> None:
     trace.require_kernels(exact=True)
     first = tensors[0]
@@ -77,7 +77,7 @@ def cat(trace: Trace, tensors: list[Tensor], dim: int) -> None:
     trace.give(trace.concat([trace.value(tensor) for tensor in tensors], dim), Strides.SUGGESTED, *tensors)
 
 
-@recipe("copy", aten.constant_pad_nd.default)
+@lowering("copy", aten.constant_pad_nd.default)
 def constant_pad(trace: Trace, self: Tensor, pad: list[Number], value: Number) -> None:
     trace.require_kernels(exact=True)
     trace.insist(len(pad) % 2 == 0 and 0 < len(pad) <= 2 * self.rank, Reason.INVALID)
@@ -96,7 +96,7 @@ def constant_pad(trace: Trace, self: Tensor, pad: list[Number], value: Number) -
     trace.give(padded, Strides.SUGGESTED, self)
 
 
-@recipe("copy", aten.channel_shuffle.default)
+@lowering("copy", aten.channel_shuffle.default)
 def channel_shuffle(trace: Trace, self: Tensor, groups: Number) -> None:
     trace.require_kernels(exact=True)
     trace.insist(self.rank >= 3, Reason.INVALID)
@@ -115,7 +115,7 @@ def _clamped_index(index: Number, size: Number) -> Number:
     return (index < 0).choose(0, (index > size).choose(size, index))
 
 
-@recipe("copy", aten.slice_backward.default)
+@lowering("copy", aten.slice_backward.default)
 def slice_backward(
     trace: Trace,
     grad_output: Tensor,
@@ -144,7 +144,7 @@ def slice_backward(
     trace.give(trace.reshape(runs, input_sizes))
 
 
-@recipe("copy", aten.select_backward.default)
+@lowering("copy", aten.select_backward.default)
 def select_backward(
     trace: Trace, grad_output: Tensor, input_sizes: list[Number], dim: int, index: Number
 ) -> None:
@@ -158,7 +158,7 @@ def select_backward(
     trace.give(Algebra(trace).pad(piece, input_sizes, dim, index, size - index - 1, 0))
 
 
-@recipe("copy", aten.native_dropout.default)
+@lowering("copy", aten.native_dropout.default)
 def dropout(trace: Trace, input: Tensor, p: Number, train: bool | None) -> None:
     """Eager's kernel draws the mask, on blank memory in eager's layout, and the product is deferred."""
     trace.insist(trace.target.on_gpu and train is not False, Reason.DEVICE)

@@ -7,7 +7,7 @@ import torch
 from ..lowering.elementwise import FLOATS
 from ..lowering.reasons import Reason
 from ..lowering.symbols import Number, Tensor, Value
-from ..lowering.table import recipe
+from ..lowering.table import lowering
 from ..lowering.trace import Trace
 from .algebra import Algebra
 from .copies import wrap_dim
@@ -17,7 +17,7 @@ aten = torch.ops.aten
 _NONE, _MEAN, _SUM = range(3)
 
 
-@recipe("softmax", aten._softmax.default, aten._log_softmax.default)
+@lowering("softmax", aten._softmax.default, aten._log_softmax.default)
 def softmax(trace: Trace, self: Tensor, dim: int, half_to_float: bool) -> None:
     trace.require_kernels()
     trace.insist(self.dtype in FLOATS, Reason.DTYPE)
@@ -34,7 +34,7 @@ def softmax(trace: Trace, self: Tensor, dim: int, half_to_float: bool) -> None:
     trace.give(result if half_to_float else math.cast(result, self.dtype))
 
 
-@recipe("softmax", aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
+@lowering("softmax", aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
 def softmax_backward(
     trace: Trace, grad_output: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype
 ) -> None:
@@ -70,7 +70,7 @@ def _targets(trace: Trace, scores: Tensor, target: Tensor, weight: Tensor | None
     return trace.value(target), math.apply(aten.eq.Tensor, positions, column)
 
 
-@recipe("softmax", aten.nll_loss_forward.default)
+@lowering("softmax", aten.nll_loss_forward.default)
 def nll_loss(
     trace: Trace, self: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: Number
 ) -> None:
@@ -99,7 +99,7 @@ def nll_loss(
     trace.give(count)
 
 
-@recipe("softmax", aten.nll_loss_backward.default)
+@lowering("softmax", aten.nll_loss_backward.default)
 def nll_loss_backward(
     trace: Trace,
     grad_output: Tensor,

@@ -13,7 +13,7 @@ from ..lowering.elementwise import FLOATS
 from ..lowering.reasons import Reason
 from ..lowering.strides import Strides
 from ..lowering.symbols import Number, Scalar, Tensor, Value
-from ..lowering.table import recipe
+from ..lowering.table import lowering
 from ..lowering.trace import Trace
 from .algebra import Algebra
 
@@ -178,7 +178,7 @@ def _max_windows(
     return windows
 
 
-@recipe("pooling", aten.max_pool2d_with_indices.default)
+@lowering("pooling", aten.max_pool2d_with_indices.default)
 def max_pool(trace: Trace, **arguments: Tensor) -> None:
     input = arguments["self"]
     windows = _max_windows(trace, **arguments)  # type: ignore[arg-type]
@@ -211,14 +211,14 @@ def max_pool(trace: Trace, **arguments: Tensor) -> None:
     trace.give(algebra.cast(index, torch.int64), Strides.SUGGESTED, input)
 
 
-@recipe("pooling", aten.max_pool2d_with_indices_backward.default)
+@lowering("pooling", aten.max_pool2d_with_indices_backward.default)
 def max_pool_backward(trace: Trace, grad_output: Tensor, indices: Tensor, **arguments: Tensor) -> None:
     input = arguments["self"]
     windows = _max_windows(trace, **arguments)  # type: ignore[arg-type]
     trace.insist(grad_output.dtype == input.dtype and indices.dtype == torch.int64, Reason.DTYPE)
     trace.require_sizes(grad_output, windows.output_sizes)
     trace.require_sizes(indices, windows.output_sizes)
-    # Only the forward recipe's indices are known to lie inside their windows.
+    # Only the forward lowering's indices are known to lie inside their windows.
     trace.require(indices.is_pending())
     algebra = windows.algebra
     own = algebra.cast(
@@ -249,7 +249,7 @@ def _average_windows(
     return _Windows(trace, self, kernel_size, stride, padding, ceil_mode, any_size=any(padding))
 
 
-@recipe("pooling", aten.avg_pool2d.default)
+@lowering("pooling", aten.avg_pool2d.default)
 def average_pool(trace: Trace, **arguments: Tensor) -> None:
     input = arguments["self"]
     windows = _average_windows(trace, **arguments)  # type: ignore[arg-type]
@@ -260,7 +260,7 @@ def average_pool(trace: Trace, **arguments: Tensor) -> None:
     trace.give(algebra.cast(mean, input.dtype), Strides.SUGGESTED, input)
 
 
-@recipe("pooling", aten.avg_pool2d_backward.default)
+@lowering("pooling", aten.avg_pool2d_backward.default)
 def average_pool_backward(trace: Trace, grad_output: Tensor, **arguments: Tensor) -> None:
     input = arguments["self"]
     windows = _average_windows(trace, **arguments)  # type: ignore[arg-type]

@@ -11,7 +11,7 @@ from ..ir.program import HALVES, widened
 from ..lowering.elementwise import FLOATS
 from ..lowering.reasons import Reason
 from ..lowering.symbols import Number, Tensor, Value
-from ..lowering.table import recipe
+from ..lowering.table import lowering
 from ..lowering.trace import Trace
 from .algebra import Algebra
 from .copies import wrap_dim
@@ -40,7 +40,7 @@ def _give(trace: Trace, tensor: Tensor, dims: Sequence[int], *results: Value) ->
         trace.give(result)
 
 
-@recipe("reduction", aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
+@lowering("reduction", aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
 def sum_or_mean(
     trace: Trace, self: Tensor, dtype: torch.dtype | None, dim: list[int] | None = None, keepdim: bool = False
 ) -> None:
@@ -54,7 +54,7 @@ def sum_or_mean(
     _give(trace, self, dims, algebra.reduce(kind, value, dims, keep=keepdim))
 
 
-@recipe("reduction", aten.amax.default, aten.amin.default, aten.max.default, aten.min.default)
+@lowering("reduction", aten.amax.default, aten.amin.default, aten.max.default, aten.min.default)
 def extreme(trace: Trace, self: Tensor, dim: list[int] | None = None, keepdim: bool = False) -> None:
     dims = _dims(trace, self, dim)
     trace.insist(self.dtype in FLOATS | {torch.int32, torch.int64}, Reason.DTYPE)
@@ -62,7 +62,7 @@ def extreme(trace: Trace, self: Tensor, dim: list[int] | None = None, keepdim: b
     _give(trace, self, dims, Algebra(trace).reduce(kind, trace.value(self), dims, keep=keepdim))
 
 
-@recipe(
+@lowering(
     "reduction", aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction
 )
 def variance(

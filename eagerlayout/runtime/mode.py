@@ -1,4 +1,4 @@
-"""The dispatch mode. The C++ front answers for it; only what the front cannot run comes here."""
+"""The dispatch mode. The C++ interceptor answers for it; only what the interceptor cannot run comes here."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class Mode(TorchDispatchMode):
         extension.count_python_call()
         alone = torch._C._len_torch_dispatch_stack() == 0
         if alone and any(map(_handles_dispatch, types)):
-            # The subclass then runs with this mode on, so its inner tensors pass the front.
+            # The subclass then runs with this mode on, so its inner tensors pass the interceptor.
             return NotImplemented
         # Some ops, such as prim.device, exist only in TorchScript's registry.
         is_op = isinstance(func, torch._ops.OpOverload) and torch._C._dispatch_has_kernel(func.name())

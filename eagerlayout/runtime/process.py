@@ -14,7 +14,7 @@ from .. import native
 from ..compile.service import KernelService
 from ..config.limits import LIMITS
 from ..lowering.primitives import Primitives
-from ..native.interface import Extension, Plan
+from ..native.interface import Extension, KernelSlot
 from ..ops import layouts, replaced
 from . import hooks
 
@@ -27,7 +27,7 @@ class Event:
     kind: str
     # The op at which it was taken; empty at a barrier or a flush.
     op: str
-    # The route, the kernel's name or the reason.
+    # The strategy, the kernel's name or the reason.
     detail: str
     bytes: int
 
@@ -64,9 +64,9 @@ class Runtime:
         if replaced.has_changed():
             self.extension.forget_rules()
 
-    def compile_now(self, plan: Plan) -> None:
+    def compile_now(self, slot: KernelSlot) -> None:
         with torch._C.DisableTorchFunction():
-            self.kernels.compile_now(plan)
+            self.kernels.compile_now(slot)
 
 
 _lock = threading.RLock()

@@ -1,4 +1,4 @@
-"""Answers the front's misses. Each answer is cached in C++, so each question comes once."""
+"""Answers the interceptor's misses. Each answer is cached in C++, so each question comes once."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..config.settings import Settings
 from ..lowering import table
 from ..lowering.primitives import Primitives
 from ..lowering.reasons import Reason
-from ..lowering.trace import Step, Target, trace_recipes
+from ..lowering.trace import Step, Target, trace_lowerings
 from ..ops import classify
 from ..ops.conv import plan, strategy
 
@@ -40,14 +40,14 @@ class Rules:
         row = table.ROWS[name, overload]
         try:
             with torch._C.DisableTorchFunction():
-                recipes, reason = trace_recipes(row.op, row.recipe, self._target(device), arguments)
+                lowerings, reason = trace_lowerings(row.op, row.lowering, self._target(device), arguments)
         except Exception as error:
             message = f"eagerlayout: {row.op} runs as stock eager, because its rule failed: {error!r}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-            recipes, reason = [], Reason.FAULT
-        return Decision(recipes, reason.value)
+            lowerings, reason = [], Reason.FAULT
+        return Decision(lowerings, reason.value)
 
-    def route(self, backend: str, dtype: torch.dtype, fields: list[int]) -> plan.Lowering:
+    def route(self, backend: str, dtype: torch.dtype, fields: list[int]) -> plan.ConvPlan:
         conv = strategy.Convolution(backend, dtype, *fields)
         with torch._C.DisableTorchFunction():
             return plan.lower(conv, self._target(torch.device("cuda" if conv.on_gpu else "cpu")))

@@ -10,7 +10,7 @@ import torch
 from .. import native
 from ..config.settings import Settings
 from ..ops.conv import strategy
-from ..ops.conv.strategy import Convolution, Route
+from ..ops.conv.strategy import Convolution, ConvStrategy
 
 
 def conv_route(
@@ -23,7 +23,7 @@ def conv_route(
     transposed: bool = False,
     output_padding: Sequence[int] | int = 0,
     groups: int = 1,
-) -> Route:
+) -> ConvStrategy:
     """The backend and layout that `torch.convolution` would run these arguments in, and why. Runs nothing."""
     dims = weight.dim() - 2
     stride, padding, dilation, output_padding = (
@@ -59,4 +59,4 @@ def conv_route(
     modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
     found = (getattr(mode, "settings", None) for mode in modes)
     active = [settings for settings in found if isinstance(settings, Settings)]
-    return strategy.route(conv, active[0] if active else Settings.from_environment())
+    return strategy.choose(conv, active[0] if active else Settings.from_environment())

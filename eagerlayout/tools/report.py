@@ -76,7 +76,7 @@ def worst_first(entries: Iterable[Entry]) -> list[Entry]:
 
 
 def _by_detail(entries: Iterable[Entry]) -> list[Entry]:
-    """One entry for each route or kernel, at the line where it did most."""
+    """One entry for each strategy or kernel, at the line where it did most."""
     merged: dict[str, Entry] = {}
     for entry in entries:
         first = merged.setdefault(entry.detail, dataclasses.replace(entry, op="", count=0, bytes=0))

@@ -45,7 +45,7 @@ def fused_sub_abs_ceil(x_extent, r_extent, x0_size, in0, in1, out0):
     )
 
 
-def test_row_reduction_held_in_registers(source_of):
+def test_persistent_reduction(source_of):
     x = torch.randn(32, 64)
     assert_expected_inline(
         source_of(lambda: x.trunc() - x.amin(1, keepdim=True)),

@@ -1,6 +1,6 @@
-"""The programs of each kind that take the most shared memory. Run as a module, it pickles their plans.
+"""The programs of each kind that take the most shared memory. Run as a module, it pickles their kernel slots.
 
-It needs a process of its own: the runtime asks only once for each plan's kernel, and here gets none.
+It needs a process of its own: the runtime asks only once for each kernel slot's kernel, and here gets none.
 """
 
 import functools
@@ -36,7 +36,7 @@ def layer_norm(width, dtype, rows=64):
 
 
 def scaled_layer_norm(width):
-    """Each turn of its backward kernel loads three bfloat16 rows and two float32 vectors."""
+    """Each iteration of its backward kernel loads three bfloat16 rows and two float32 vectors."""
     x = leaf(64, width, dtype=torch.bfloat16)
     weight, bias, scale = (leaf(width, dtype=torch.float32) for _ in range(3))
     backward((F.gelu(F.layer_norm(x, [width], weight, bias)) * scale.detach()).bfloat16() + x)
@@ -60,7 +60,7 @@ def transposes(dtype):
 
 
 @torch.no_grad()
-def held_transposes(dtype):
+def persistent_transposes(dtype):
     x = leaf(16, 8192, dtype=dtype) * leaf(8192, 16, dtype=dtype).t()
     return x - x.sum(1, keepdim=True)
 
@@ -82,7 +82,7 @@ def convolution(channels, taps, dtype=torch.float16, **options):
 
 
 @torch.no_grad()
-def convolution_with_tail(channels, dtype=torch.float16):
+def convolution_with_epilogue(channels, dtype=torch.float16):
     x = leaf(1, channels, 8, 8, dtype=dtype)
     residual = leaf(1, 8, 8, channels, dtype=dtype).permute(0, 3, 1, 2)
     weight, bias = leaf(channels, channels, 3, 3, dtype=dtype), leaf(channels, dtype=dtype)
@@ -111,14 +111,14 @@ PROGRAMS = {
         ("looped_softmax", softmax, (300, 16384, torch.float32), {}),
         ("batch_norm", batch_norm, (torch.float32,), {}),
         ("transposes", transposes, (torch.float64,), {}),
-        ("held_transposes", held_transposes, (torch.float64,), {}),
+        ("persistent_transposes", persistent_transposes, (torch.float64,), {}),
         ("gathers", gathers, (torch.float64,), {}),
         ("split_rows", variance, ((4, 65536), 1, torch.float64), {}),
         ("split_columns", variance, ((4096, 64), 0, torch.bfloat16), {}),
         ("dense", convolution, (128, 3), {}),
         ("dense_strided", convolution, (128, 3), {"stride": 2}),
         ("dense_narrow", convolution, (64, 3), {}),
-        ("dense_with_tail", convolution_with_tail, (128,), {}),
+        ("dense_with_epilogue", convolution_with_epilogue, (128,), {}),
         ("cached_weights", cached_weights, (), {}),
         ("depthwise", convolution, (64, 7, torch.float32), {"groups": 64}),
     ]
@@ -130,9 +130,9 @@ def main(path):
     torch.backends.mkldnn.enabled = False
     started, keys = process.start(), {}
 
-    def record(plan):
-        keys[name].append(list(plan.key))
-        plan.install(None)
+    def record(slot):
+        keys[name].append(list(slot.key))
+        slot.install(None)
 
     started.kernels.compile_now = record
     for name, program in PROGRAMS.items():

@@ -1,4 +1,4 @@
-"""From a new plan to its kernel: in the background, at once, from the disk, or not at all."""
+"""From a new kernel slot to its kernel: in the background, at once, from the disk, or not at all."""
 
 import shutil
 import warnings

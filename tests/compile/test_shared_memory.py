@@ -31,7 +31,7 @@ QUICK = {(OVERSIZED, 75), (OVERSIZED, 86), (OVERSIZED, 90), *(("transposes", eac
 
 
 class Cards:
-    """A service whose plans are on whichever card a test describes."""
+    """A service whose kernel slots are on whichever card a test describes."""
 
     def __init__(self, keys, primitives):
         self.keys = keys
@@ -109,7 +109,7 @@ def test_stages_go_before_tiles(cards):
 
 
 def test_a_convolution_steps_down_too(cards):
-    key = cards.last("dense_with_tail", Kind.CONVOLUTION)
+    key = cards.last("dense_with_epilogue", Kind.CONVOLUTION)
     room = cards.preferred(key, 86).shared_bytes - 1
     assert cards.installed(key, 86, room).shared_bytes <= room
 
@@ -153,7 +153,7 @@ def test_the_smallest_tiles_compute_the_same(device):
 
 
 def check_smallest_tiles(device):
-    """For a process of its own, in which no plan has a kernel yet."""
+    """For a process of its own, in which no kernel slot has a kernel yet."""
     choose, for_convolution = tuning.choose, tuning.for_convolution
     tuning.choose = lambda program: last_step(choose(program))
     tuning.for_convolution = lambda conv: last_step(for_convolution(conv))

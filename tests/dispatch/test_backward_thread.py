@@ -154,7 +154,7 @@ def test_a_saved_subclass_goes_as_in_eager(stayed, leaf):
         y.mul_(factor.a)
         loss_of(y).backward()
         y = leaf * 2
-        # The front cannot tell which node it goes to.
+        # The interceptor cannot tell which node it goes to.
         factor.neg()
         loss_of(y).backward()
     assert stayed == [True, False]

@@ -25,7 +25,7 @@ def modes_seen(aten_library):
     return seen
 
 
-def test_plain_tensors_without_grad_bypass_the_front(modes_seen):
+def test_plain_tensors_without_grad_bypass_the_interceptor(modes_seen):
     x, weight = torch.randn(1, 2, 2), torch.randn(1, 2, 2, requires_grad=True)
     with eagerlayout.enable():
         x.bmm(x)
@@ -35,7 +35,7 @@ def test_plain_tensors_without_grad_bypass_the_front(modes_seen):
     assert modes_seen == [0, 0]
 
 
-def test_grad_and_other_modes_keep_the_front(modes_seen):
+def test_grad_and_other_modes_keep_the_interceptor(modes_seen):
     x, weight = torch.randn(1, 2, 2), torch.randn(1, 2, 2, requires_grad=True)
     with eagerlayout.enable():
         x.bmm(weight)
@@ -44,7 +44,7 @@ def test_grad_and_other_modes_keep_the_front(modes_seen):
     assert modes_seen[:2] == [1, 2]
 
 
-def test_deferral_keeps_the_front(forced):
+def test_deferral_keeps_the_interceptor(forced):
     x = torch.randn(4)
     with eagerlayout.enable():
         assert state_of(x.view(2, 2).t() * 2) == "pending"

@@ -33,7 +33,7 @@ def _serve(connection, mode):
     faulthandler.enable()
     os.environ.update(MODES[mode])
     if mode == "replayed":
-        KernelService.compile_now = lambda _, plan: plan.install(None)
+        KernelService.compile_now = lambda _, slot: slot.install(None)
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
     while True:

@@ -103,7 +103,7 @@ def test_cross_entropy(reduction, classes, device):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("classes", [10, 9001])
-def test_cross_entropy_as_written_for_the_gpu(reduction, classes, gpu_recipes):
+def test_cross_entropy_as_written_for_the_gpu(reduction, classes, gpu_lowerings):
     with eagerlayout.explain() as report:
         check_cross_entropy(reduction, classes, "cpu")
     assert classes == 10 or any("if r_extent > 0" in source for source in report.kernels.values())

@@ -156,7 +156,7 @@ def test_row_matches_eager(op, device):
 
 
 @pytest.mark.parametrize("op", elementwise.POINTWISE, ids=str)
-def test_row_as_written_for_the_gpu(op, gpu_recipes):
+def test_row_as_written_for_the_gpu(op, gpu_lowerings):
     """Some rows have a form of their own there, which a machine without a GPU would never run."""
     dtype = torch.float32 if torch.float32 in elementwise.POINTWISE[op].dtypes else torch.int64
     launches = 0

@@ -11,7 +11,8 @@ REDUCTIONS = {
     "var": torch.var,
     "std_mean": lambda x, dim, keepdim: torch.std_mean(x, dim, keepdim=keepdim, correction=0),
 }
-# Held rows, looped rows, split rows, columns, split columns, short columns, and several loops in each group.
+# Persistent rows, looped rows, split rows, columns, split columns, short columns, and several loops in each
+# group.
 CASES = [
     ((37, 50), (1,)),
     ((3, 9001), (1,)),

@@ -12,8 +12,8 @@ from eagerlayout.codegen.triton import tuning
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 # The shape on the CPU and on a GPU, the dimension to reduce, and what the kernel's source then holds.
 FORMS = {
-    "held rows": ((16, 100), (512, 100), 1, "r = tl.arange"),
-    "longest held rows": ((10, 8191), (512, 8191), 1, "r = tl.arange"),
+    "persistent rows": ((16, 100), (512, 100), 1, "r = tl.arange"),
+    "longest persistent rows": ((10, 8191), (512, 8191), 1, "r = tl.arange"),
     "looped rows": ((10, 9001), (512, 9001), 1, "start = 0"),
     "split rows": ((10, 16392), (16, 1_000_008), 1, "rt.is_last"),
     "columns": ((100, 48), (100, 4096), 0, "start = 0"),
@@ -122,7 +122,7 @@ def test_huge_and_infinite_values(form, device, fused):
 
 
 def test_more_chunks_than_lanes(forced, monkeypatch):
-    """The merge takes several turns, as on a GPU with many multiprocessors."""
+    """The merge takes several iterations, as on a GPU with many multiprocessors."""
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(tuning, "for_interpreter", lambda *_: tuning.Launch(16, 4, 4, 7))
     x = torch.randn(301, 8) + torch.arange(301).unsqueeze(1) / 10

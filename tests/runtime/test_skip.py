@@ -58,7 +58,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_op_is_left_alone_in_both_passes(gpu_recipes, name):
+def test_op_is_left_alone_in_both_passes(gpu_lowerings, name):
     states = []
 
     def program():

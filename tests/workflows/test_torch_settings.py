@@ -188,7 +188,7 @@ def test_pluggable_allocator(tmp_path):
 def test_ops_run_one_by_one_while_a_kernel_does_not_load(forced, monkeypatch):
     started = process.start()
     broken = started.extension.Kernel("missing", b"no cubin", None, 4, 0, 0, 1024, 1, 0, False, 0, 1)
-    monkeypatch.setattr(started.kernels, "compile_now", lambda plan: plan.install(broken))
+    monkeypatch.setattr(started.kernels, "compile_now", lambda slot: slot.install(broken))
     x = plain("cuda")
     # No other test has this kernel, which stays broken.
     check(

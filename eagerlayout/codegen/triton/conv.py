@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from ...ir.convolution import Convolution, Result
+from ...ir.convolution import Result, TritonConv
 from ...ir.program import VECTOR, Group, rounded
 from . import casts
 from .tuning import Launch
@@ -28,7 +28,7 @@ def _vector(channels: int) -> int:
     return math.gcd(channels, VECTOR)
 
 
-def _declare_operands(writer: Writer, conv: Convolution, other: str) -> None:
+def _declare_operands(writer: Writer, conv: TritonConv, other: str) -> None:
     writer.pointer("image", conv.dtype)
     writer.multiple("depth", _vector(conv.in_channels))
     writer.pointer(other, conv.dtype)
@@ -38,9 +38,9 @@ def _declare_operands(writer: Writer, conv: Convolution, other: str) -> None:
         writer.integer(name)
 
 
-def start_tile(conv: Convolution, launch: Launch, position: str, phases: int = 1) -> Writer:
+def start_tile(conv: TritonConv, launch: Launch, position: str, phases: int = 1) -> Writer:
     """Defines `position`, r with its mask and, if each position is taken several times, `phase`."""
-    writer = Writer(conv.tail, _vector(conv.out_channels))
+    writer = Writer(conv.epilogue, _vector(conv.out_channels))
     _declare_operands(writer, conv, "weight")
     # Neighbouring programs read the same pixels, and so find them in the cache.
     writer.line(f"r_tiles = tl.cdiv(r_extent, {launch.r_block})")
@@ -55,10 +55,10 @@ def start_tile(conv: Convolution, launch: Launch, position: str, phases: int = 1
     return writer
 
 
-def start_weight_gradient(conv: Convolution, is_split: bool) -> Writer:
+def start_weight_gradient(conv: TritonConv, is_split: bool) -> Writer:
     """The output's channels lie along x, and its positions along r, which programs may share in chunks."""
     channels, positions = Group(1, vector=True), Group(1, vector=False)
-    program = replace(conv.tail, x=channels, r=positions, instructions=(), stores=())
+    program = replace(conv.epilogue, x=channels, r=positions, instructions=(), stores=())
     writer = Writer(program, _vector(conv.out_channels))
     writer.pointer("out", conv.dtype)
     _declare_operands(writer, conv, "grad")
@@ -68,11 +68,11 @@ def start_weight_gradient(conv: Convolution, is_split: bool) -> Writer:
     return writer
 
 
-def run_tail(writer: Writer, conv: Convolution, total: str) -> None:
-    """Takes the sums for the pixels x through the bias and the tail, and stores them."""
+def run_epilogue(writer: Writer, conv: TritonConv, total: str) -> None:
+    """Takes the sums for the pixels x through the bias and the epilogue, and stores them."""
     if conv.has_bias:
         writer.line(f"{total} += {casts.loaded('tl.load(bias + r, r_mask)', conv.dtype)}")
-    # A kernel may run its tail several times, and loads a norm's vectors once.
+    # A kernel may run its epilogue several times, and loads a norm's vectors once.
     for number, groups in enumerate(writer.groups):
         if "x" not in groups:
             writer.value(number)

@@ -1,28 +1,29 @@
 """Writes the kernels of a convolution of one group and of its two gradients, each as a tiled matrix product.
 
-A turn of the main loop takes one tap's block of channels or, for the weight's gradient, a block of pixels.
+An iteration of the main loop takes one tap's block of channels or, for the weight's gradient, a block of
+pixels.
 """
 
 from __future__ import annotations
 
 import math
 
-from ...ir.convolution import Convolution, Result
+from ...ir.convolution import Result, TritonConv
 from . import casts
-from .conv import NAMES, run_tail, start_tile, start_weight_gradient
+from .conv import NAMES, run_epilogue, start_tile, start_weight_gradient
 from .loops import Generated, assemble
-from .tuning import TURN_ELEMENTS, Launch, depth_block
+from .tuning import ITERATION_ELEMENTS, Launch, depth_block
 from .writer import Writer
 
 # The fewest rows that Hopper's tensor cores take at full speed.
 TENSOR_CORE_ROWS = 64
 
 
-def generate(conv: Convolution, launch: Launch) -> Generated:
+def generate(conv: TritonConv, launch: Launch) -> Generated:
     return (_weight_gradient if conv.result == Result.WEIGHT_GRADIENT else _image)(conv, launch)
 
 
-def _image(conv: Convolution, launch: Launch) -> Generated:
+def _image(conv: TritonConv, launch: Launch) -> Generated:
     is_phased = conv.result == Result.INPUT_GRADIENT and conv.stride != (1, 1)
     writer = start_tile(
         conv, launch, "place" if is_phased else "x", math.prod(conv.stride) if is_phased else 1
@@ -37,11 +38,11 @@ def _image(conv: Convolution, launch: Launch) -> Generated:
         _multiply(writer, conv, launch)
     if transposes:
         writer.line("total = tl.trans(total)")
-    run_tail(writer, conv, "total")
+    run_epilogue(writer, conv, "total")
     return assemble(writer, launch, [NAMES[conv.result]])
 
 
-def _has_channels_in_rows(conv: Convolution, launch: Launch) -> bool:
+def _has_channels_in_rows(conv: TritonConv, launch: Launch) -> bool:
     """A thread holds a quarter of a product's columns, but only a few of its rows.
 
     With the channels in columns, a norm's vectors would take more registers than the sums do, and halve the
@@ -50,7 +51,7 @@ def _has_channels_in_rows(conv: Convolution, launch: Launch) -> bool:
     return conv.reads_vectors and launch.r_block >= TENSOR_CORE_ROWS
 
 
-def _is_pointwise(conv: Convolution) -> bool:
+def _is_pointwise(conv: TritonConv) -> bool:
     return conv.kernel == conv.stride == (1, 1) and conv.padding == (0, 0)
 
 
@@ -59,7 +60,7 @@ def _within(row: str, column: str) -> str:
 
 
 def _add_products(
-    writer: Writer, conv: Convolution, launch: Launch, k: str, start: str, inside: str, tap: str = ""
+    writer: Writer, conv: TritonConv, launch: Launch, k: str, start: str, inside: str, tap: str = ""
 ) -> None:
     """Adds what the channels `k` of the pixels at `start` give under one tap."""
     lanes = writer.lanes(depth_block(conv))
@@ -78,7 +79,7 @@ def _add_products(
     writer.line(f"total = tl.dot({factors}, total)")
 
 
-def _multiply(writer: Writer, conv: Convolution, launch: Launch) -> None:
+def _multiply(writer: Writer, conv: TritonConv, launch: Launch) -> None:
     # From a pixel of the input's gradient, each further tap belongs to an earlier window.
     onward, back = "+-" if conv.result == Result.OUTPUT else "-+"
     if _is_pointwise(conv):
@@ -97,7 +98,7 @@ def _multiply(writer: Writer, conv: Convolution, launch: Launch) -> None:
             _add_products(writer, conv, launch, f"turn // {taps} * {block}", start, inside, "tap")
         return
     writer.line("inside = x_mask" + ("" if _is_pointwise(conv) else f" & {_within('row', 'column')}"))
-    # Triton would set aside shared memory for three turns of a loop that has one.
+    # Triton would set aside shared memory for three iterations of a loop that has one.
     if conv.in_channels <= block:
         _add_products(writer, conv, launch, "", "start", "inside")
     else:
@@ -105,7 +106,7 @@ def _multiply(writer: Writer, conv: Convolution, launch: Launch) -> None:
             _add_products(writer, conv, launch, "k_start", "start", "inside")
 
 
-def _multiply_phase(writer: Writer, conv: Convolution, launch: Launch) -> None:
+def _multiply_phase(writer: Writer, conv: TritonConv, launch: Launch) -> None:
     """Pixels that lie whole strides apart are a phase. The same taps reach them all, and may be none."""
     (down, across), columns, block = conv.stride, conv.kernel[1], depth_block(conv)
     writer.line(f"bands, strips = tl.cdiv(out_height, {down}), tl.cdiv(out_width, {across})")
@@ -123,7 +124,7 @@ def _multiply_phase(writer: Writer, conv: Convolution, launch: Launch) -> None:
         writer.line(f"{side}s = ({taps + stride - 1} - first_{side}) // {stride}")
     writer.line("start = ((sample * height + row) * width + column) * depth")
     writer.line(f"turns = rows * columns * tl.cdiv(depth, {block})")
-    # The first turns' addresses are worked out even if there are no turns.
+    # The first iterations' addresses are worked out even if there are no iterations.
     writer.line("rows, columns = tl.maximum(rows, 1), tl.maximum(columns, 1)")
     with writer.loop("turn", "0", "turns", 1, launch.stages):
         writer.line("i, j = turn // columns % rows, turn % columns")
@@ -133,10 +134,10 @@ def _multiply_phase(writer: Writer, conv: Convolution, launch: Launch) -> None:
         _add_products(writer, conv, launch, f"turn // columns // rows * {block}", start, inside, "tap")
 
 
-def _weight_gradient(conv: Convolution, launch: Launch) -> Generated:
+def _weight_gradient(conv: TritonConv, launch: Launch) -> Generated:
     """A program sums one tap's square of weights, x by k, over a chunk of the output's pixels, along r."""
     side, taps, columns = launch.x_block, math.prod(conv.kernel), conv.kernel[1]
-    block, is_split = TURN_ELEMENTS // side, launch.programs_per_multiprocessor > 0
+    block, is_split = ITERATION_ELEMENTS // side, launch.programs_per_multiprocessor > 0
     writer = start_weight_gradient(conv, is_split)
     writer.line(f"tap, square = tl.program_id(0) % {taps}, tl.program_id(0) // {taps}")
     writer.line(f"lanes = {writer.lanes(side)}")

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from ...ir.convolution import Convolution, Result
+from ...ir.convolution import Result, TritonConv
 from . import casts
-from .conv import NAMES, run_tail, start_tile, start_weight_gradient
+from .conv import NAMES, run_epilogue, start_tile, start_weight_gradient
 from .loops import Generated, assemble
 from .tuning import Launch
 from .writer import Writer
@@ -19,11 +19,11 @@ from .writer import Writer
 STRIP_ROWS = 8
 
 
-def generate(conv: Convolution, launch: Launch) -> Generated:
+def generate(conv: TritonConv, launch: Launch) -> Generated:
     return (_weight_gradient if conv.result == Result.WEIGHT_GRADIENT else _image)(conv, launch)
 
 
-def _uses_of_rows(conv: Convolution) -> dict[int, list[tuple[int, int]]]:
+def _uses_of_rows(conv: TritonConv) -> dict[int, list[tuple[int, int]]]:
     """By row of `image`, counted from `top`: the strip's pixels that it serves, each with its row of taps."""
     stride, padding = conv.stride[0], conv.padding[0]
     uses = defaultdict(list)
@@ -36,7 +36,7 @@ def _uses_of_rows(conv: Convolution) -> dict[int, list[tuple[int, int]]]:
     return dict(sorted(uses.items()))
 
 
-def _locate_strips(writer: Writer, conv: Convolution, strip: str, channel: str) -> None:
+def _locate_strips(writer: Writer, conv: TritonConv, strip: str, channel: str) -> None:
     """Defines each strip's `first` pixel in the result, and its `corner` in `image`, at `top` and `left`."""
     (down, across), padding = conv.stride, conv.padding[1]
     writer.line(f"bands = tl.cdiv(out_height, {STRIP_ROWS})")
@@ -65,22 +65,22 @@ def _clear(writer: Writer, launch: Launch, count: int) -> None:
         writer.line(f"total{number} = tl.zeros([{launch.x_block}, {launch.r_block}], tl.float32)")
 
 
-def _image(conv: Convolution, launch: Launch) -> Generated:
+def _image(conv: TritonConv, launch: Launch) -> Generated:
     writer = start_tile(conv, launch, "strip")
     writer.line("strip_mask = strip < x_extent")
     _locate_strips(writer, conv, "strip", "r")
     _clear(writer, launch, STRIP_ROWS)
     (rows, columns), across = conv.kernel, conv.stride[1]
-    turns, step, tap, tap_mask = columns, "j", "j", "r_mask"
+    iterations, step, tap, tap_mask = columns, "j", "j", "r_mask"
     if conv.result == Result.INPUT_GRADIENT:
         # From the last window that covers the pixel, each step back is one stride further into a window.
-        turns, step = -(-columns // across), "-j"
+        iterations, step = -(-columns // across), "-j"
         if across > 1:
             tap, tap_mask = (
                 f"(column + {conv.padding[1]}) % {across} + j * {across}",
                 f"r_mask & (tap < {columns})",
             )
-    with writer.block(f"for j in range({turns}):"):
+    with writer.block(f"for j in range({iterations}):"):
         writer.line(f"tap = {tap}")
         writer.line(f"tap_mask = {tap_mask}")
         writer.line(f"column_mask = strip_mask & tap_mask & (left + {step} >= 0) & (left + {step} < width)")
@@ -94,11 +94,11 @@ def _image(conv: Convolution, launch: Launch) -> Generated:
     for pixel in range(STRIP_ROWS):
         writer.line(f"x = first + {pixel} * out_width")
         writer.line(f"x_mask = strip_mask & (row + {pixel} < out_height)")
-        run_tail(writer, conv, f"total{pixel}")
+        run_epilogue(writer, conv, f"total{pixel}")
     return assemble(writer, launch, [NAMES[conv.result]])
 
 
-def _weight_gradient(conv: Convolution, launch: Launch) -> Generated:
+def _weight_gradient(conv: TritonConv, launch: Launch) -> Generated:
     """A program sums one column of taps for a tile of channels, along x, over a chunk of strips, along r."""
     writer = start_weight_gradient(conv, is_split=True)
     rows, columns = conv.kernel
@@ -133,7 +133,7 @@ def _weight_gradient(conv: Convolution, launch: Launch) -> Generated:
     return assemble(writer, launch, [NAMES[conv.result]], partials=rows)
 
 
-def _merge_chunks(writer: Writer, conv: Convolution, launch: Launch) -> None:
+def _merge_chunks(writer: Writer, conv: TritonConv, launch: Launch) -> None:
     """Each chunk stores its totals. The last adds them up, always in the same order, into eager's layout."""
     rows, columns = conv.kernel
     size = rows * launch.x_block

@@ -83,7 +83,7 @@ def _reducers(writer: Writer, launch: Launch) -> list[Reducer]:
     return reducers
 
 
-def _is_held(program: Program) -> bool:
+def _is_persistent(program: Program) -> bool:
     return program.kind == Kind.ROWS and program.width > 0
 
 
@@ -95,7 +95,7 @@ def _write_indices(writer: Writer, launch: Launch) -> None:
     if program.kind == Kind.FLAT:
         return
     lanes = f"{writer.lanes(launch.r_block)}[None, :]"
-    if _is_held(program):
+    if _is_persistent(program):
         writer.line(f"r = {lanes}")
         writer.split_index("r")
         return
@@ -128,11 +128,11 @@ def _write_passes(writer: Writer, launch: Launch, reducers: Sequence[Reducer]) -
     for this_pass in range(max(passes_before) + 1):
         active = [reducer for reducer in reducers if passes_before[reducer.input] == this_pass]
         stores = [number for number in along_r if passes_before[program.stores[number].value] == this_pass]
-        if _is_held(program):
+        if _is_persistent(program):
             for number in stores:
                 writer.store(number)
             for reducer in active:
-                reducer.held()
+                reducer.persistent()
         elif (looping := [reducer for reducer in active if reducer.loops]) or stores:
             _write_loop(writer, launch, looping, stores)
         if program.split:
@@ -157,7 +157,7 @@ def _write_loop(writer: Writer, launch: Launch, reducers: Sequence[Reducer], sto
         reducer.before_loop()
     if counts:
         writer.line("turn = tl.zeros([], tl.int32)")
-    # A mask that may end anywhere rules out wide loads, so odd rows get one only in their last turn.
+    # A mask that may end anywhere rules out wide loads, so odd rows get one only in their last iteration.
     spans = [("start", "stop", True)]
     if writer.program.kind == Kind.ROWS and writer.program.r == Group(1, vector=False):
         writer.line(f"whole = stop // {launch.r_block} * {launch.r_block}")

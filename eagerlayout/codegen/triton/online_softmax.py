@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from ...ir.program import FAST_EXP, PICK, Address, Apply, Index, Kind, Program, Reduce, Stride
+from ...ir.program import FAST_EXP, PICK, Address, Apply, Iota, Kind, Program, Reduce, Stride
 from .reductions import Reducer
 from .tuning import Launch
 from .writer import Writer
@@ -113,6 +113,6 @@ def _pick(writer: Writer, total: Reduce) -> tuple[int, int] | None:
             case (positions, position) if "r" not in writer.groups[position] and program.r.loops == 1:
                 index = _under_casts(program, positions)
                 match program.instructions[index]:
-                    case Index(address=Address(x, r)) if r == _ALONG_R and set(x) <= {Stride.ZERO}:
+                    case Iota(address=Address(x, r)) if r == _ALONG_R and set(x) <= {Stride.ZERO}:
                         return index, position
     return None

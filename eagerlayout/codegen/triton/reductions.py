@@ -18,7 +18,7 @@ class Reducer:
     """A sum, a mean, a maximum or a minimum. It leaves one partial result for each chunk of r."""
 
     fields: tuple[str, ...] = ("total",)
-    # Whether it needs a loop over r, where the row is not held.
+    # Whether it needs a loop over r, where the reduction is not persistent.
     loops = True
 
     def __init__(self, writer: Writer, launch: Launch, number: int, instruction: Reduce) -> None:
@@ -62,7 +62,7 @@ class Reducer:
         )
         self._writer.line(f"{tile} = {combined}")
 
-    def held(self) -> None:
+    def persistent(self) -> None:
         """Reduces a row that one tile holds."""
         tile = f"tl.where(r_mask, {self._operand()}, {self._neutral()})"
         self._writer.line(f"{self.name('total')} = {self._over_tile(tile)}")
@@ -107,7 +107,7 @@ class Moments(Reducer):
                 return self._writer.dtypes[source] in HALVES
         return False
 
-    def held(self) -> None:
+    def persistent(self) -> None:
         line, operand, count = self._writer.line, self._operand(), f"r_extent.to({self.type})"
         samples, mean, deviation = map(self.name, ("samples", "mean", "deviation"))
         line(f"{samples} = tl.where(r_mask, {operand}, 0)")
@@ -125,7 +125,7 @@ class Moments(Reducer):
             self._writer.line(f"{self.name(field)} = tl.zeros({self._tile}, {self.type})")
 
     def in_loop(self) -> None:
-        # Welford's update in each lane. Only the last turn is masked, so all lanes share one count.
+        # Welford's update in each lane. Only the last iteration is masked, so all lanes share one count.
         line = self._writer.line
         sample, delta, means, squares = map(self.name, ("sample", "delta", "means", "squares"))
         line(f"{sample} = tl.where(r_mask, {self._operand()}, {means})")

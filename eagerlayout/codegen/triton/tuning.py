@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from ...ir.convolution import TILE_CHANNELS, TURN_CHANNELS, Convolution, Result
+from ...ir.convolution import ITERATION_CHANNELS, TILE_CHANNELS, Result, TritonConv
 from ...ir.program import Kind, Load, Program, Reduce
 
 # Enough that every tile gets a program of its own.
@@ -16,9 +16,10 @@ UNLIMITED = 1 << 20
 # Loads that are under way wait in shared memory. Triton takes more besides, which `step_down` allows for.
 STAGES = 3
 MAX_STAGED_BYTES = 48 << 10
-# How many elements of each operand a dense weight's gradient takes in a turn, and how many turns at least.
-TURN_ELEMENTS = 1 << 13
-CHUNK_TURNS = 8
+# How many elements of each operand a dense weight's gradient takes in an iteration, and how many iterations
+# at least.
+ITERATION_ELEMENTS = 1 << 13
+CHUNK_ITERATIONS = 8
 # Beyond this many weights, too few copies of their sums would fit the workspace in csrc/plan.cpp.
 MAX_SPLIT_WEIGHTS = 1 << 20
 # `tl.dot` takes no shorter side, and a chunk of r must hold whole vectors.
@@ -32,7 +33,7 @@ class Launch:
     warps: int
     # How many programs to aim for on each multiprocessor; 0 for one program for each block of x.
     programs_per_multiprocessor: int = 0
-    # How many turns of the main loop have their loads under way at once.
+    # How many iterations of the main loop have their loads under way at once.
     stages: int = 1
     # The least `x_block` and `r_block` with which the kernel is still right; None if they cannot change.
     smallest_tile: tuple[int, int] | None = None
@@ -94,18 +95,18 @@ def _for_columns(program: Program) -> Launch:
     return Launch(width, (4096 if len(reductions) == 1 else 2048) // width, 8, 4)
 
 
-def for_convolution(conv: Convolution) -> Launch:
+def for_convolution(conv: TritonConv) -> Launch:
     """`python -m bench.conv_sweep --epilogues` times these against the libraries."""
     # One stage is written as a plain loop, and Triton gives that three if it holds a `tl.dot`.
-    launch = replace(_for_layer(conv), fewest_stages=2)
+    launch = replace(_for_triton_conv(conv), fewest_stages=2)
     if conv.result != Result.WEIGHT_GRADIENT:
         return replace(launch, smallest_tile=(MIN_SIDE, MIN_SIDE))
-    # Each tile along x takes a counter from the workspace, and a dense kernel's chunks are whole turns.
+    # Each tile along x takes a counter from the workspace, and a dense kernel's chunks are whole iterations.
     smallest = (launch.x_block, MIN_SIDE) if conv.depthwise else (64, launch.r_block)
     return replace(launch, smallest_tile=smallest)
 
 
-def _for_layer(conv: Convolution) -> Launch:
+def _for_triton_conv(conv: TritonConv) -> Launch:
     channels = conv.out_channels
     if conv.depthwise:
         width = 8 if channels <= 8 else 32 if 3 * (-channels % 32) <= channels else 16
@@ -117,19 +118,19 @@ def _for_layer(conv: Convolution) -> Launch:
     if conv.result == Result.WEIGHT_GRADIENT:
         return _for_dense_weight_gradient(conv)
     depth = depth_block(conv)
-    turns = -(-conv.in_channels // depth) * math.prod(conv.kernel)
-    # With one turn the stores take the time, and a tile's unused columns cost as much as the rest. With more,
-    # the loads do, which each further tile repeats.
-    if channels <= (64 if turns == 1 else 128):
+    iterations = -(-conv.in_channels // depth) * math.prod(conv.kernel)
+    # With one iteration the stores take the time, and a tile's unused columns cost as much as the rest. With
+    # more, the loads do, which each further tile repeats.
+    if channels <= (64 if iterations == 1 else 128):
         width = max(1 << (channels - 1).bit_length(), TILE_CHANNELS)
     else:
-        width = 128 if (7 if turns == 1 else 3) * (-channels % 128) <= channels else 64
-    if turns == 1:
+        width = 128 if (7 if iterations == 1 else 3) * (-channels % 128) <= channels else 64
+    if iterations == 1:
         return Launch(64 if width == 128 else 128, width, 4)
-    return Launch(128, width, 8 if width * depth == 128 * 64 else 4, stages=min(turns, STAGES))
+    return Launch(128, width, 8 if width * depth == 128 * 64 else 4, stages=min(iterations, STAGES))
 
 
-def _for_dense_weight_gradient(conv: Convolution) -> Launch:
+def _for_dense_weight_gradient(conv: TritonConv) -> Launch:
     def weights(side: int) -> int:
         squares = -(-conv.in_channels // side) * -(-conv.out_channels // side) * math.prod(conv.kernel)
         return squares * side * side
@@ -140,16 +141,16 @@ def _for_dense_weight_gradient(conv: Convolution) -> Launch:
     fills = conv.in_channels % 128 == conv.out_channels % 128 == 0 and weights(128) >= 8 * 128 * 128
     side = 128 if fills and not is_short else 64
     programs = 2 if weights(side) <= MAX_SPLIT_WEIGHTS else 0
-    return Launch(side, CHUNK_TURNS * TURN_ELEMENTS // side, side // 16, programs, STAGES)
+    return Launch(side, CHUNK_ITERATIONS * ITERATION_ELEMENTS // side, side // 16, programs, STAGES)
 
 
-def depth_block(conv: Convolution) -> int:
-    """How many input channels a dense convolution takes in each turn."""
-    return 32 if conv.in_channels <= 32 or 64 < conv.in_channels <= 96 else TURN_CHANNELS
+def depth_block(conv: TritonConv) -> int:
+    """How many input channels a dense convolution takes in each iteration."""
+    return 32 if conv.in_channels <= 32 or 64 < conv.in_channels <= 96 else ITERATION_CHANNELS
 
 
 def for_interpreter(launch: Launch, program: Program) -> Launch:
-    """The interpreter pays for each program and each turn of a loop, whatever its size."""
+    """The interpreter pays for each program and each iteration of a loop, whatever its size."""
     if program.row_sums:
         # Enough programs for two groups.
         return Launch(launch.x_block, launch.r_block, launch.warps, 10)

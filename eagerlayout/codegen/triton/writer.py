@@ -14,8 +14,8 @@ from ...ir.program import (
     Apply,
     Constant,
     Given,
-    Index,
     Instruction,
+    Iota,
     Load,
     Primitive,
     Program,
@@ -85,8 +85,8 @@ class Writer:
         self, name: str, start: str, stop: str, step: object, stages: int
     ) -> AbstractContextManager[None]:
         bounds = f"{start}, {stop}, {step}"
-        turns = f"range({bounds})" if stages == 1 else f"tl.range({bounds}, num_stages={stages})"
-        return self.block(f"for {name} in {turns}:")
+        iterations = f"range({bounds})" if stages == 1 else f"tl.range({bounds}, num_stages={stages})"
+        return self.block(f"for {name} in {iterations}:")
 
     def integer(self, name: str, vector: bool = False) -> str:
         return self.multiple(name, self._vector if vector else 1)
@@ -189,7 +189,7 @@ class Writer:
                 groups |= varying
                 arguments = [_spread(pointer, groups - varying), _mask(groups, guard)]
                 expression = casts.loaded(f"tl.load({', '.join(filter(None, arguments))})", dtype)
-            case Index(is_value, address):
+            case Iota(is_value, address):
                 start = self.integer(f"start{number}", address.aligned)
                 terms, groups = self._offset(f"index{number}", address)
                 expression, dtype = " + ".join([start, *terms]), torch.int64

@@ -1,4 +1,4 @@
-"""How a routed convolution is run: what waits for folding, and what is left to fusion or to the backend."""
+"""How a convolution is run: what waits for folding, and what is left to fusion or to the backend."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ aten = torch.ops.aten
 
 # Up to here the launch costs more than the kernel, whatever its alignment.
 MAX_UNALIGNED_MATMUL_ELEMENTS = 1 << 16
-# Unfolding an image costs a pass over several times its size, which only a large stem repays.
-MIN_UNFOLDED_TAPS = 25
-MIN_UNFOLDED_ELEMENTS = 1 << 20
-MIN_UNFOLDED_OUT_CHANNELS = 32
+# Im2col costs a pass over several times its size, which only a large stem repays.
+MIN_IM2COL_TAPS = 25
+MIN_IM2COL_ELEMENTS = 1 << 20
+MIN_IM2COL_OUT_CHANNELS = 32
 
 
 @dataclass(frozen=True)
-class Lowering:
+class ConvPlan:
     """Mirrors `Route` in csrc/route.h, which says what each field means."""
 
     label: str
@@ -44,22 +44,20 @@ class Lowering:
     sum_bias: object = None
 
 
-def _is_worth_unfolding(conv: strategy.Convolution, forced: bool) -> bool:
+def _is_worth_im2col(conv: strategy.Convolution, forced: bool) -> bool:
     plain = conv.dims == 2 and conv.groups == 1 and not (conv.dilated or conv.transposed or conv.trains)
     stem = (
-        conv.dtype in HALVES
-        and conv.in_channels <= strategy.IMAGE_CHANNELS
-        and conv.taps >= MIN_UNFOLDED_TAPS
+        conv.dtype in HALVES and conv.in_channels <= strategy.IMAGE_CHANNELS and conv.taps >= MIN_IM2COL_TAPS
     )
-    large = conv.elements >= MIN_UNFOLDED_ELEMENTS and conv.out_channels >= MIN_UNFOLDED_OUT_CHANNELS
+    large = conv.elements >= MIN_IM2COL_ELEMENTS and conv.out_channels >= MIN_IM2COL_OUT_CHANNELS
     return plain and stem and (forced or (large and conv.backend == "Cudnn"))
 
 
-def lower(conv: strategy.Convolution, target: Target) -> Lowering:
+def lower(conv: strategy.Convolution, target: Target) -> ConvPlan:
     settings = target.settings
-    route = strategy.route(conv, settings)
-    label = f"{route.backend}, {route.layout}: {route.reason}"
-    channels_last = route.layout == "channels_last" or bool(conv.eager_channels_last)
+    chosen = strategy.choose(conv, settings)
+    label = f"{chosen.backend}, {chosen.layout}: {chosen.reason}"
+    channels_last = chosen.layout == "channels_last" or bool(conv.eager_channels_last)
     worthwhile = channels_last or conv.on_gpu or settings.force or conv.elements >= strategy.MIN_CPU_ELEMENTS
     if (
         settings.exact
@@ -67,7 +65,7 @@ def lower(conv: strategy.Convolution, target: Target) -> Lowering:
         or not conv.dtype.is_floating_point
         or not worthwhile
     ):
-        return Lowering(label)
+        return ConvPlan(label)
 
     # cuDNN adds the bias, and sums its gradient, in kernels of their own.
     on_cudnn = conv.backend in strategy.CUDNN or bool(conv.on_gpu and channels_last)
@@ -78,11 +76,9 @@ def lower(conv: strategy.Convolution, target: Target) -> Lowering:
         add_bias = trace.steps()[-1].payload
         dims = [0, *range(2, conv.dims + 2)]
         sum_bias = target.primitives.handle(*reduction("sum", conv.dtype, conv.dtype, dims, False))
-    unfolds = (
-        channels_last and target.compiles and settings.folding and _is_worth_unfolding(conv, settings.force)
-    )
+    im2col = channels_last and target.compiles and settings.folding and _is_worth_im2col(conv, settings.force)
     has_epilogue = conv.backend == "Cudnn" and channels_last and conv.dims == 2 and conv.groups == 1
-    aligned = (unfolds or conv.in_channels % 8 == 0) and conv.out_channels % 8 == 0
+    aligned = (im2col or conv.in_channels % 8 == 0) and conv.out_channels % 8 == 0
     has_epilogue &= conv.dtype != torch.float64 and aligned
     # cuDNN hands these to cuBLAS itself. In float32 the two follow different TF32 switches.
     as_matmul = conv.taps == conv.stride == conv.groups == 1 and not conv.transposed and conv.dtype in HALVES
@@ -90,15 +86,15 @@ def lower(conv: strategy.Convolution, target: Target) -> Lowering:
     as_matmul &= aligned or conv.elements <= MAX_UNALIGNED_MATMUL_ELEMENTS
     use = None
     if channels_last and target.compiles:
-        use = triton_choice.choose(conv, as_matmul, settings.force, unfolds)
-    onednn_runs_it = conv.backend == "Mkldnn" and not (as_matmul or unfolds or use)
-    return Lowering(
-        f"{label}; its few channels are unfolded" if unfolds else label,
+        use = triton_choice.choose(conv, as_matmul, settings.force, im2col)
+    onednn_runs_it = conv.backend == "Mkldnn" and not (as_matmul or im2col or use)
+    return ConvPlan(
+        f"{label}; its few channels are unfolded" if im2col else label,
         managed=True,
         channels_last=channels_last,
         deferred=settings.folding,
         as_matmul=as_matmul,
-        unfolds=unfolds,
+        unfolds=im2col,
         generated=use is not None,
         generates_weight_gradient=use is not None and use.weight_gradient,
         launches_per_size=use.launches_per_size if use else 0,

@@ -9,7 +9,7 @@ import torch
 
 from ...config.settings import Settings
 
-# Smaller inputs take less time to convolve than to route and convert.
+# Smaller inputs take less time to convolve than to plan and convert.
 MIN_CPU_ELEMENTS = 1 << 12
 MIN_GPU_FLOAT32_ELEMENTS = 1 << 16
 # In training, for each element of the input. From `python -m bench.paired --modes train`.
@@ -32,7 +32,7 @@ _SLOW = ("Slow2d", "Slow3d", "SlowDilated2d", "SlowDilated3d", "SlowTranspose2d"
 
 @dataclass(frozen=True)
 class Convolution:
-    """All that a route may depend on. csrc/route.cpp passes the fields in this order."""
+    """All that a strategy may depend on. csrc/route.cpp passes the fields in this order."""
 
     backend: str
     dtype: torch.dtype
@@ -61,7 +61,7 @@ class Convolution:
         return self.out_channels if self.transposed else self.in_channels
 
 
-class Route(NamedTuple):
+class ConvStrategy(NamedTuple):
     # Torch's name for the backend that eager would use, such as "Cudnn" or "Mkldnn".
     backend: str
     # "channels_last", or "eager" for the layout that eager would use.
@@ -76,12 +76,12 @@ def is_understood(conv: Convolution) -> bool:
     return conv.backend in _DEPTHWISE + _SLOW and not conv.eager_channels_last
 
 
-def route(conv: Convolution, settings: Settings) -> Route:
-    layout, reason = _choose(conv, settings)
-    return Route(conv.backend, layout, reason)
+def choose(conv: Convolution, settings: Settings) -> ConvStrategy:
+    layout, reason = _choose_layout(conv, settings)
+    return ConvStrategy(conv.backend, layout, reason)
 
 
-def _choose(conv: Convolution, settings: Settings) -> tuple[str, str]:
+def _choose_layout(conv: Convolution, settings: Settings) -> tuple[str, str]:
     if not settings.layout or settings.exact:
         return "eager", "hidden layouts are switched off"
     if not is_understood(conv) or not conv.dtype.is_floating_point:
@@ -114,7 +114,7 @@ def _overruns_onednn_workspace(conv: Convolution) -> bool:
 def _is_garbled_by_onednn(conv: Convolution) -> bool:
     """In half precision many weight gradients are garbage, such as a dilated one's at a width of 33.
 
-    So are some results in 3d, such as for a depth of 1. Which ones depends on sizes that no route sees.
+    So are some results in 3d, such as for a depth of 1. Which ones depends on sizes that no strategy sees.
     """
     return conv.dtype in (torch.bfloat16, torch.float16) and bool(conv.trains or conv.dims == 3)
 

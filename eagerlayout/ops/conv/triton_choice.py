@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...ir.convolution import TILE_CHANNELS, TURN_CHANNELS
+from ...ir.convolution import ITERATION_CHANNELS, TILE_CHANNELS
 from ...ir.program import HALVES, VECTOR
 from .strategy import Convolution
 
@@ -23,10 +23,10 @@ MAX_INTENSITY = 110
 # Beyond it ours takes up to a half longer, and a weight's gradient twice as long. Up to this many products
 # that is less than the host saves.
 MAX_PRODUCTS = 1 << 32
-# One program takes all the turns for its tile, a tap's block of channels in each, where a library would share
-# them out. With an odd number of channels each turn also waits for its loads.
-MAX_TURNS = 128
-MAX_ODD_TURNS = 32
+# One program takes all the iterations for its tile, a tap's block of channels in each, where a library would
+# share them out. With an odd number of channels each iteration also waits for its loads.
+MAX_ITERATIONS = 128
+MAX_ODD_ITERATIONS = 32
 # Over this many products ours lose about as long as cuDNN takes to choose its kernels for a new size.
 PRODUCTS_PER_CHOICE = 1 << 41
 MIN_LAUNCHES_PER_SIZE = 4
@@ -43,7 +43,7 @@ class Use(NamedTuple):
     for_norm: bool = False
 
 
-def choose(conv: Convolution, as_matmul: bool, forced: bool, unfolds: bool = False) -> Use | None:
+def choose(conv: Convolution, as_matmul: bool, forced: bool, im2col: bool = False) -> Use | None:
     """For a convolution that runs channels-last. None leaves it to the libraries."""
     if not _has_kernel(conv):
         return None
@@ -53,11 +53,11 @@ def choose(conv: Convolution, as_matmul: bool, forced: bool, unfolds: bool = Fal
         return None
     if conv.groups > 1:
         return Use() if conv.groups >= MIN_DEPTHWISE_CHANNELS else None
-    return Use(launches_per_size=NEVER, for_norm=True) if unfolds else _for_dense(conv, as_matmul)
+    return Use(launches_per_size=NEVER, for_norm=True) if im2col else _for_dense(conv, as_matmul)
 
 
 def _oldest_capability() -> tuple[int, int]:
-    """A route serves every GPU. `device_count` would believe a CUDA_VISIBLE_DEVICES that was set too late."""
+    """A strategy serves every GPU. `device_count` would believe a CUDA_VISIBLE_DEVICES set too late."""
     return min(map(torch.cuda.get_device_capability, range(torch._C._cuda_getDeviceCount())))
 
 
@@ -71,8 +71,8 @@ def _has_kernel(conv: Convolution) -> bool:
 
 def _for_dense(conv: Convolution, as_matmul: bool) -> Use | None:
     inputs, outputs = conv.in_channels, conv.out_channels
-    turns = conv.taps * -(-max(inputs, outputs if conv.trains else 0) // TURN_CHANNELS)
-    if turns > (MAX_ODD_TURNS if inputs % 2 or outputs % 2 else MAX_TURNS):
+    iterations = conv.taps * -(-max(inputs, outputs if conv.trains else 0) // ITERATION_CHANNELS)
+    if iterations > (MAX_ODD_ITERATIONS if inputs % 2 or outputs % 2 else MAX_ITERATIONS):
         return None
     products = _equivalent_products(conv)
     if products <= MAX_PRODUCTS:

@@ -10,7 +10,7 @@ from ...ir.program import HALVES
 from ...lowering.reasons import Reason
 from ...lowering.strides import Strides
 from ...lowering.symbols import Number, Tensor, Value
-from ...lowering.table import Op, recipe
+from ...lowering.table import Op, lowering
 from ...lowering.trace import Trace
 from ..algebra import Algebra
 from .common import check_operands, sample
@@ -43,7 +43,7 @@ def _by_channel(trace: Trace, input: Tensor, value: Value) -> Value:
     return trace.reshape(value, [input.size(1)] + [1] * (input.rank - 2))
 
 
-@recipe("norm", aten.cudnn_batch_norm.default)
+@lowering("norm", aten.cudnn_batch_norm.default)
 def cudnn_batch_norm(
     trace: Trace,
     input: Tensor,
@@ -61,7 +61,7 @@ def cudnn_batch_norm(
     trace.give_empty(torch.uint8)
 
 
-@recipe("norm", aten.native_batch_norm.default)
+@lowering("norm", aten.native_batch_norm.default)
 def batch_norm(
     trace: Trace,
     input: Tensor,
@@ -128,7 +128,7 @@ def batch_norm(
             trace.give_empty(saved.dtype)
 
 
-@recipe("norm", aten.cudnn_batch_norm_backward.default)
+@lowering("norm", aten.cudnn_batch_norm_backward.default)
 def cudnn_batch_norm_backward(
     trace: Trace,
     input: Tensor,
@@ -145,7 +145,7 @@ def cudnn_batch_norm_backward(
     batch_norm_backward(trace, grad_output, input, weight, save_mean, save_var, True, [True] * 3)
 
 
-@recipe("norm", aten.native_batch_norm_backward.default)
+@lowering("norm", aten.native_batch_norm_backward.default)
 def batch_norm_backward(
     trace: Trace,
     grad_out: Tensor,

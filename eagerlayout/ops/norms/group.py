@@ -7,7 +7,7 @@ import torch
 from ...lowering.reasons import Reason
 from ...lowering.strides import Strides
 from ...lowering.symbols import Number, Scalar, Tensor, Value
-from ...lowering.table import recipe
+from ...lowering.table import lowering
 from ...lowering.trace import Trace
 from ..algebra import Algebra
 from .common import check_operands, sample
@@ -50,7 +50,7 @@ class _Shapes:
         return self._trace.reshape(whole, [batch, channels, *[1] * len(self.spatial)])
 
 
-@recipe("norm", aten.native_group_norm.default)
+@lowering("norm", aten.native_group_norm.default)
 def group_norm(
     trace: Trace,
     input: Tensor,
@@ -86,7 +86,7 @@ def group_norm(
     trace.give(math.cast(rstd, saved.dtype))
 
 
-@recipe("norm", aten.native_group_norm_backward.default)
+@lowering("norm", aten.native_group_norm_backward.default)
 def group_norm_backward(
     trace: Trace,
     grad_out: Tensor,

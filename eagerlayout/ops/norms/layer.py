@@ -6,7 +6,7 @@ import torch
 
 from ...lowering.reasons import Reason
 from ...lowering.symbols import Number, Scalar, Tensor, Value
-from ...lowering.table import recipe
+from ...lowering.table import lowering
 from ...lowering.trace import Trace
 from ..algebra import Algebra
 from .common import check_operands, sample
@@ -25,7 +25,7 @@ def _row_dims(
     return list(range(lead, input.rank))
 
 
-@recipe("norm", aten.native_layer_norm.default)
+@lowering("norm", aten.native_layer_norm.default)
 def layer_norm(
     trace: Trace,
     input: Tensor,
@@ -50,7 +50,7 @@ def layer_norm(
     trace.give(math.cast(rstd, saved.dtype))
 
 
-@recipe("norm", aten._fused_rms_norm.default)
+@lowering("norm", aten._fused_rms_norm.default)
 def rms_norm(
     trace: Trace, input: Tensor, normalized_shape: list[int], weight: Tensor | None, eps: Number | None
 ) -> None:
@@ -65,7 +65,7 @@ def rms_norm(
     trace.give(rstd)
 
 
-@recipe("norm", aten.native_layer_norm_backward.default, aten._fused_rms_norm_backward.default)
+@lowering("norm", aten.native_layer_norm_backward.default, aten._fused_rms_norm_backward.default)
 def backward(
     trace: Trace,
     grad_out: Tensor,

@@ -1,4 +1,4 @@
-"""Convolutions as the routing rules see them, which need no GPU."""
+"""Convolutions as the strategy rules see them, which need no GPU."""
 
 import torch
 

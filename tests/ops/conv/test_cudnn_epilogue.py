@@ -10,7 +10,7 @@ from eagerlayout.ops.conv import plan
 from tests.networks import conv, eval_norm, images
 from tests.support import CLOSE, check
 
-# Routes are remembered for each set of switches, so these tests have a set of their own.
+# Strategies are remembered for each set of switches, so these tests have a set of their own.
 OWN_SWITCHES = {"skip": "digamma"}
 
 

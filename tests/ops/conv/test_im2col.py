@@ -22,7 +22,7 @@ def no_grad():
         yield
 
 
-def check_unfolded(program, **expect):
+def check_im2col(program, **expect):
     with eagerlayout.explain() as report:
         check(program, expect={"hidden_convs": 1, "replays": 0, **expect}, tolerance=HALF)
     assert any("unfolded" in entry.detail for entry in report.entries if entry.kind == "convolution")
@@ -33,7 +33,7 @@ def check_unfolded(program, **expect):
 def test_gives_eagers_result(name, channels, device):
     stem = nn.Conv2d(channels, 16, **STEMS[name]).to(device, torch.bfloat16)
     x = torch.randn(2, channels, 27, 30, device=device)
-    check_unfolded(lambda: stem(x.bfloat16()))
+    check_im2col(lambda: stem(x.bfloat16()))
 
 
 def test_folds_a_norm_and_takes_its_input_in_one_kernel(device):
@@ -45,7 +45,7 @@ def test_folds_a_norm_and_takes_its_input_in_one_kernel(device):
             return model(x)
 
     # The image, the weight, the bias, the norm's scale and the convolution.
-    check_unfolded(program, folds=1, launches=lambda count: count <= 5)
+    check_im2col(program, folds=1, launches=lambda count: count <= 5)
 
 
 def test_a_nan_reaches_only_the_windows_that_hold_it(device):
@@ -53,4 +53,4 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(device):
     x = torch.randn(1, 3, 32, 32, device=device).bfloat16()
     x[0, 1, 16, 16] = float("nan")
     assert stem(x)[0, 0].isnan().sum() == 9
-    check_unfolded(lambda: stem(x))
+    check_im2col(lambda: stem(x))

@@ -42,7 +42,7 @@ class Call(NamedTuple):
     output_padding: list
     groups: int
 
-    def route(self):
+    def strategy(self):
         return eagerlayout.conv_route(*self)
 
     def train(self):
@@ -64,15 +64,15 @@ def make_call(device="cpu", dtype=torch.float32, dims=2, *, batch=2, size=6, tap
     return Call(*tensors, transposed=options.get("transposed", False), groups=groups, **lists)
 
 
-def check_route(call):
-    """Whatever the route is, the runtime takes it, and gives eager's results."""
-    route = call.route()
-    assert route.layout in ("eager", "channels_last") and route.reason
-    hides = route.layout == "channels_last"
+def check_strategy(call):
+    """Whatever the strategy is, the runtime takes it, and gives eager's results."""
+    chosen = call.strategy()
+    assert chosen.layout in ("eager", "channels_last") and chosen.reason
+    hides = chosen.layout == "channels_last"
     tolerance = HALF if call.input.itemsize == 2 else LOOSE
     check(call.train, expect={"hidden_convs": 2 * hides}, tolerance=tolerance)
     check(call.infer, expect={"hidden_convs": 1 * hides}, tolerance=tolerance)
-    return route
+    return chosen
 
 
 @contextlib.contextmanager
@@ -93,18 +93,18 @@ def switched_off(*names):
 def test_every_kind_can_be_hidden(forced, where, dtype, dims, kind, request):
     if dtype != torch.float32:
         request.getfixturevalue("without_onednn")
-    route = check_route(make_call(where, dtype, dims, **KINDS[kind]))
-    assert route.layout == ("eager" if route.backend == "CudaDepthwise3d" else "channels_last")
+    chosen = check_strategy(make_call(where, dtype, dims, **KINDS[kind]))
+    assert chosen.layout == ("eager" if chosen.backend == "CudaDepthwise3d" else "channels_last")
 
 
 @pytest.mark.parametrize("where", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("dims", "size"), [(1, 4), (1, 1100), (2, 4), (2, 34), (3, 11)])
 @pytest.mark.parametrize("kind", ["dense", "depthwise", "transposed"])
-def test_thresholds_route_as_reported(where, dtype, dims, size, kind, request):
+def test_thresholds_choose_as_reported(where, dtype, dims, size, kind, request):
     if dtype != torch.float32:
         request.getfixturevalue("without_onednn")
-    check_route(make_call(where, dtype, dims, size=size, **KINDS[kind]))
+    check_strategy(make_call(where, dtype, dims, size=size, **KINDS[kind]))
 
 
 @pytest.mark.parametrize(
@@ -127,8 +127,8 @@ def test_thresholds_route_as_reported(where, dtype, dims, size, kind, request):
     ],
     ids=str,
 )
-def test_cudnn_routes_follow_the_sweep(layout, changes):
-    assert strategy.route(cudnn_convolution(**changes), Settings()).layout == layout
+def test_cudnn_strategies_follow_the_sweep(layout, changes):
+    assert strategy.choose(cudnn_convolution(**changes), Settings()).layout == layout
 
 
 @pytest.mark.parametrize("where", DEVICES)
@@ -138,7 +138,7 @@ def test_an_unpadded_pointwise_convolution_is_a_matmul(
     forced, without_onednn, where, dims, padding, products
 ):
     call = make_call(where, torch.bfloat16, dims, taps=1, padding=padding)
-    check_route(call)
+    check_strategy(call)
     # With fusion, a kernel of our own would run some of them.
     with (
         eagerlayout.enable(fusion=False),
@@ -192,34 +192,34 @@ def backend(name, device, off=(), marks=(), **options):
 )
 def test_each_backend(forced, name, where, off, options):
     with switched_off(*off):
-        assert check_route(make_call(where, **options))[:2] == (name, "channels_last")
+        assert check_strategy(make_call(where, **options))[:2] == (name, "channels_last")
 
 
 def test_the_depthwise_3d_kernel_keeps_eagers_layout_even_when_forced():
     conv = cudnn_convolution(backend="CudaDepthwise3d", dims=3, groups=192)
-    assert strategy.route(conv, Settings(force=True)).layout == "eager"
+    assert strategy.choose(conv, Settings(force=True)).layout == "eager"
     flat = cudnn_convolution(backend="CudaDepthwise2d", groups=192)
-    assert strategy.route(flat, Settings(force=True)).layout == "channels_last"
+    assert strategy.choose(flat, Settings(force=True)).layout == "channels_last"
 
 
 @gpu
 def test_a_depthwise_3d_convolution_without_cudnn_stays_as_eager(forced):
     with switched_off("cudnn"):
-        assert check_route(make_call("cuda", dims=3, groups=8))[:2] == ("CudaDepthwise3d", "eager")
+        assert check_strategy(make_call("cuda", dims=3, groups=8))[:2] == ("CudaDepthwise3d", "eager")
 
 
 @pytest.mark.parametrize("where", DEVICES)
 def test_an_empty_input_stays_as_eager(forced, where):
-    assert check_route(make_call(where, batch=0))[:2] == ("Empty", "eager")
+    assert check_strategy(make_call(where, batch=0))[:2] == ("Empty", "eager")
 
 
 @pytest.mark.skipif(not torch.backends.nnpack.is_available(), reason="needs NNPACK")
 def test_a_backend_without_a_rule_stays_as_eager(forced):
     call = make_call(batch=16)
     with switched_off("mkldnn"):
-        assert check_route(call)[:2] == ("NnpackSpatial", "eager")
+        assert check_strategy(call)[:2] == ("NnpackSpatial", "eager")
     with switched_off("mkldnn", "nnpack"):
-        assert check_route(call)[:2] == ("Slow2d", "channels_last")
+        assert check_strategy(call)[:2] == ("Slow2d", "channels_last")
 
 
 @pytest.mark.parametrize("where", DEVICES)
@@ -227,17 +227,17 @@ def test_a_backend_without_a_rule_stays_as_eager(forced):
 def test_a_channels_last_program_needs_no_hiding(forced, where, operand):
     call = make_call(where)
     converted = getattr(call, operand).detach().contiguous(memory_format=torch.channels_last)
-    assert check_route(call._replace(**{operand: converted.requires_grad_()})).layout == "eager"
+    assert check_strategy(call._replace(**{operand: converted.requires_grad_()})).layout == "eager"
 
 
 @needs_onednn
 def test_onednn_hides_large_inputs_and_what_follows_them():
     large, small = make_call(size=64), make_call(size=2)
-    assert check_route(large).layout == "channels_last"
-    assert check_route(small).layout == "eager"
+    assert check_strategy(large).layout == "channels_last"
+    assert check_strategy(small).layout == "eager"
     with eagerlayout.enable():
         pooled = torch.nn.functional.max_pool2d(torch.convolution(*large), 32)
-        assert small._replace(input=pooled).route().layout == "channels_last"
+        assert small._replace(input=pooled).strategy().layout == "channels_last"
         assert state_of(pooled) == "hidden"
 
 
@@ -247,7 +247,7 @@ def test_onednn_leaves_a_weight_that_outweighs_its_input_alone_in_training():
     assert eagerlayout.conv_route(x, weight).layout == "channels_last"
     call = make_call()._replace(input=x.requires_grad_(), weight=weight.requires_grad_())
     call = call._replace(bias=torch.zeros(128, requires_grad=True))
-    assert call.route().layout == "eager"
+    assert call.strategy().layout == "eager"
     check(call.train, expect={"hidden_convs": 0}, tolerance=LOOSE)
     check(call.infer, expect={"hidden_convs": 1}, tolerance=LOOSE)
 
@@ -259,7 +259,7 @@ def test_a_narrow_strided_pointwise_convolution_trains_in_eagers_layout(forced, 
     call = call._replace(
         input=call.input[:, :3].clone(), weight=call.weight[:3, :3].clone(), bias=call.bias[:3]
     )
-    assert call.route().layout == "eager"
+    assert call.strategy().layout == "eager"
     check(call.train, expect={"hidden_convs": 0}, tolerance=LOOSE)
     check(call.infer, expect={"hidden_convs": 1}, tolerance=LOOSE)
 
@@ -308,23 +308,23 @@ def test_a_strided_convolution_avoids_what_onednn_gets_wrong_on_narrow_images(im
 def test_the_blocks_options_count(forced, options):
     call = make_call()
     with eagerlayout.enable(**options):
-        assert call.route().layout == "eager"
-    assert call.route().layout == "channels_last"
+        assert call.strategy().layout == "eager"
+    assert call.strategy().layout == "channels_last"
     check(call.train, expect={"hidden_convs": 0}, **options)
 
 
-def test_routing_runs_nothing(forced):
+def test_conv_route_runs_nothing(forced):
     call = make_call()
     with eagerlayout.enable():
         pending = call.input * 2
-        assert call._replace(input=pending).route().layout == "channels_last"
+        assert call._replace(input=pending).strategy().layout == "channels_last"
         assert state_of(pending) == "pending"
         assert eagerlayout.stats().hidden_convs == 0
 
 
 def test_one_number_serves_every_dimension():
     call = make_call(size=64, stride=2)
-    assert eagerlayout.conv_route(call.input, call.weight, stride=2, padding=[1]) == call.route()
+    assert eagerlayout.conv_route(call.input, call.weight, stride=2, padding=[1]) == call.strategy()
 
 
 @pytest.mark.parametrize("change", [{"groups": 3}, {"stride": [0, 0]}, {"padding": [-1, -1]}], ids=str)
@@ -332,7 +332,7 @@ def test_bad_arguments_raise_as_the_convolution_would(forced, change):
     call = make_call()._replace(**change)
     error = raised(call.train)
     assert error is not None
-    assert raised(call.route) == error
+    assert raised(call.strategy) == error
     assert raised(eagerlayout.enable(call.train)) == error
 
 
@@ -349,16 +349,16 @@ def test_bad_arguments_raise_as_the_convolution_would(forced, change):
 def test_a_flag_changed_in_mid_run(monkeypatch, where, owner, flag):
     call, flags = make_call(where, size=128 if where == "cuda" else 32), getattr(torch.backends, owner)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    routes = []
+    strategies = []
     with eagerlayout.enable():
         for value in (True, False, True):
             monkeypatch.setattr(flags, flag, value)
-            routes.append(call.route())
+            strategies.append(call.strategy())
             eagerlayout.reset_stats()
             call.train()
-            assert eagerlayout.stats().hidden_convs == 2 * (routes[-1].layout == "channels_last")
-    assert routes[0] == routes[2]
-    assert (routes[0].backend != routes[1].backend) == (flag == "enabled")
+            assert eagerlayout.stats().hidden_convs == 2 * (strategies[-1].layout == "channels_last")
+    assert strategies[0] == strategies[2]
+    assert (strategies[0].backend != strategies[1].backend) == (flag == "enabled")
 
 
 @pytest.mark.parametrize("where", DEVICES)

@@ -33,7 +33,7 @@ LAYERS = {
     "depthwise in pairs": (6, 6, 3, 1, 1, 6),
     "depthwise in fours": (36, 36, 3, 2, 1, 36),
 }
-TAILS = {
+EPILOGUES = {
     "relu": lambda y, _: y.relu_(),
     "hardtanh": lambda y, _: F.relu6(y),
     "add_relu": lambda y, other: (other + y).relu(),
@@ -80,12 +80,12 @@ def test_random_layers(device, seed):
         assert kernels_of(layer) == ["convolution"], (x.shape, weight.shape, stride, padding)
 
 
-@pytest.mark.parametrize("tail", TAILS)
+@pytest.mark.parametrize("epilogue", EPILOGUES)
 @pytest.mark.parametrize("name", ["1x1", "1x1 of odd channels", "3x3", "depthwise", "depthwise in pairs"])
-def test_the_ops_after_it_join_its_kernel(device, name, tail):
+def test_the_ops_after_it_join_its_kernel(device, name, epilogue):
     layer, x = make_layer(name, device)
     other = whole_numbers(*layer(x).shape, device=device).contiguous(memory_format=torch.channels_last)
-    assert kernels_of(lambda: TAILS[tail](layer(x), other)) == [f"convolution_{tail}"]
+    assert kernels_of(lambda: EPILOGUES[epilogue](layer(x), other)) == [f"convolution_{epilogue}"]
 
 
 def test_an_inverted_residual_block_is_one_kernel_for_each_folded_convolution(device):
@@ -115,7 +115,7 @@ def test_a_sum_of_two_convolutions_is_two_kernels(device):
     assert kernels_of(lambda: (first(x) + second(x)).relu()) == ["convolution", "convolution_add_relu"]
 
 
-def test_a_value_that_the_program_keeps_ends_the_tail(device):
+def test_a_value_that_the_program_keeps_ends_the_epilogue(device):
     layer, x = make_layer("1x1", device)
 
     def program():
@@ -125,7 +125,7 @@ def test_a_value_that_the_program_keeps_ends_the_tail(device):
     assert kernels_of(program) == ["convolution_abs", "neg"]
 
 
-def test_an_operand_that_would_need_a_pass_of_its_own_ends_the_tail(device):
+def test_an_operand_that_would_need_a_pass_of_its_own_ends_the_epilogue(device):
     layer, x = make_layer("1x1", device)
     gate, other = whole_numbers(3, 24, 1, 1, device=device), whole_numbers(3, 24, 9, 11, device=device)
     for operand in (gate, gate.expand_as(other), other):

@@ -101,7 +101,7 @@ def test_a_large_layer_is_exact_each_time(forced, channels, stride):
 )
 @pytest.mark.parametrize("taps", [1, 3])
 @torch.no_grad()
-def test_a_tail_reads_a_vector_for_each_channel(device, outputs, convolve, taps):
+def test_an_epilogue_reads_a_vector_for_each_channel(device, outputs, convolve, taps):
     x = whole_numbers(2, 72, 5, 7, device=device)
     weight = whole_numbers(outputs, 72, taps, taps, device=device)
     weight = weight if convolve is F.conv2d else weight.transpose(0, 1).contiguous()
@@ -183,7 +183,7 @@ def test_a_long_layer_takes_in_its_norm_unless_it_is_deep(monkeypatch, channels,
 
 @pytest.fixture
 def use(monkeypatch):
-    """Sets how convolutions are generated. Routes are remembered, so each test needs its own channels."""
+    """Sets how convolutions are generated. Strategies are remembered, so each test needs its own channels."""
     return lambda **fields: monkeypatch.setattr(
         triton_choice, "choose", lambda *_: triton_choice.Use(**fields)
     )
@@ -205,7 +205,7 @@ def test_ours_serve_each_new_size_for_a_while_once_sizes_change(device, use, lay
     weight = numbers(8, 104, 1, 2).contiguous(memory_format=layout)
 
     def launches(width):
-        # All the widths share a route, since their element counts lie between the same powers of four.
+        # All the widths share a strategy, since their element counts lie between the same powers of four.
         x = numbers(3, 104, 1, width).contiguous(memory_format=layout)
         return len(launched(lambda: trained(F.conv2d, x, weight))[1])
 

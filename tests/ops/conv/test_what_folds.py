@@ -38,23 +38,23 @@ FOLDED = {
 
 
 @pytest.mark.parametrize("bias", [True, False], ids=["bias", "no bias"])
-@pytest.mark.parametrize("tail", FOLDED)
-def test_arithmetic_with_a_constant_folds(device, tail, bias):
+@pytest.mark.parametrize("epilogue", FOLDED)
+def test_arithmetic_with_a_constant_folds(device, epilogue, bias):
     layer, x, per_channel = conv(device, bias=bias), images(device), constant(device, CHANNELS, 1, 1)
     for c in (per_channel, 1.75):
-        check(lambda c=c: FOLDED[tail](layer(x), c), expect={"folds": 1}, tolerance=CLOSE)
+        check(lambda c=c: FOLDED[epilogue](layer(x), c), expect={"folds": 1}, tolerance=CLOSE)
 
 
 @pytest.mark.parametrize("shape", [(), (1, 1), (CHANNELS, 1, 1)], ids=str)
-@pytest.mark.parametrize("tail", FOLDED)
-def test_generated_kernel_takes_in_arithmetic_with_a_constant(device, tail, shape):
+@pytest.mark.parametrize("epilogue", FOLDED)
+def test_generated_kernel_takes_in_arithmetic_with_a_constant(device, epilogue, shape):
     weight, x = (
         whole_numbers(CHANNELS, CHANNELS, 1, 1, device=device),
         whole_numbers(2, CHANNELS, 5, 5, device=device),
     )
     c = constant(device, *shape, dtype=torch.bfloat16)
     check(
-        lambda: FOLDED[tail](F.conv2d(x, weight), c),
+        lambda: FOLDED[epilogue](F.conv2d(x, weight), c),
         expect={"folds": 1, "launches": lambda n: n <= 2},
         tolerance=HALF,
     )
@@ -97,11 +97,11 @@ NOT_FOLDED = {
 }
 
 
-@pytest.mark.parametrize("tail", NOT_FOLDED)
-def test_other_arithmetic_does_not_fold(device, tail):
+@pytest.mark.parametrize("epilogue", NOT_FOLDED)
+def test_other_arithmetic_does_not_fold(device, epilogue):
     layer, x, c = conv(device), images(device), constant(device, CHANNELS, 1, 1)
     layer.bias.add_(6)
-    check(lambda: NOT_FOLDED[tail](layer(x), c), expect={"folds": 0, "hidden_convs": 1}, tolerance=CLOSE)
+    check(lambda: NOT_FOLDED[epilogue](layer(x), c), expect={"folds": 0, "hidden_convs": 1}, tolerance=CLOSE)
 
 
 def test_integer_convolution_does_not_fold(forced):
