@@ -77,7 +77,12 @@ def test_importing_torch_is_enough(python, value):
 
 @pytest.mark.parametrize(
     "first",
-    ["import torch.nn", "import eagerlayout", "from eagerlayout import settings", "__import__('torch')"],
+    [
+        "import torch.nn",
+        "import eagerlayout",
+        "from eagerlayout.config import settings",
+        "__import__('torch')",
+    ],
 )
 def test_any_import_order_enters_once(python, first):
     assert python(f"{first}; import eagerlayout, torch; assert eagerlayout.depth() == 1").stderr == ""
