@@ -7,7 +7,7 @@ import os
 import torch
 
 import eagerlayout
-from eagerlayout.kernels.service import KernelService
+from eagerlayout.compile.service import KernelService
 
 from .compare import first_difference
 from .programs import MODES
@@ -33,7 +33,7 @@ def _serve(connection, mode):
     faulthandler.enable()
     os.environ.update(MODES[mode])
     if mode == "replayed":
-        KernelService.compile_now = lambda _, plan: plan.install(None)
+        KernelService.compile_now = lambda _, slot: slot.install(None)
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
     while True:
