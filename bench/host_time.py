@@ -25,18 +25,28 @@ from bench.harness.variants import EagerLayout
 from bench.models.step import default_dtype
 from bench.models.suites import MODES, choose_models
 from bench.models.trial import Case, CaseTrial
+from eagerlayout.native import sources
 
 RATE_HZ = 200
+
+
+def _files(*patterns: str) -> str:
+    """Matches a frame in any of these files of csrc/. A frame does not name the folder."""
+    names = [path.stem for pattern in patterns for path in sources.folder().glob(f"{pattern}.cpp")]
+    return rf"\(({'|'.join(names)})\.cpp:"
+
 
 # A sample belongs to its innermost frame that matches, so libc and the driver count for their callers.
 # A frame reads `function (file:line)` or `function (library)`. Of C++ files, only ours have line tables.
 PARTS = {
     "Torch's allocator": r"CUDACachingAllocator|c10::(alloc|free)_cpu",
     "Libraries and ATen's kernels": r"\(lib(cudnn|cublas|torch_cuda)|^(at::native|at::TensorIterator|dnnl)",
-    "Ours: launching": r"\((driver|plan)\.cpp:",
-    "Ours: the front, routes and stand-ins": r"\((entry|composites|front|call|views|stock|route)\.cpp:",
-    "Ours: recording": r"\((decision|recipe|node)\.cpp:",
-    "Ours: finding the task": r"\((graph|task|region\w*|schedule)\.cpp:",
+    "Ours: launching": _files("device/cuda_driver", "device/queue", "device/launch", "device/kernel_cache"),
+    "Ours: intercepting and falling back": _files(
+        "dispatch/*", "ops/call", "ops/views", "ops/fallback", "ops/conv/strategy"
+    ),
+    "Ours: recording": _files("ops/lowering_*", "ir/node"),
+    "Ours: finding the fusion plan": _files("fusion/*"),
     "Ours: folding, binding and freeing": r"\.cpp:\d+\)",
     "Autograd and the dispatcher": r"\(libtorch_cpu",
     "Python and torch's bindings": r"\.py:\d+\)|\(libtorch_python",

@@ -1,22 +1,29 @@
 // The extension's Python bindings. eagerlayout/native/interface.py gives their types.
-#include "torch_headers.h"
-
 #include <torch/csrc/PyInterpreter.h>
 
-#include "backward.h"
-#include "constants.h"
-#include "convolution.h"
-#include "flush.h"
-#include "front.h"
-#include "ordering.h"
-#include "overlap.h"
-#include "plan.h"
-#include "policy.h"
-#include "refresh.h"
-#include "skip.h"
-#include "streams.h"
-#include "values.h"
-#include "watch.h"
+#include "base/report.h"
+#include "base/state.h"
+#include "base/tensors.h"
+#include "device/cuda_driver.h"
+#include "device/kernel.h"
+#include "device/kernel_cache.h"
+#include "device/streams.h"
+#include "dispatch/backward_thread.h"
+#include "dispatch/fast_paths.h"
+#include "dispatch/interceptor.h"
+#include "dispatch/op_guards.h"
+#include "dispatch/ordering.h"
+#include "dispatch/skip.h"
+#include "eval/evaluate.h"
+#include "eval/weight_refresh.h"
+#include "ir/node.h"
+#include "ir/write_barrier.h"
+#include "ops/conv/strategy.h"
+#include "tensor/flush.h"
+#include "tensor/lazy_tensor.h"
+#include "tensor/memory_pressure.h"
+#include "tensor/operands.h"
+#include "tensor/pending_values.h"
 
 namespace eagerlayout {
 namespace {
@@ -83,67 +90,65 @@ const Primitive* make_primitive(
 
 void start(py::object package, py::object set_eval_frame, const py::object& values) {
   immortal<Host>() = {std::move(package), std::move(set_eval_frame)};
-#define EAGERLAYOUT_LIMIT(name) limits.name = values.attr(#name).cast<int64_t>()
-  EAGERLAYOUT_LIMIT(chain_depth);
-  EAGERLAYOUT_LIMIT(kernel_values);
-  EAGERLAYOUT_LIMIT(kernel_operands);
-  EAGERLAYOUT_LIMIT(fused_slices);
-  EAGERLAYOUT_LIMIT(pinned_bytes);
-  EAGERLAYOUT_LIMIT(young_ops);
-  EAGERLAYOUT_LIMIT(sweep_ops);
-  EAGERLAYOUT_LIMIT(decisions_per_op);
-  EAGERLAYOUT_LIMIT(plans);
-  EAGERLAYOUT_LIMIT(exact_shapes);
-  EAGERLAYOUT_LIMIT(constant_bytes);
-  EAGERLAYOUT_LIMIT(spare_bytes);
-  EAGERLAYOUT_LIMIT(split_rows_below);
-  EAGERLAYOUT_LIMIT(split_row_length);
-  EAGERLAYOUT_LIMIT(split_columns_below);
-  EAGERLAYOUT_LIMIT(split_column_length);
-  EAGERLAYOUT_LIMIT(tile_extent);
-  EAGERLAYOUT_LIMIT(held_row_length);
-  EAGERLAYOUT_LIMIT(summed_row_elements);
-  EAGERLAYOUT_LIMIT(waiting_ops);
-  EAGERLAYOUT_LIMIT(padded_matmul_extent);
+#define EAGERLAYOUT_LIMIT(name) limits.name = values.attr(#name).cast<int64_t>();
+  EAGERLAYOUT_LIMITS(EAGERLAYOUT_LIMIT)
 #undef EAGERLAYOUT_LIMIT
   intercept_device_guard();
 }
 
+void register_kernels() {
+  // Under the GIL.
+  static bool is_first = true;
+  if (std::exchange(is_first, false)) {
+    register_fast_paths();
+    register_op_guards();
+  }
+  intercept_all_ops();
+}
+
 py::dict read_counters(bool reset) {
   py::dict values;
-#define EAGERLAYOUT_COUNTER(name) values[#name] = reset ? counters.name.exchange(0) : counters.name.load()
-  EAGERLAYOUT_COUNTER(hidden_convs);
-  EAGERLAYOUT_COUNTER(restores);
-  EAGERLAYOUT_COUNTER(fused_ops);
-  EAGERLAYOUT_COUNTER(launches);
-  EAGERLAYOUT_COUNTER(replays);
-  EAGERLAYOUT_COUNTER(plans_built);
-  EAGERLAYOUT_COUNTER(folds);
-  EAGERLAYOUT_COUNTER(python_calls);
+#define EAGERLAYOUT_COUNTER(name) values[#name] = reset ? counters.name.exchange(0) : counters.name.load();
+  EAGERLAYOUT_COUNTERS(EAGERLAYOUT_COUNTER)
 #undef EAGERLAYOUT_COUNTER
   return values;
 }
 
 const char* state_of(const at::Tensor& tensor) {
   Lock lock;
-  return !cell_of(tensor)  ? "plain"
-      : is_pending(tensor) ? "pending"
-      : is_hidden(tensor)  ? "hidden"
-                           : "stored";
+  return !lazy_storage_of(tensor) ? "plain"
+      : is_pending(tensor)        ? "pending"
+      : is_hidden(tensor)         ? "hidden"
+                                  : "stored";
 }
 
 // The tensor's value as the runtime would compute it now, with the tensor left as it is.
 at::Tensor peek(const at::Tensor& tensor) {
   const Lock lock;
   lock.make_exclusive();
-  const Cell* cell = cell_of(tensor);
-  if (!cell) {
+  const LazyStorage* lazy = lazy_storage_of(tensor);
+  if (!lazy) {
     return tensor;
   }
-  const NodePtr copy = GraphCopier().copy(*cell->node);
-  const at::Tensor base = read_node_as(copy, cell->strides, *cell->policy);
+  const NodePtr copy = GraphCopier().copy(*lazy->node);
+  const at::Tensor base = read_node_as(copy, lazy->strides, *lazy->policy);
   const int64_t offset = base.storage_offset() + tensor.storage_offset();
   return make_tensor(base.storage(), tensor.scalar_type(), {tensor.sizes(), tensor.strides()}, offset);
+}
+
+// For tests: a reference to a lazy tensor's node that is not a use. Calling it computes the node's value.
+py::cpp_function reference_to(const at::Tensor& tensor) {
+  const Lock lock;
+  const LazyStorage* lazy = lazy_storage_of(tensor);
+  TORCH_CHECK(lazy, "eagerlayout: the tensor is not lazy");
+  const std::shared_ptr<NodePtr> node(new NodePtr(lazy->node), [](NodePtr* dropped) {
+    const Lock lock;
+    delete dropped;
+  });
+  return py::cpp_function([node, policy = lazy->policy] {
+    const Lock lock;
+    return read_node_as(*node, row_major_strides((*node)->sizes), *policy);
+  });
 }
 
 Address address_use(bool is_kept) {
@@ -170,8 +175,8 @@ void before_graph_replay() {
 void before_graph_handle() {
   {
     const Lock lock;
-    restore_all("a CUDA graph's handle was taken");
-    expose_gpu_memory();
+    materialise_all("a CUDA graph's handle was taken");
+    escape_gpu_memory();
   }
   finish_owed_waits();
 }
@@ -205,26 +210,29 @@ auto checked(Function function) {
 PYBIND11_MODULE(_eagerlayout_native, module) {
   py::class_<Primitive, std::unique_ptr<Primitive, py::nodelete>>(module, "Primitive", py::module_local());
   py::class_<Kernel, std::unique_ptr<Kernel, py::nodelete>>(module, "Kernel", py::module_local())
-      .def(
-          py::init<
-              std::string,
-              std::string,
-              py::object,
-              int,
-              int,
-              int,
-              int64_t,
-              int64_t,
-              int64_t,
-              bool,
-              int64_t,
-              int64_t>());
-  py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan", py::module_local())
-      .def_readonly("key", &Plan::key)
-      .def_readonly("device", &Plan::device)
-      .def("install", [](Plan& plan, const Kernel* kernel) {
-        plan.kernel = kernel;
-        plan.settled = true;
+      .def(py::init([](const py::kwargs& fields) {
+        const auto integer = [&](const char* name) { return fields[name].cast<int>(); };
+        return new Kernel{
+            .name = fields["name"].cast<std::string>(),
+            .cubin = fields["cubin"].cast<std::string>(),
+            .interpreter = fields["interpreter"],
+            .warps = integer("warps"),
+            .shared_bytes = integer("shared_bytes"),
+            .extra_pointers = integer("extra_pointers"),
+            .x_block = integer("x_block"),
+            .r_block = integer("r_block"),
+            .programs_per_multiprocessor = integer("programs_per_multiprocessor"),
+            .sums_rows = fields["sums_rows"].cast<bool>(),
+            .partials = integer("partials"),
+            .ops = integer("ops"),
+            .parameters = integer("parameters")};
+      }));
+  py::class_<KernelSlot, std::shared_ptr<KernelSlot>>(module, "KernelSlot", py::module_local())
+      .def_readonly("key", &KernelSlot::key)
+      .def_readonly("device", &KernelSlot::device)
+      .def("install", [](KernelSlot& slot, const Kernel* kernel) {
+        slot.kernel = kernel;
+        slot.settled = true;
       });
 
   module.def("start", &start);
@@ -249,21 +257,25 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
             interprets,
             policy_of(exact_mode.ptr())});
       });
-  bind_overlap(module);
-  bind_skip(module);
+  module.def("make_switch", [](py::handle mode, py::object choose) {
+    policy_of(mode.ptr())->choose = std::move(choose);
+  });
+  module.def("forget_choices", &forget_choices);
+  module.def("in_generator", [] { return PyThreadState_Get()->exc_info->previous_item != nullptr; });
+  module.def("skip_op", checked(&skip_op));
   module.def("push_mode", &push_mode);
   module.def("pop_mode", &pop_mode);
   module.def("end_block", checked(&end_block));
-  module.def("front_all_ops", checked(&front_all_ops));
+  module.def("register_kernels", checked(&register_kernels));
   module.def("backend_name", [](int backend) {
     return backend_name(static_cast<at::native::ConvBackend>(backend));
   });
   module.def("forget_rules", &forget_rules);
 
-  module.def("wait_for_queued_plans", [](int milliseconds) {
-    wait_without_gil([&] { wait_for_queued_plans(std::chrono::milliseconds(milliseconds)); });
+  module.def("wait_for_queued_slots", [](int milliseconds) {
+    wait_without_gil([&] { wait_for_queued_slots(std::chrono::milliseconds(milliseconds)); });
   });
-  module.def("take_queued_plans", &take_queued_plans);
+  module.def("take_queued_slots", &take_queued_slots);
 
   module.def("flush", checked([](const std::string& reason) { flush(reason.c_str()); }));
   module.def("sweep", checked([] { sweep(Sweep::Thorough); }));
@@ -273,8 +285,8 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
       sweep(Sweep::Thorough);
     }
   });
-  module.def("expose", checked([](const at::Tensor& tensor, const std::string& reason) {
-               expose(tensor, reason.c_str());
+  module.def("escape", checked([](const at::Tensor& tensor, const std::string& reason) {
+               escape(tensor, reason.c_str());
              }));
   module.def("before_tensor_address", checked(&before_tensor_address));
   module.def("before_storage_address", checked(&before_storage_address));
@@ -291,7 +303,7 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
                  flush(reason.c_str(), Whose::AllThreads);
                }
              }));
-  module.def("note_kernels_may_have_changed", [] { kernels_may_have_changed = true; });
+  module.def("note_kernels_may_have_changed", [] { process.kernels_may_have_changed = true; });
   module.def("distrust_earlier_nodes", &distrust_earlier_nodes);
   module.def("run_backward", &run_backward);
 
@@ -299,17 +311,18 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
   module.def("count_listed_as_pending", [] {
     const Lock lock;
     int64_t count = 0;
-    for (const Cell* cell = cells.pending; cell; cell = cell->older) {
+    for (const LazyStorage* lazy = lazy_storages.pending; lazy; lazy = lazy->older) {
       ++count;
     }
     return count;
   });
   module.def("arena_bytes", &Arena::bytes_taken);
   module.def("count_python_call", [] { ++counters.python_calls; });
-  module.def("set_reporting", [](bool on) { reporting = on; });
-  module.def("set_verifying", [](bool on) { verifying = on; });
-  module.def("set_inside_check", [](bool on) { return std::exchange(inside_check, on); });
+  module.def("set_reporting", [](bool on) { process.reporting = on; });
+  module.def("set_verifying", [](bool on) { process.verifying = on; });
+  module.def("set_inside_check", [](bool on) { return std::exchange(thread_state.inside_check, on); });
   module.def("state_of", checked(&state_of));
+  module.def("reference_to", checked(&reference_to));
   module.def("peek", checked(&peek));
 }
 

@@ -69,7 +69,9 @@ class Environment:
 def test_wheel_is_pure_and_complete(dist):
     (wheel,) = dist.glob("*-py3-none-any.whl")
     names = set(zipfile.ZipFile(wheel).namelist())
-    assert {f"eagerlayout/csrc/{path.name}" for path in (REPOSITORY / "csrc").glob("*.*")} <= names
+    assert {
+        f"eagerlayout/{path.relative_to(REPOSITORY)}" for path in (REPOSITORY / "csrc").rglob("*.*")
+    } <= names
     assert "eagerlayout/py.typed" in names
     top_level = {name.split("/")[0] for name in names if ".dist-info" not in name}
     assert top_level == {"eagerlayout", "eagerlayout.pth", "_eagerlayout_autostart.py"}

@@ -68,7 +68,7 @@ class KernelService:
 
     def _serve(self) -> None:
         while not self._stopping:
-            self._extension.wait_for_queued_plans(POLL_MILLISECONDS)
+            self._extension.wait_for_queued_slots(POLL_MILLISECONDS)
             self._submit_queued()
 
     def _stop(self) -> None:
@@ -77,7 +77,7 @@ class KernelService:
 
     def _submit_queued(self) -> None:
         with self._submitting:
-            for slot in self._extension.take_queued_plans():
+            for slot in self._extension.take_queued_slots():
                 if not self._stopping:
                     self._submit(slot)
 
@@ -94,7 +94,7 @@ class KernelService:
                 self._in_flight.discard(done)
                 done.set()
 
-        if not pool.available() or len(self._kernels) >= LIMITS.plans:
+        if not pool.available() or len(self._kernels) >= LIMITS.kernel_slots:
             settle(lambda: None)
         elif slot.device.type != "cuda":
             settle(lambda: self._kernel(self._generate(slot.key, on_gpu=False), 0, None))
@@ -145,18 +145,19 @@ class KernelService:
         if key not in self._kernels:
             self.sources.setdefault(source.name, {})[source.digest] = source.text
             self._kernels[key] = self._extension.Kernel(
-                binary.name if binary else source.name,
-                binary.cubin if binary else b"",
-                None if binary else _interpreted(source),
-                binary.num_warps if binary else launch.warps,
-                binary.shared_bytes if binary else 0,
-                binary.extra_pointers if binary else 0,
-                launch.x_block,
-                launch.r_block,
-                launch.programs_per_multiprocessor,
-                generated.sums_rows,
-                generated.partials,
-                generated.ops,
+                name=binary.name if binary else source.name,
+                cubin=binary.cubin if binary else b"",
+                interpreter=None if binary else _interpreted(source),
+                warps=binary.num_warps if binary else launch.warps,
+                shared_bytes=binary.shared_bytes if binary else 0,
+                extra_pointers=binary.extra_pointers if binary else 0,
+                x_block=launch.x_block,
+                r_block=launch.r_block,
+                programs_per_multiprocessor=launch.programs_per_multiprocessor,
+                sums_rows=generated.sums_rows,
+                partials=generated.partials,
+                ops=generated.ops,
+                parameters=len(source.parameters),
             )
         return self._kernels[key]
 

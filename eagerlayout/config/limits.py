@@ -8,16 +8,16 @@ class Limits:
     # A pending value this many ops deep is computed before anything is built on it.
     chain_depth: int = 48
     # A kernel with more instructions, or more loads or stores, is cut in two.
-    kernel_values: int = 256
+    kernel_instructions: int = 256
     kernel_operands: int = 24
     # A pending value that is cut into more slices than this is computed once, rather than slice by slice.
     fused_slices: int = 4
 
     # Pending values are checked for keeping larger inputs alive whenever such memory may have grown by
-    # `pinned_bytes` (or by half of what the program has freed since its recent peak, if that is more). Growth
-    # counts from the last check or, once `young_ops` ops have stayed below that, from the least among them.
+    # `retained_bytes` (or by half of what the program has freed since its recent peak, if that is more).
+    # Growth counts from the last check or, once `young_ops` ops have stayed below that, from their minimum.
     # Values that young are left to fuse. Every `sweep_ops` ops, the values that old are checked too.
-    pinned_bytes: int = 64 << 20
+    retained_bytes: int = 64 << 20
     sweep_ops: int = 2048
     young_ops: int = 24
     # A sum over outer dimensions waits for a kernel to join until the next op that runs, or for this many.
@@ -25,10 +25,10 @@ class Limits:
 
     # A cache that reaches its limit is emptied, except that of constants, which takes no more.
     decisions_per_op: int = 1024
-    plans: int = 16384
+    kernel_slots: int = 16384
     # Launches, and convolutions, that are remembered with their exact sizes.
     exact_shapes: int = 8192
-    constant_bytes: int = 1 << 30
+    weight_cache_bytes: int = 1 << 30
     # Small buffers that are kept for the next kernel that needs one of their size.
     spare_bytes: int = 4 << 20
 
@@ -39,7 +39,7 @@ class Limits:
     split_columns_below: int = 32768
     split_column_length: int = 256
     # A row up to this long is held in registers, and so read once.
-    held_row_length: int = 8192
+    persistent_row_length: int = 8192
     # A kernel that holds rows also adds them up, if its running totals have at most this many elements.
     summed_row_elements: int = 8192
     # Operands in different layouts are read in tiles if both their innermost axes are this long.

@@ -276,8 +276,8 @@ def write(trace: Trace, destination: Tensor, sources: Sequence[Tensor], make: Ca
         trace.insist(trace.target.compiles and bool(others), Reason.NO_GAIN)
         trace.require_any(other.is_pending() | other.is_hidden() for other in others)
         trace.require(destination.is_dense())
-        trace.expose(destination)
-        trace.force(writes=[(cast(trace, make(), destination.dtype), destination)])
+        trace.escape(destination)
+        trace.evaluate(writes=[(cast(trace, make(), destination.dtype), destination)])
     trace.give_back(destination)
 
 

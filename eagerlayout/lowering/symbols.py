@@ -149,7 +149,7 @@ class Tensor:
         return self._fact("IsRebindable")
 
     def is_dense(self) -> Number:
-        return self._fact("IsWritable")
+        return self._fact("IsDense")
 
     def is_contiguous(self) -> Number:
         return self._fact("IsContiguous")

@@ -46,3 +46,8 @@ def find_op(name: str, overload: str) -> Op | None:
     namespace, _, short = name.partition("::")
     packet: Any = getattr(getattr(torch.ops, namespace), short, None)
     return getattr(packet, overload or "default", None)
+
+
+def mask(op: Op, test: Callable[[torch.Argument], object]) -> int:
+    """A bit for each of the op's arguments that passes `test`."""
+    return sum(1 << index for index, argument in enumerate(op._schema.arguments) if test(argument))

@@ -241,7 +241,7 @@ class Trace:
         return self._node("Constant", [scalar, *sizes], (dtype, len(sizes)), payload=dtype)
 
     def arange(self, size: Scalar) -> Value:
-        return self._node("Index", [size], (torch.int64, 1))
+        return self._node("Iota", [size], (torch.int64, 1))
 
     def dropout_mask(self, tensor: Tensor, probability: Number) -> Value:
         """The mask that `native_dropout` draws for `tensor`, drawn now."""
@@ -249,17 +249,17 @@ class Trace:
 
     # Effects.
 
-    def expose(self, tensor: Tensor) -> None:
-        """Readies a tensor for `force` to write. It comes before any `value`."""
+    def escape(self, tensor: Tensor) -> None:
+        """Readies a tensor for `evaluate` to write. It comes before any `value`."""
         assert not self._values
-        self._act("Expose", [tensor.index])
+        self._act("Escape", [tensor.index])
 
-    def force(
+    def evaluate(
         self, *values: Value, writes: Sequence[tuple[Value, Tensor]] = (), read_again: Sequence[Value] = ()
     ) -> None:
         """Computes values of one shape now, in one kernel. The next kernel reads `read_again` anyway."""
         pairs: list[Value | int] = [each for value, tensor in writes for each in (value, tensor.index)]
-        self._act("Force", [len(values), len(writes), *values, *pairs, *read_again])
+        self._act("Evaluate", [len(values), len(writes), *values, *pairs, *read_again])
 
     def rebind(self, tensor: Tensor, value: Value) -> None:
         self._act("Rebind", [tensor.index, value])

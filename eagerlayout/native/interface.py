@@ -46,7 +46,7 @@ class Extension(Protocol):
         exact_mode: object | None,
     ) -> None: ...
 
-    def front_all_ops(self) -> None: ...
+    def register_kernels(self) -> None: ...
 
     def backend_name(self, backend: int) -> str: ...
 
@@ -68,6 +68,7 @@ class Extension(Protocol):
 
     def Kernel(
         self,
+        *,
         name: str,
         cubin: bytes,
         interpreter: Callable[[tuple[int, int], list[int]], None] | None,
@@ -80,11 +81,12 @@ class Extension(Protocol):
         sums_rows: bool,
         partials: int,
         ops: int,
+        parameters: int,
     ) -> object: ...
 
-    def wait_for_queued_plans(self, milliseconds: int) -> None: ...
+    def wait_for_queued_slots(self, milliseconds: int) -> None: ...
 
-    def take_queued_plans(self) -> list[KernelSlot]: ...
+    def take_queued_slots(self) -> list[KernelSlot]: ...
 
     def make_switch(self, mode: object, choose: Callable[[], object]) -> None:
         """Makes `mode` stand for the mode that `choose` returns, or for itself if that is None."""
@@ -109,7 +111,7 @@ class Extension(Protocol):
 
     def on_collection(self, phase: str, info: dict[str, int]) -> None: ...
 
-    def expose(self, tensor: torch.Tensor, reason: str) -> None: ...
+    def escape(self, tensor: torch.Tensor, reason: str) -> None: ...
 
     def before_tensor_address(self, tensor: torch.Tensor, is_kept: bool) -> None: ...
 
@@ -156,6 +158,9 @@ class Extension(Protocol):
 
     def state_of(self, tensor: torch.Tensor) -> str:
         """One of "plain", "pending", "hidden" and "stored" (lazy, in eager's layout)."""
+
+    def reference_to(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """For tests: keeps a lazy tensor's node alive, but is no use of it. A call computes the node."""
 
     def peek(self, tensor: torch.Tensor) -> torch.Tensor:
         """The value that the runtime would compute now, to be read only. `tensor` stays as it is."""

@@ -84,14 +84,18 @@ class Compiler:
         """What decides, besides `target()`, which system libraries its output needs."""
         return [*self.command, self.version, *platform.libc_ver()]
 
-    def build_command(self, source: str, library: str) -> list[str]:
+    def compile_command(self) -> list[str]:
+        """All but the files and the linker's flags. It must run in a folder that has csrc/ in it."""
         include = _torch_folder() / "include"
         headers = (
             f"-isystem{each}" for each in (include, include / "torch/csrc/api/include", _python_include())
         )
+        return [*self.command, "-iquote", "csrc", *headers, *_compile_flags()]
+
+    def build_command(self, source: str, library: str) -> list[str]:
         # No rpath: `import torch` has already loaded these libraries, wherever it is installed.
         search = f"-L{_torch_folder() / 'lib'}"
-        return [*self.command, *headers, *_compile_flags(), source, "-o", library, search, *_link_flags()]
+        return [*self.compile_command(), source, "-o", library, search, *_link_flags()]
 
 
 def run(command: list[str], folder: Path) -> tuple[bool, str]:

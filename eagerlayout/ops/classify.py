@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from ..config.settings import Settings
-from ..ir.program import DTYPES
 from ..lowering import table
 from . import layouts, replaced
 from .layouts import Constraint
@@ -32,6 +30,8 @@ class Kind(enum.IntEnum):
     READS = 5
     CONVOLUTION = 6
     CONVOLUTION_BACKWARD = 7
+    # Like READS, but its matrices may get rows that are padded to the alignment of tensor cores.
+    MATMUL = 8
 
 
 class View(enum.IntEnum):
@@ -66,18 +66,7 @@ class Rule:
     weights: int = 0
     # Those that lowerings see as None. They come after every other tensor.
     unread: int = 0
-    # A bit mask of the ranks that the op takes channels-last.
-    image_ranks: int = 1 << 4 | 1 << 5
-    # The arguments that hold a number for each channel, and are no images whatever their rank.
-    vectors: int = 0
-    # Those of them that the program made, rather than a forward pass.
-    parameters: int = 0
-    # Where its channels-last GPU kernel is faulty: masks for the fields of `layouts.Fault`.
-    faulty_dtypes: int = 0
-    faulty_unless_zero: int = 0
-    faulty_without: int = 0
-    clones_unless_positive: int = 0
-    has_recipes: bool = False
+    has_lowerings: bool = False
     waits: Waits = Waits.NEVER
 
 
@@ -115,10 +104,6 @@ _WEIGHTS = {"mm": ("mat2",), "addmm": ("self", "mat2"), "_addmm_activation": ("s
 # Empty after our own forward pass, and no node can hold an empty tensor.
 _UNREAD = {"cudnn_batch_norm_backward": "reserveSpace"}
 _CONVOLUTIONS = {"convolution": Kind.CONVOLUTION, "convolution_backward": Kind.CONVOLUTION_BACKWARD}
-
-
-def _mask(op: table.Op, test: Callable[[torch.Argument], object]) -> int:
-    return sum(1 << index for index, argument in enumerate(op._schema.arguments) if test(argument))
 
 
 def _is_written(argument: torch.Argument) -> bool:
@@ -162,7 +147,7 @@ def _classify(op: table.Op, name: str, overload: str, settings: Settings) -> Rul
     if op.has_kernel_for_dispatch_key(Key.CompositeImplicitAutograd) and not _has_own_kernel(op):
         return Rule(Kind.COMPOSITE)
     rearranges = settings.layout and not settings.exact
-    written = _mask(op, _is_written)
+    written = table.mask(op, _is_written)
     if op.namespace != "aten":
         constraint = layouts.registered(name, overload)
         if constraint is None:
@@ -180,23 +165,13 @@ def _classify(op: table.Op, name: str, overload: str, settings: Settings) -> Rul
         return Rule(Kind.OPAQUE)
     if not written and short in _CONVOLUTIONS:
         return Rule(_CONVOLUTIONS[short])
-    fault = layouts.gpu_fault(name)
     keeps_weights = settings.folding and not written
     return Rule(
-        Kind.READS,
+        Kind.MATMUL if rearranges and not written and short in ("mm", "addmm") else Kind.READS,
         layouts.built_in(name) if rearranges and not written else Constraint.EAGER,
-        written=written | _mask(op, lambda argument: argument.name in _SECRETLY_WRITTEN),
-        structural=_mask(op, _is_structural),
-        weights=_mask(op, lambda argument: keeps_weights and argument.name in _WEIGHTS.get(short, ())),
-        unread=_mask(op, lambda argument: argument.name == _UNREAD.get(short)),
-        image_ranks=sum(1 << rank for rank in layouts.image_ranks(name)),
-        vectors=_mask(op, lambda argument: argument.name in layouts.VECTORS),
-        parameters=_mask(op, lambda argument: argument.name in layouts.PARAMETERS),
-        faulty_dtypes=sum(
-            1 << code for code, dtype in DTYPES.items() if fault.always or dtype == fault.dtype
-        ),
-        faulty_unless_zero=_mask(op, lambda argument: argument.name == fault.unless_zero),
-        faulty_without=_mask(op, lambda argument: argument.name == fault.without),
-        clones_unless_positive=_mask(op, lambda each: (name, each.name) in layouts.CLONES_UNLESS_POSITIVE),
-        has_recipes=(name, overload) in table.ROWS,
+        written=written | table.mask(op, lambda argument: argument.name in _SECRETLY_WRITTEN),
+        structural=table.mask(op, _is_structural),
+        weights=table.mask(op, lambda argument: keeps_weights and argument.name in _WEIGHTS.get(short, ())),
+        unread=table.mask(op, lambda argument: argument.name == _UNREAD.get(short)),
+        has_lowerings=(name, overload) in table.ROWS,
     )

@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 import torch
 
+from ..ir.program import DTYPES
+from ..lowering import table
+
 
 class Constraint(enum.IntEnum):
     # The strides that the program sees.
@@ -20,8 +23,6 @@ class Constraint(enum.IntEnum):
     DENSE = 3
     # Contiguous. The results' strides do not depend on it.
     CONTIGUOUS = 4
-    # Matrices whose rows may be padded to the alignment of tensor cores. Not for custom ops.
-    ALIGNED = 5
 
 
 _FOLLOWS = """
@@ -39,14 +40,13 @@ _BUILT_IN = {
     **{f"aten::{name}": Constraint.FOLLOWS for name in _FOLLOWS + _FOLLOWS_FORWARD_ONLY},
     **{f"aten::{name}_backward": Constraint.FOLLOWS for name in _FOLLOWS},
     **{f"aten::{name}": Constraint.DENSE for name in ("any", "all", "_local_scalar_dense")},
-    **{f"aten::{name}": Constraint.ALIGNED for name in ("mm", "addmm")},
 }
 # Batch norm accepts these in any shape, but only on some of its paths, which the layout selects.
-VECTORS = frozenset("weight bias running_mean running_var save_mean save_invstd save_var".split())
+_VECTORS = frozenset("weight bias running_mean running_var save_mean save_invstd save_var".split())
 # The same goes for these in unequal dtypes.
-PARAMETERS = frozenset("weight bias running_mean running_var".split())
+_PARAMETERS = frozenset("weight bias running_mean running_var".split())
 # With no positive amount in this argument the op clones a slice, which can have strides of its own.
-CLONES_UNLESS_POSITIVE = {("aten::constant_pad_nd", "pad")}
+_CLONES_UNLESS_POSITIVE = {("aten::constant_pad_nd", "pad")}
 
 
 class Fault(NamedTuple):
@@ -79,13 +79,41 @@ def built_in(name: str) -> Constraint:
     return _BUILT_IN.get(name, Constraint.EAGER)
 
 
-def gpu_fault(name: str) -> Fault:
-    return _GPU_FAULTS.get(name, Fault())
+class ChannelsLastLimits(NamedTuple):
+    """When an op that follows its input's layout must not. Each field is a bit mask."""
+
+    # The ranks at which its input is a batch of images with channels second.
+    image_ranks: int = 1 << 4 | 1 << 5
+    # The arguments that hold a number for each channel, and are no images whatever their rank.
+    vectors: int = 0
+    # Those of them that the program made, rather than a forward pass.
+    parameters: int = 0
+    # The dtypes and the arguments that its `Fault` names.
+    faulty_dtypes: int = 0
+    faulty_unless_zero: int = 0
+    faulty_without: int = 0
+    clones_unless_positive: int = 0
 
 
-def image_ranks(name: str) -> tuple[int, ...]:
-    """The ranks at which a built-in op's input is a batch of images with channels second."""
-    return (5,) if "3d" in name else (4,) if "2d" in name or "pixel" in name else (4, 5)
+def channels_last_limits(op: table.Op) -> ChannelsLastLimits:
+    if op.namespace != "aten":
+        return ChannelsLastLimits()
+    name = op._schema.name
+    fault = _GPU_FAULTS.get(name, Fault())
+    ranks = (5,) if "3d" in name else (4,) if "2d" in name or "pixel" in name else (4, 5)
+    return ChannelsLastLimits(
+        image_ranks=sum(1 << rank for rank in ranks),
+        vectors=table.mask(op, lambda argument: argument.name in _VECTORS),
+        parameters=table.mask(op, lambda argument: argument.name in _PARAMETERS),
+        faulty_dtypes=sum(
+            1 << code for code, dtype in DTYPES.items() if fault.always or dtype == fault.dtype
+        ),
+        faulty_unless_zero=table.mask(op, lambda argument: argument.name == fault.unless_zero),
+        faulty_without=table.mask(op, lambda argument: argument.name == fault.without),
+        clones_unless_positive=table.mask(
+            op, lambda argument: (name, argument.name) in _CLONES_UNLESS_POSITIVE
+        ),
+    )
 
 
 def registered(name: str, overload: str) -> Constraint | None:
@@ -108,7 +136,7 @@ def register_layout_constraint(op: object, constraint: str) -> None:
             "contiguous": it makes its inputs contiguous;
             "eager": it needs the strides that the program sees.
     """
-    names = [member.name.lower() for member in Constraint if member != Constraint.ALIGNED]
+    names = [member.name.lower() for member in Constraint]
     if not isinstance(constraint, str):
         raise TypeError(f"eagerlayout: the constraint must be one of {names}, but got {constraint!r}")
     if constraint not in names:

@@ -206,7 +206,7 @@ def max_pool(trace: Trace, **arguments: Tensor) -> None:
             tap if tap is taps[0] else algebra.where(wins, tap, best),
         )
     if trace.needs_grad():
-        trace.force(best, index)
+        trace.evaluate(best, index)
     trace.give(best, Strides.SUGGESTED, input)
     trace.give(algebra.cast(index, torch.int64), Strides.SUGGESTED, input)
 

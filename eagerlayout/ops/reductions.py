@@ -35,7 +35,7 @@ def _give(trace: Trace, tensor: Tensor, dims: Sequence[int], *results: Value) ->
     of_each_row = dims[0] > 0 and len(dims) == tensor.rank - dims[0]
     of_rows = trace.op is aten.sum.dim_IntList and dims[0] == 0 and len(dims) < tensor.rank
     if not of_each_row and not of_rows:
-        trace.force(*results)
+        trace.evaluate(*results)
     for result in results:
         trace.give(result)
 

@@ -73,13 +73,13 @@ class Mode(TorchDispatchMode):
         # Some ops, such as prim.device, exist only in TorchScript's registry.
         is_op = isinstance(func, torch._ops.OpOverload) and torch._C._dispatch_has_kernel(func.name())
         if is_op and not func.has_kernel_for_dispatch_key(torch._C.DispatchKey.Python):
-            extension.front_all_ops()
+            extension.register_kernels()
         elif is_op and alone and (checker := Mode.checker) and func is not torch.ops.aten.detach.default:
             return checker(self.stands_for(), func, args, kwargs)
         if func is not torch.ops.aten.detach.default:
             for leaf in _pytree.tree_leaves((args, kwargs)):
                 if isinstance(leaf, torch.Tensor):
-                    extension.expose(leaf, "the op has no rule")
+                    extension.escape(leaf, "the op has no rule")
         return func(*args, **kwargs)
 
 

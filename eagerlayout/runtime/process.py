@@ -42,7 +42,7 @@ class Runtime:
         self.kernels = KernelService(extension, self.primitives.by_id)
         self._listeners: list[Listener] = []
         extension.start(self, torch._C._dynamo.eval_frame.set_eval_frame, LIMITS)
-        extension.front_all_ops()
+        extension.register_kernels()
         hooks.connect(extension)
         layouts.on_change.append(extension.forget_rules)
 

@@ -13,13 +13,13 @@ from ..lowering import table
 from ..lowering.primitives import Primitives
 from ..lowering.reasons import Reason
 from ..lowering.trace import Step, Target, trace_lowerings
-from ..ops import classify
+from ..ops import classify, layouts
 from ..ops.conv import plan, strategy
 
 
 @dataclass(frozen=True)
 class Decision:
-    recipes: Sequence[Sequence[Step]]
+    lowerings: Sequence[Sequence[Step]]
     # What to report when none of them applies.
     reason: str
 
@@ -36,6 +36,10 @@ class Rules:
     def rule(self, name: str, overload: str) -> classify.Rule:
         return classify.classify(name, overload, self._settings)
 
+    def channels_last_limits(self, name: str, overload: str) -> layouts.ChannelsLastLimits:
+        op = table.find_op(name, overload)
+        return layouts.channels_last_limits(op) if op else layouts.ChannelsLastLimits()
+
     def decide(self, name: str, overload: str, device: torch.device, arguments: list[object]) -> Decision:
         row = table.ROWS[name, overload]
         try:
@@ -47,7 +51,7 @@ class Rules:
             lowerings, reason = [], Reason.FAULT
         return Decision(lowerings, reason.value)
 
-    def route(self, backend: str, dtype: torch.dtype, fields: list[int]) -> plan.ConvPlan:
-        conv = strategy.Convolution(backend, dtype, *fields)
+    def plan_convolution(self, backend: str, dtype: torch.dtype, traits: dict[str, int]) -> plan.ConvPlan:
+        conv = strategy.Convolution(backend, dtype, **traits)
         with torch._C.DisableTorchFunction():
             return plan.lower(conv, self._target(torch.device("cuda" if conv.on_gpu else "cpu")))

@@ -64,7 +64,7 @@ class OpCheck:
         )
         # Any other op runs eager's own kernel, so only the values that it was handed can be wrong.
         self.compares = readable and (
-            rule.has_recipes
+            rule.has_lowerings
             or rule.weights != 0
             or rule.constraint != Constraint.EAGER
             or rule.kind != classify.Kind.READS

@@ -80,19 +80,19 @@ def test_the_mean_counts_an_unconverted_model_as_eager_and_hides_no_failure():
 
 def test_a_stack_counts_for_its_innermost_known_frame():
     main = "thread (7): MainThread;forward (model.py:9)"
-    front = f"{main};at::_ops::addmm::call (libtorch_cpu.so);run (front.cpp:90)"
+    addmm = f"{main};at::_ops::addmm::call (libtorch_cpu.so);run (interceptor.cpp:90)"
     stacks = [
         f"{main};malloc (libc.so.6) 1",
-        f"{front};begin (SmallVector.h:281) 2",
-        f"{front};launch (plan.cpp:140);cuLaunchKernel (libcuda.so.580) 4",
-        f"{front};gemm (libtorch_cuda.so);cuLaunchKernel (libcuda.so.580) 8",
+        f"{addmm};begin (SmallVector.h:281) 2",
+        f"{addmm};launch (launch.cpp:70);cuLaunchKernel (libcuda.so.580) 4",
+        f"{addmm};gemm (libtorch_cuda.so);cuLaunchKernel (libcuda.so.580) 8",
         f"{main};0x7f78a3b7f063 (?) 16",
         f"{main};synchronize (torch/cuda/__init__.py:1108);0x7f28 (libcuda.so.580) 32",
-        "thread (8): eagerlayout-plans;wait_for_queued_plans (plan.cpp:162) 64",
+        "thread (8): eagerlayout-plans;wait_for_queued_slots (kernel_cache.cpp:92) 64",
     ]
     assert host_time.count_parts(stacks) == {
         "Python and torch's bindings": 1,
-        "Ours: the front, routes and stand-ins": 2,
+        "Ours: intercepting and falling back": 2,
         "Ours: launching": 4,
         "Libraries and ATen's kernels": 8,
         "Unknown": 16,

@@ -188,7 +188,7 @@ def test_long_and_wide_graphs_are_cut(device):
 
 def test_a_pending_slice_does_not_pin_its_base_for_long(device):
     with eagerlayout.enable():
-        corner = torch.randn(LIMITS.pinned_bytes // 2, device=device)[:8] * 2
+        corner = torch.randn(LIMITS.retained_bytes // 2, device=device)[:8] * 2
         counter = torch.zeros(8, device=device)
         for _ in range(2 * LIMITS.sweep_ops):
             counter + 1

@@ -114,7 +114,7 @@ def test_cache_takes_nothing_beyond_its_limit():
         from tests.support import CLOSE, check
 
         nets, x = [conv_and_norm() for _ in range(5)], images(size=16)
-        object.__setattr__(limits.LIMITS, "constant_bytes", 2 * nets[0][0].weight.nbytes)
+        object.__setattr__(limits.LIMITS, "weight_cache_bytes", 2 * nets[0][0].weight.nbytes)
         with torch.no_grad():
             check(lambda: [net(x) for net in nets], expect={"folds": 2, "hidden_convs": 5}, tolerance=CLOSE)
     """)

@@ -187,7 +187,9 @@ def test_pluggable_allocator(tmp_path):
 @pytest.mark.gpu
 def test_ops_run_one_by_one_while_a_kernel_does_not_load(forced, monkeypatch):
     started = process.start()
-    broken = started.extension.Kernel("missing", b"no cubin", None, 4, 0, 0, 1024, 1, 0, False, 0, 1)
+    unused = "shared_bytes extra_pointers programs_per_multiprocessor sums_rows partials parameters".split()
+    fields = dict.fromkeys(unused, 0) | {"warps": 4, "x_block": 1024, "r_block": 1, "ops": 1}
+    broken = started.extension.Kernel(name="missing", cubin=b"no cubin", interpreter=None, **fields)
     monkeypatch.setattr(started.kernels, "compile_now", lambda slot: slot.install(broken))
     x = plain("cuda")
     # No other test has this kernel, which stays broken.

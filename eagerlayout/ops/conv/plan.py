@@ -32,13 +32,12 @@ class ConvPlan:
     channels_last: bool = False
     deferred: bool = False
     as_matmul: bool = False
-    unfolds: bool = False
+    im2col: bool = False
     generated: bool = False
     generates_weight_gradient: bool = False
     launches_per_size: int = 0
     generates_for_norm: bool = False
-    fuses_relu: bool = False
-    fuses_residual: bool = False
+    has_cudnn_epilogue: bool = False
     prepacks: bool = False
     add_bias: object = None
     sum_bias: object = None
@@ -94,13 +93,12 @@ def lower(conv: strategy.Convolution, target: Target) -> ConvPlan:
         channels_last=channels_last,
         deferred=settings.folding,
         as_matmul=as_matmul,
-        unfolds=im2col,
+        im2col=im2col,
         generated=use is not None,
         generates_weight_gradient=use is not None and use.weight_gradient,
         launches_per_size=use.launches_per_size if use else 0,
         generates_for_norm=use is not None and use.for_norm,
-        fuses_relu=has_epilogue,
-        fuses_residual=has_epilogue,
+        has_cudnn_epilogue=has_epilogue,
         prepacks=onednn_runs_it and channels_last and conv.dims == 2,
         add_bias=add_bias,
         sum_bias=sum_bias,

@@ -87,7 +87,7 @@ def batch_norm(
         for each in running:
             others = [other for other in (input, *parameters) if other is not None and other is not each]
             trace.require(each.is_dense(), *(each.is_disjoint_from(other) for other in others))
-            trace.expose(each)
+            trace.escape(each)
 
     math = Algebra(trace)
     gain, offset = (math.parameter(each, weight=not training) for each in (weight, bias))
@@ -114,7 +114,7 @@ def batch_norm(
         ]
         # The result may stay pending until the backward pass, so it reads a copy and borrows no parameter.
         offset = offset and math.mul(offset, 1.0)
-        trace.force(mean, invstd, scale, *([offset] if offset else []), writes=writes)
+        trace.evaluate(mean, invstd, scale, *([offset] if offset else []), writes=writes)
 
     # Folding the mean into the offset would leave its rounding error, times the scale, in a constant channel.
     centred = math.sub(trace.value(input), _by_channel(trace, input, mean))
@@ -189,7 +189,7 @@ def batch_norm_backward(
             results[position] = math.cast(gradient, weight.dtype)
     needed = [each for each in results if each] + ([scale, slope, shift] if output_mask[0] else [])
     trace.insist(bool(needed), Reason.OPTION)
-    trace.force(*needed, read_again=[x])
+    trace.evaluate(*needed, read_again=[x])
     input_grad = None
     if output_mask[0]:
         scale, slope, shift = (_by_channel(trace, input, each) for each in (scale, slope, shift))

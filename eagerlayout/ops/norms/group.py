@@ -71,7 +71,7 @@ def group_norm(
     math = Algebra(trace)
     x = math.widen(input)
     means, variances = math.moments(x, shapes.spatial)
-    trace.force(means, variances)
+    trace.evaluate(means, variances)
     mean, between_channels = math.moments(shapes.grouped(means), [2])
     within_channels = math.reduce("mean", shapes.grouped(variances), [2])
     rstd = math.rsqrt(math.add(math.add(within_channels, between_channels), eps))
@@ -79,7 +79,7 @@ def group_norm(
     scale = shapes.spread(
         math, math.mul(shapes.per_group(rstd), shapes.grouped(math.widen(weight)) if weight else None)
     )
-    trace.force(centre, scale)
+    trace.evaluate(centre, scale)
     offset = trace.reshape(math.widen(bias), [C, *[1] * len(shapes.spatial)]) if bias else None
     trace.give(math.cast(math.mul_add(math.sub(x, centre), scale, offset), input.dtype))
     trace.give(math.cast(mean, saved.dtype))
@@ -111,10 +111,10 @@ def group_norm_backward(
     math = Algebra(trace)
     grad, x = math.widen(grad_out), math.widen(input)
     centre = shapes.spread(math, shapes.per_group(math.widen(mean)))
-    trace.force(centre)
+    trace.evaluate(centre)
     centred = math.sub(x, centre)
     sums, products = (math.reduce("sum", each, shapes.spatial) for each in (grad, math.mul(grad, centred)))
-    trace.force(sums, products, read_again=[x])
+    trace.evaluate(sums, products, read_again=[x])
     scale = shapes.per_group(math.widen(rstd))
     sums, products = shapes.grouped(sums), math.mul(shapes.grouped(products), scale)
 
@@ -123,7 +123,7 @@ def group_norm_backward(
         if weight is not None and output_mask[position + 1]:
             gradients[position] = math.cast(trace.reshape(math.reduce("sum", terms, [0]), [C]), weight.dtype)
     if any(gradients):
-        trace.force(*filter(None, gradients))
+        trace.evaluate(*filter(None, gradients))
     input_grad = None
     if output_mask[0]:
         # The input's gradient is gain * grad + slope * centred + shift.
@@ -132,7 +132,7 @@ def group_norm_backward(
         slope = math.mul(share, scale, math.reduce("mean", math.mul(products, weights), [2], keep=True))
         shift = math.mul(share, math.reduce("mean", math.mul(sums, weights), [2], keep=True))
         gain, slope, shift = (shapes.spread(math, each) for each in (math.mul(scale, weights), slope, shift))
-        trace.force(gain, slope, shift)
+        trace.evaluate(gain, slope, shift)
         input_grad = math.cast(math.mul_add(grad, gain, math.mul_add(centred, slope, shift)), input.dtype)
     trace.give(input_grad, _input_gradient_strides(trace), input)
     for result in gradients:

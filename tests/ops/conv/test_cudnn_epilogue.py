@@ -18,7 +18,7 @@ OWN_SWITCHES = {"skip": "digamma"}
 def install(forced, aten_library, monkeypatch):
     """Takes the backend's ReLU, and returns a list of the calls that reach it, trials aside."""
     lower, calls = plan.lower, []
-    epilogues = {"fuses_relu": True, "fuses_residual": True, "prepacks": False}
+    epilogues = {"has_cudnn_epilogue": True, "prepacks": False}
     monkeypatch.setattr(plan, "lower", lambda *args: dataclasses.replace(lower(*args), **epilogues))
 
     def install(relu):

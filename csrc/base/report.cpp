@@ -1,0 +1,17 @@
+#include "base/report.h"
+
+#include "base/calls.h"
+#include "base/state.h"
+
+namespace eagerlayout {
+
+void report(const char* kind, const std::string& detail, int64_t bytes) {
+  PythonCall python;
+  host().attr("report")(
+      kind,
+      thread_state.current_op ? c10::toString(thread_state.current_op->operator_name()) : "",
+      detail,
+      bytes);
+}
+
+} // namespace eagerlayout

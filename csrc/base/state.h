@@ -1,0 +1,32 @@
+// State that several folders read, by owner: the process or the calling thread.
+#pragma once
+
+#include "base/common.h"
+
+namespace eagerlayout {
+
+struct ProcessState {
+  // Whether explain() or the log is listening. Callers of report() test it first, so that nothing is
+  // formatted while it is off.
+  std::atomic<bool> reporting = false;
+  // While set, each op goes to the Python mode's handler, which compares our result with stock eager's.
+  std::atomic<bool> verifying = false;
+  // Whether any policy has a `skip` list.
+  std::atomic<bool> any_skips = false;
+  // Set when the program may have registered or removed an op's kernel. The next op has Python check.
+  std::atomic<bool> kernels_may_have_changed = true;
+  // While positive, every op runs as stock eager: a CUDA graph is being captured, or allocations go to one
+  // of the program's memory pools.
+  std::atomic<int> suspensions = 0;
+};
+inline ProcessState process;
+
+struct ThreadState {
+  // The op that the interceptor is running, or null during a barrier or a flush. Used only in reports.
+  const c10::OperatorHandle* current_op = nullptr;
+  // Set while the verifier runs an op, so that the op is not verified again.
+  bool inside_check = false;
+};
+inline constinit thread_local ThreadState thread_state;
+
+} // namespace eagerlayout

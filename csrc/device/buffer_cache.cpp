@@ -1,0 +1,63 @@
+#include "device/buffer_cache.h"
+
+#include "base/limits.h"
+#include "base/pool.h"
+
+namespace eagerlayout {
+namespace {
+
+#ifdef __SANITIZE_ADDRESS__
+constexpr size_t kMaxSpareBytes = 0;
+#else
+constexpr size_t kMaxSpareBytes = 64 << 10;
+#endif
+// The least that torch's GPU allocator hands out.
+constexpr size_t kBlockBytes = 512;
+
+// The type tells that BufferCache::allocate() made it.
+struct BufferStorage final : c10::StorageImpl, Pooled<BufferStorage> {
+  using StorageImpl::StorageImpl;
+};
+
+// A cell that becomes plain takes the memory out of its buffer.
+bool is_reusable(const c10::Storage& storage) {
+  const c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
+  return &typeid(impl) == &typeid(BufferStorage) && impl.nbytes() <= kMaxSpareBytes &&
+      storage.use_count() == 1 && !impl.pyobj_slot()->load_pyobj() && impl.data() && impl.resizable() &&
+      impl.data_ptr().get_deleter() == impl.allocator()->raw_deleter();
+}
+
+} // namespace
+
+c10::Storage BufferCache::allocate(int64_t bytes) {
+  if (static_cast<size_t>(bytes) <= kMaxSpareBytes) {
+    if (const auto found = by_size_.find(bytes); found != by_size_.end() && !found->second.empty()) {
+      c10::Storage spare = std::move(found->second.back());
+      found->second.pop_back();
+      bytes_ -= std::max<int64_t>(bytes, kBlockBytes);
+      return spare;
+    }
+  }
+  return {c10::make_intrusive<BufferStorage>(
+      c10::StorageImpl::use_byte_size_t(), bytes, allocator_of(device_.type()), true)};
+}
+
+void BufferCache::retire(c10::Storage storage) {
+  if (!is_reusable(storage)) {
+    return;
+  }
+  const int64_t bytes = std::max(storage.nbytes(), kBlockBytes);
+  if (bytes_ + bytes > limits.spare_bytes || std::ssize(by_size_) >= limits.exact_shapes) {
+    clear();
+  }
+  bytes_ += bytes;
+  std::vector<c10::Storage>& alike = by_size_[storage.nbytes()];
+  alike.push_back(std::move(storage));
+}
+
+void BufferCache::clear() {
+  by_size_ = {};
+  bytes_ = 0;
+}
+
+} // namespace eagerlayout

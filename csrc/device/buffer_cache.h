@@ -1,0 +1,28 @@
+// Memory for the values that the runtime computes. A norm's kernel has four or five small results, and a trip
+// to torch's allocator and back costs half a launch, so small buffers are kept as spares. Needs the Lock.
+//
+// Invariant: a spare was only ever used on the stream of the queue that owns the cache, and nothing else
+// refers to it.
+#pragma once
+
+#include "base/common.h"
+
+namespace eagerlayout {
+
+class BufferCache {
+ public:
+  explicit BufferCache(c10::Device device) : device_(device) {}
+
+  // The owning queue's stream must be current.
+  c10::Storage allocate(int64_t bytes);
+  // Drops a storage, and keeps it as a spare if allocate() made it and nothing else refers to it.
+  void retire(c10::Storage storage);
+  void clear();
+
+ private:
+  const c10::Device device_;
+  ska::flat_hash_map<int64_t, std::vector<c10::Storage>> by_size_;
+  int64_t bytes_ = 0;
+};
+
+} // namespace eagerlayout

@@ -1,0 +1,60 @@
+// The few CUDA driver calls that launching needs. libcuda is opened at run time, so building needs no
+// toolkit.
+#pragma once
+
+#include "base/common.h"
+
+namespace eagerlayout {
+
+// Whether torch's GPUs are NVIDIA's. Nothing else here may be used if they are not.
+bool has_driver();
+
+bool is_capturing(void* stream);
+
+// Whether this thread has made a context current that is not its GPU's primary one, such as a green context.
+// The default stream is then another stream.
+bool in_foreign_context();
+
+struct Function {
+  void* handle = nullptr;
+  // How many programs one multiprocessor can run at once.
+  int occupancy = 0;
+};
+
+// One GPU's primary context, the one that torch uses. Needs the Lock.
+class Gpu {
+ public:
+  static Gpu& get(c10::DeviceIndex index);
+
+  // The module stays loaded for good, since launches may still be queued.
+  Function load(const std::string& cubin, const std::string& name, int warps, int shared_bytes);
+  void launch(
+      void* stream,
+      void* function,
+      std::array<int64_t, 2> grid,
+      int warps,
+      int shared_bytes,
+      void** parameters);
+  // Zeroed memory outside torch's allocator, which could place it in a pool of the program's.
+  uintptr_t allocate(size_t bytes);
+
+  // Makes the context current for a while.
+  class Current {
+   public:
+    explicit Current(const Gpu& gpu);
+    ~Current();
+    Current(const Current&) = delete;
+    Current& operator=(const Current&) = delete;
+
+   private:
+    bool pushed_ = false;
+  };
+
+  int multiprocessors = 0;
+
+ private:
+  explicit Gpu(c10::DeviceIndex index);
+  void* context_ = nullptr;
+};
+
+} // namespace eagerlayout

@@ -1,0 +1,23 @@
+// A one-shot callback before anyone gets a writable pointer to a storage.
+#pragma once
+
+#include "base/common.h"
+
+namespace eagerlayout {
+
+// Runs under an exclusive Lock. If it throws, the storage stays armed.
+using WriteCallback = void (*)(c10::StorageImpl&);
+
+// A quick test that needs no lock. True also for a storage that torch itself made copy-on-write.
+bool may_be_armed(const c10::StorageImpl& storage);
+
+// The allocator that the storage had before it was ever armed.
+const c10::Allocator* real_allocator(const c10::StorageImpl& storage);
+
+// The rest need the Lock. `arm` needs an unarmed storage from the device's own allocator, and
+// the same callback each time.
+void arm(c10::StorageImpl& storage, WriteCallback callback);
+// Does nothing to a storage that has tripped.
+void disarm(c10::StorageImpl& storage);
+
+} // namespace eagerlayout

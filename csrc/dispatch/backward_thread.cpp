@@ -1,0 +1,177 @@
+#include "dispatch/backward_thread.h"
+
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/functions/tensor.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "base/policy.h"
+#include "base/state.h"
+#include "base/tensors.h"
+#include "device/streams.h"
+
+namespace eagerlayout {
+namespace {
+
+namespace autograd = torch::autograd;
+
+// Autograd numbers each thread's nodes in the order in which it makes them.
+thread_local uint64_t first_trusted_node = std::numeric_limits<uint64_t>::max();
+
+bool has_hooks(autograd::Node& node) {
+  return !node.pre_hooks().empty() || !node.post_hooks().empty() || !node.tensor_pre_hooks().empty() ||
+      node.tensor_post_acc_grad_hooks();
+}
+
+// Whether everything from `unvisited` down is torch's own code for one device, and made by this thread from
+// number `first_node` on.
+bool is_self_contained(std::vector<autograd::Node*> unvisited, uint64_t first_node) {
+  const uint64_t thread = at::RecordFunction::currentThreadId();
+  const c10::Device device = unvisited[0]->device();
+  ska::flat_hash_set<autograd::Node*> found(unvisited.begin(), unvisited.end());
+  while (!unvisited.empty()) {
+    autograd::Node& node = *unvisited.back();
+    unvisited.pop_back();
+    const bool trusted = is_built_in(node) ? node.thread_id() == thread && node.sequence_nr() >= first_node
+                                           : typeid(node) == typeid(autograd::AccumulateGrad);
+    if (!trusted || has_hooks(node) || node.device() != device) {
+      return false;
+    }
+    for (const autograd::Edge& edge : node.next_edges()) {
+      if (edge.function && found.insert(edge.function.get()).second) {
+        unvisited.push_back(edge.function.get());
+      }
+    }
+  }
+  return true;
+}
+
+template <class Predicate>
+bool is_tuple_of_tensors(py::handle tuple, Predicate wanted) {
+  const auto is_fit = [&](py::handle item) {
+    return THPVariable_Check(item.ptr()) && is_ordinary(THPVariable_Unpack(item.ptr())) &&
+        wanted(THPVariable_Unpack(item.ptr()));
+  };
+  return py::isinstance<py::tuple>(tuple) && std::all_of(tuple.begin(), tuple.end(), is_fit);
+}
+
+// Where the pass starts. Empty if its arguments alone leave it to autograd's threads.
+std::vector<autograd::Node*> roots_of(const py::args& arguments) {
+  enum { kOutputs, kGradients, kRetainGraph, kCreateGraph, kInputs, kCount };
+  std::vector<autograd::Node*> roots;
+  const auto add_root = [&](const at::Tensor& output) { return roots.emplace_back(output.grad_fn().get()); };
+  // The nodes that a pass creates take their order, and so that of later sums, from the thread. One that
+  // stops short of the leaves may be far smaller than the graph that we would walk.
+  const bool is_usual = arguments.size() >= kCount && arguments[kCreateGraph].ptr() == Py_False &&
+      is_tuple_of_tensors(arguments[kInputs], std::mem_fn(&at::Tensor::is_leaf)) &&
+      is_tuple_of_tensors(arguments[kGradients], std::mem_fn(&at::Tensor::defined)) &&
+      is_tuple_of_tensors(arguments[kOutputs], add_root);
+  return is_usual ? roots : std::vector<autograd::Node*>();
+}
+
+bool runs_here(const py::args& arguments) {
+  static thread_local bool last_ran_here = false;
+  const Policy* policy = only_our_mode();
+  const std::vector<autograd::Node*> roots =
+      policy || last_ran_here ? roots_of(arguments) : std::vector<autograd::Node*>();
+  if (roots.empty()) {
+    return last_ran_here = false;
+  }
+  const c10::Device device = roots[0]->device();
+  if (on_default_stream(device)) {
+    return last_ran_here = policy && policy->defers(device) && process.suspensions == 0 &&
+        is_self_contained(roots, first_trusted_node);
+  }
+  // cuBLAS sets each thread up on first use, which a capture forbids. So a capture follows the pass before
+  // it, which is its warm-up.
+  return last_ran_here = last_ran_here && process.suspensions > 0 && is_self_contained(roots, 0);
+}
+
+// A pass that failed leaves its remaining tasks, and the activations that they hold, in this thread's queue.
+// The next pass drops them, so a program that recovers from running out of memory needs one now.
+void drop_unfinished_tasks() {
+  const py::gil_scoped_release unlocked;
+  const c10::InferenceMode ordinary_tensors(false);
+  const CleanDispatch dispatch;
+  const at::Tensor leaf = at::zeros({}, at::kFloat).requires_grad_();
+  autograd::grad({leaf}, {leaf}, {leaf});
+}
+
+using c10::impl::TorchDispatchModeTLS;
+
+// Replaces the switch by the mode that it stands for, if any. Autograd's threads copy the stack, and cannot
+// tell which task started their pass.
+class ResolvedSwitch {
+ public:
+  ResolvedSwitch();
+  ~ResolvedSwitch();
+
+ private:
+  std::optional<c10::impl::TorchDispatchModeTLS> original_;
+};
+
+ResolvedSwitch::ResolvedSwitch() {
+  const Policy* found = active_policy();
+  if (!found || !found->choose) {
+    return;
+  }
+  const Policy* chosen = chosen_policy(*found);
+  original_ = TorchDispatchModeTLS::get_state();
+  std::vector<std::shared_ptr<c10::impl::PyObject_TorchDispatchMode>> above;
+  for (auto top = TorchDispatchModeTLS::pop_stack(); policy_of(top->ptr(&top->pyinterpreter())) != found;
+       top = TorchDispatchModeTLS::pop_stack()) {
+    above.push_back(top);
+  }
+  if (chosen != found) {
+    above.push_back(chosen->mode);
+  }
+  std::for_each(above.rbegin(), above.rend(), TorchDispatchModeTLS::push_non_infra_mode_onto_stack);
+}
+
+ResolvedSwitch::~ResolvedSwitch() {
+  if (original_) {
+    if (!active_policy()) {
+      distrust_earlier_nodes();
+    }
+    TorchDispatchModeTLS::set_state(std::move(*original_));
+  }
+}
+
+} // namespace
+
+bool is_built_in(const autograd::Node& node) {
+  constexpr std::string_view kGeneratedNamespace = "N5torch8autograd9generated";
+  const std::type_info& type = typeid(node);
+  if (std::string_view(type.name()).starts_with(kGeneratedNamespace)) {
+    return true;
+  }
+  if (type == typeid(autograd::CopySlices)) {
+    const auto& written = static_cast<const autograd::CopySlices&>(node).fn;
+    return written && is_built_in(*written);
+  }
+  return type == typeid(autograd::CopyBackwards);
+}
+
+void distrust_earlier_nodes() {
+  first_trusted_node = at::sequence_number::peek();
+}
+
+py::object run_backward(const py::function& engine, const py::args& arguments, const py::kwargs& keywords) {
+  const ResolvedSwitch resolved;
+  c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  const bool is_nested = autograd::get_current_graph_task_id() >= 0;
+  if (is_nested || !state.get_multithreading_enabled() || !runs_here(arguments)) {
+    return engine(*arguments, **keywords);
+  }
+  state.set_multithreading_enabled(false);
+  const auto materialise = c10::make_scope_exit([&] { state.set_multithreading_enabled(true); });
+  try {
+    return engine(*arguments, **keywords);
+  } catch (const py::error_already_set&) {
+    drop_unfinished_tasks();
+    throw;
+  }
+}
+
+} // namespace eagerlayout

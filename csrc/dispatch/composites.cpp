@@ -1,0 +1,153 @@
+#include "dispatch/composites.h"
+
+#include <ATen/native/Normalization.h>
+#include <torch/csrc/autograd/function.h>
+
+#include "base/tensors.h"
+#include "base/torch_versions.h"
+#include "dispatch/bypass.h"
+#include "tensor/lazy_tensor.h"
+#include "tensor/operands.h"
+
+namespace eagerlayout {
+namespace {
+
+// Then no transform, tracer or autocast has yet to see the call.
+bool autograd_is_next(c10::DispatchKeySet keys) {
+  const c10::DispatchKey next = keys.highestPriorityTypeId();
+  return next == c10::DispatchKey::AutogradCUDA || next == c10::DispatchKey::AutogradCPU ||
+      next == c10::DispatchKey::Python;
+}
+
+// Whether the program has given one of the ops a kernel for the tensor's device, which a shortcut would skip.
+template <class... Ops>
+bool is_overridden(const at::Tensor& tensor) {
+  using c10::DispatchKey;
+  static const std::array ops{
+      c10::Dispatcher::singleton().findSchemaOrThrow(Ops::name, Ops::overload_name)...};
+  return std::ranges::any_of(ops, [on_gpu = tensor.is_cuda()](const c10::OperatorHandle& op) {
+    return op.hasKernelForDispatchKey(on_gpu ? DispatchKey::CUDA : DispatchKey::CPU) ||
+        op.hasKernelForDispatchKey(on_gpu ? DispatchKey::AutogradCUDA : DispatchKey::AutogradCPU);
+  });
+}
+
+// Whether autograd, backward or forward, would record an op that reads it.
+bool is_differentiated(const at::Tensor& tensor) {
+  return (c10::GradMode::is_enabled() && tensor.requires_grad()) || tensor._fw_grad(0).defined();
+}
+
+// One that autograd does not know of.
+at::Tensor untracked_view(const at::Tensor& base, Strided geometry) {
+  const c10::Storage& storage = base.unsafeGetTensorImpl()->unsafe_storage();
+  return has_lazy_storage(base) ? make_alias(base, geometry, base.storage_offset())
+                                : make_tensor(storage, base.scalar_type(), geometry, base.storage_offset());
+}
+
+// The product that torch would make, without its views' trips through the dispatcher.
+MaybeTensor linear_without_grad(const at::Tensor& input, const at::Tensor& weight, const MaybeTensor& bias) {
+  const auto is_fit = [](const at::Tensor& tensor) {
+    return is_representable(tensor) && !is_differentiated(tensor);
+  };
+  if (!is_fit(weight) || weight.dim() != 2 || (bias && !(is_fit(*bias) && bias->is_contiguous())) ||
+      !is_fit(input) || input.dim() < 2 || input.size(-1) != weight.size(1) ||
+      input.dtype() != weight.dtype() || !input.strides().equals(row_major_strides(input.sizes())) ||
+      is_overridden<at::_ops::linear, at::_ops::matmul>(input)) {
+    return std::nullopt;
+  }
+  const int64_t width = weight.size(0), depth = weight.size(1);
+  const at::Tensor rows = untracked_view(input, {{input.numel() / depth, depth}, {depth, 1}});
+  const at::Tensor columns = untracked_view(weight, {{depth, width}, {weight.stride(1), weight.stride(0)}});
+  at::Tensor product = bias ? at::addmm(*bias, rows, columns) : at::mm(rows, columns);
+  if (input.dim() == 2) {
+    return product;
+  }
+  Dims sizes(input.sizes());
+  sizes.back() = width;
+  const bool is_view = bias && kBiasedLinearReturnsView;
+  return is_view ? product.view(sizes) : untracked_view(product, {sizes, row_major_strides(sizes)});
+}
+
+} // namespace
+
+// Autocast calls `linear` again after its casts.
+MaybeTensor intercept(
+    at::_ops::linear op,
+    c10::DispatchKeySet keys,
+    const at::Tensor& input,
+    const at::Tensor& weight,
+    const MaybeTensor& bias) {
+  if (keys.has_any(c10::autocast_dispatch_keyset) || !is_ordinary(input) || !is_ordinary(weight) ||
+      (bias && !is_ordinary(*bias)) || !only_our_mode()) {
+    return std::nullopt;
+  }
+  const bool has_odd_bias = bias &&
+      (weight.dim() != 2 || bias->sizes() != weight.sizes().slice(0, 1) || bias->dtype() != weight.dtype());
+  if (!has_odd_bias) {
+    return autograd_is_next(keys) ? linear_without_grad(input, weight, bias) : std::nullopt;
+  }
+  // Under any mode the bias is added out of place, so it would promote or broadcast the result.
+  torch::jit::Stack stack{input, weight, bias};
+  run_without_mode(
+      c10::Dispatcher::singleton().findSchemaOrThrow(op.name, ""),
+      keys,
+      stack,
+      "under a mode the op would take another path");
+  return std::move(stack.back()).toTensor();
+}
+
+// Under any mode the backward of indexing checks its indices again, with six launches for each. What it adds
+// into is its own zeros, which unlike a hook's tensors have never been in Python.
+MaybeTensor intercept(
+    at::_ops::index_put,
+    c10::DispatchKeySet keys,
+    const at::Tensor& self,
+    const c10::List<MaybeTensor>& indices,
+    const at::Tensor& values,
+    bool accumulate) {
+  const auto node = torch::autograd::get_current_node();
+  if (!node || c10::GradMode::is_enabled() || !autograd_is_next(keys) || !only_our_mode() ||
+      !is_ordinary(self) || !is_ordinary(values) || self.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() ||
+      node->name() != "IndexBackward0" || is_overridden<at::_ops::index_put, at::_ops::index_put_>(self)) {
+    return std::nullopt;
+  }
+  for (const MaybeTensor index : indices) {
+    if (index && index->defined() && !is_ordinary(*index)) {
+      return std::nullopt;
+    }
+  }
+  at::Tensor result = self.clone();
+  return at::_index_put_impl_(result, indices, values, accumulate, /*unsafe=*/true);
+}
+
+// Torch's way to native_batch_norm makes two more trips through the dispatcher, and an empty tensor, which
+// together take as long as recording the op.
+MaybeTensor intercept(
+    at::_ops::batch_norm,
+    c10::DispatchKeySet keys,
+    const at::Tensor& input,
+    const MaybeTensor& weight,
+    const MaybeTensor& bias,
+    const MaybeTensor& running_mean,
+    const MaybeTensor& running_var,
+    bool training,
+    double momentum,
+    double eps,
+    bool) {
+  const auto is_per_channel = [&](const MaybeTensor& vector) {
+    return vector && is_ordinary(*vector) && vector->sizes() == input.sizes().slice(1, 1);
+  };
+  const bool is_valid = has_lazy_storage(input) && is_ordinary(input) && input.dim() >= 2 &&
+      input.numel() > 0 && eps > 0 && is_per_channel(weight) && is_per_channel(bias) &&
+      is_per_channel(running_mean) && is_per_channel(running_var);
+  if (!is_valid || !autograd_is_next(keys) || !only_our_mode() ||
+      is_overridden<at::_ops::batch_norm, at::_ops::_batch_norm_impl_index>(input) ||
+      at::native::_select_batch_norm_backend(
+          input, *weight, *bias, *running_mean, *running_var, training, eps) !=
+          at::native::BatchNormBackend::Native) {
+    return std::nullopt;
+  }
+  return std::get<0>(
+      at::native_batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps));
+}
+
+} // namespace eagerlayout

@@ -1,0 +1,40 @@
+// Calls that torch would take down a wrong or a slow path under a mode. Each function has its op's arguments,
+// and returns the result, or nothing if the call should go on as usual.
+#pragma once
+
+#include "base/common.h"
+
+namespace eagerlayout {
+
+using MaybeTensor = std::optional<at::Tensor>;
+
+// `keys` are those below the dispatcher's entry.
+MaybeTensor intercept(
+    at::_ops::linear,
+    c10::DispatchKeySet keys,
+    const at::Tensor& input,
+    const at::Tensor& weight,
+    const MaybeTensor& bias);
+
+MaybeTensor intercept(
+    at::_ops::index_put,
+    c10::DispatchKeySet keys,
+    const at::Tensor& self,
+    const c10::List<MaybeTensor>& indices,
+    const at::Tensor& values,
+    bool accumulate);
+
+MaybeTensor intercept(
+    at::_ops::batch_norm,
+    c10::DispatchKeySet keys,
+    const at::Tensor& input,
+    const MaybeTensor& weight,
+    const MaybeTensor& bias,
+    const MaybeTensor& running_mean,
+    const MaybeTensor& running_var,
+    bool training,
+    double momentum,
+    double eps,
+    bool cudnn_enabled);
+
+} // namespace eagerlayout

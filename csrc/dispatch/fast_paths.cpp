@@ -1,0 +1,140 @@
+#include "dispatch/fast_paths.h"
+
+#include <ATen/core/PythonFallbackKernel.h>
+
+#include "base/state.h"
+#include "base/tensors.h"
+#include "device/kernel.h"
+#include "device/streams.h"
+#include "device/write_hook.h"
+#include "dispatch/composites.h"
+#include "dispatch/skip.h"
+#include "tensor/lazy_tensor.h"
+
+namespace eagerlayout {
+namespace {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+
+constexpr DispatchKey kEntryKey = DispatchKey::PythonTLSSnapshot;
+
+// When the front would only pass a call on, so that all of it may run as stock eager.
+enum class Bypass {
+  Never,
+  // A view reads and writes no data.
+  IfPlain,
+  // Where ops are not deferred, for an op that neither prefers a layout nor takes a device. With grad its
+  // result must be cheap_to_save().
+  IfPlainOnCpuWithoutGrad,
+  // For a factory, which on another stream must wait for deferred work.
+  IfOnDefaultStream,
+};
+
+template <Bypass bypass, class Argument>
+bool allows(const Argument& argument) {
+  if constexpr (std::is_same_v<Argument, std::optional<at::Tensor>>) {
+    return !argument || !argument->defined() || allows<bypass>(*argument);
+  } else if constexpr (std::is_same_v<Argument, std::optional<at::Device>>) {
+    static_assert(bypass == Bypass::IfOnDefaultStream);
+    return !argument || !names_side_stream(*argument);
+  } else if constexpr (!std::is_same_v<Argument, at::Tensor>) {
+    static_assert(!std::is_convertible_v<Argument, at::ITensorListRef>);
+    return true;
+  } else if constexpr (bypass == Bypass::IfPlain) {
+    return is_ordinary(argument) && !has_lazy_storage(argument);
+  } else {
+    const c10::Storage& storage = argument.unsafeGetTensorImpl()->unsafe_storage();
+    return argument.is_cpu() && allows<Bypass::IfPlain>(argument) &&
+        !(argument.requires_grad() && c10::GradMode::is_enabled()) && storage &&
+        !may_be_armed(*storage.unsafeGetStorageImpl());
+  }
+}
+
+bool mode_allows(Bypass bypass) {
+  const Policy* policy = only_our_mode();
+  return policy && !process.verifying &&
+      (bypass != Bypass::IfPlainOnCpuWithoutGrad || !policy->defers(c10::kCPU));
+}
+
+template <Bypass bypass, class Op, class Signature = typename Op::schema>
+struct UnboxedEntry;
+
+template <Bypass bypass, class Op, class Result, class... Arguments>
+struct UnboxedEntry<bypass, Op, Result(Arguments...)> {
+  static Result call(DispatchKeySet keys, Arguments... arguments) {
+    keys = keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kEntryKey);
+    if (C10_UNLIKELY(process.any_skips)) {
+      static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
+      if (is_skipped(op)) {
+        return c10::impl::BoxedKernelWrapper<Result(Arguments...)>::call(
+            c10::BoxedKernel::makeFromFunction<&run_skipped>(),
+            op,
+            keys,
+            std::forward<Arguments>(arguments)...);
+      }
+    }
+    if constexpr (bypass != Bypass::Never) {
+      if ((allows<bypass>(arguments) && ...) && mode_allows(bypass)) {
+        const ModeOff off;
+        return Op::redispatch(keys.remove(DispatchKey::Python), std::forward<Arguments>(arguments)...);
+      }
+    }
+    if constexpr (requires { intercept(Op{}, keys, arguments...); }) {
+      if (MaybeTensor result = intercept(Op{}, keys, arguments...)) {
+        return std::move(*result);
+      }
+    }
+    const at::impl::MaybeSetTLSOnEntryGuard snapshot;
+    return Op::redispatch(keys, std::forward<Arguments>(arguments)...);
+  }
+};
+
+template <Bypass bypass, class Op>
+void add(torch::Library& library) {
+  using Kernel = UnboxedEntry<bypass, Op>;
+  const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
+  if (!op.hasKernelForDispatchKey(kEntryKey)) {
+    library.impl(c10::toString(op.operator_name()).c_str(), TORCH_FN(Kernel::call));
+  }
+}
+
+template <Bypass bypass, class... Ops>
+void add_all(torch::Library& library) {
+  (add<bypass, Ops>(library), ...);
+}
+
+} // namespace
+
+void register_fast_paths() {
+  using namespace at::_ops;
+  static auto* const library =
+      new torch::Library(torch::Library::IMPL, "aten", kEntryKey, __FILE__, __LINE__);
+  constexpr Bypass never = Bypass::Never, as_view = Bypass::IfPlain, on_cpu = Bypass::IfPlainOnCpuWithoutGrad;
+  add_all<never, conv2d, convolution, convolution_backward, cudnn_batch_norm, cat>(*library);
+  add_all<never, batch_norm, _batch_norm_impl_index, native_batch_norm, native_batch_norm_backward>(*library);
+  add_all<never, to_dtype, to_dtype_layout, _to_copy, ones_like, at::_ops::clone>(*library);
+  add_all<never, index_put, scaled_dot_product_attention>(*library);
+  add_all<Bypass::IfOnDefaultStream, empty_memory_format>(*library);
+  add_all<as_view, detach, t, transpose_int, permute, view, _unsafe_view, _reshape_alias>(*library);
+  add_all<as_view, expand, slice_Tensor, select_int, unsqueeze, squeeze_dim, split_Tensor>(*library);
+  add_all<on_cpu, reshape, narrow, linear, matmul, mm, addmm, bmm>(*library);
+  add_all<on_cpu, layer_norm, native_layer_norm, native_layer_norm_backward>(*library);
+  add_all<on_cpu, add_Tensor, add__Tensor, mul_Tensor, mul__Tensor, sum_dim_IntList, mean_dim, dropout>(
+      *library);
+  add_all<on_cpu, cross_entropy_loss, log_softmax_int, _log_softmax, _log_softmax_backward_data>(*library);
+  add_all<on_cpu, nll_loss_nd, nll_loss, nll_loss_forward, nll_loss_backward>(*library);
+  add_all<on_cpu, relu, relu_, threshold_backward, hardtanh_, hardtanh_backward, gelu, gelu_backward>(
+      *library);
+  add_all<
+      on_cpu,
+      at::_ops::silu,
+      silu_,
+      silu_backward,
+      at::_ops::sigmoid,
+      pow_Tensor_Scalar,
+      at::_ops::rsqrt,
+      at::_ops::neg>(*library);
+}
+
+} // namespace eagerlayout

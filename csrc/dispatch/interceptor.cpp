@@ -1,0 +1,228 @@
+#include "dispatch/interceptor.h"
+
+#include <ATen/SavedTensorHooks.h>
+
+#include "base/report.h"
+#include "base/tensors.h"
+#include "dispatch/backward_thread.h"
+#include "dispatch/bypass.h"
+#include "dispatch/ordering.h"
+#include "dispatch/recomputation.h"
+#include "dispatch/skip.h"
+#include "ops/call.h"
+#include "ops/conv/convolution.h"
+#include "ops/fallback.h"
+#include "ops/lowering_cache.h"
+#include "ops/matmul/padding.h"
+#include "ops/rule.h"
+#include "ops/views.h"
+
+namespace eagerlayout {
+namespace {
+
+using c10::DispatchKey;
+using c10::impl::TorchDispatchModeTLS;
+
+struct Registry {
+  std::optional<c10::SafeKernelFunction> python_fallback;
+  std::optional<torch::Library> composites;
+  std::unordered_set<c10::OperatorName> intercepted;
+  std::unordered_map<std::string, std::unique_ptr<torch::Library>> libraries;
+};
+
+std::atomic<int64_t> generation = 0;
+
+void run_on_plain_tensors(const Call& call, const char* reason) {
+  escape_arguments(call, reason);
+  call.redispatch();
+}
+
+// False, with nothing done, if the op's own kernel must run.
+bool run_optimised(const Call& call, const Rule& rule, Rule::Kind kind) {
+  switch (kind) {
+    case Rule::Kind::Convolution:
+      return run_convolution(call, rule);
+    case Rule::Kind::ConvolutionBackward:
+      return run_convolution_backward(call, rule);
+    case Rule::Kind::Matmul:
+      return run_aligned_matmul(call, rule);
+    default:
+      return rule.has_lowerings && (call.any_lazy || rule.policy->defers(call.device)) &&
+          run_lowerings(call, rule);
+  }
+}
+
+void run(const Call& call, const Rule& rule) {
+  const Rule::Kind kind = rule.kind.load(std::memory_order_relaxed);
+  if (call.all_ordinary) {
+    if (kind == Rule::Kind::View) {
+      return run_view(call);
+    }
+    if (kind == Rule::Kind::Detach) {
+      at::Tensor alias(call.tensors[0]->unsafeGetTensorImpl()->shallow_copy_and_detach(0, false));
+      return call.finish(std::move(alias));
+    }
+  }
+  const bool on_side_stream = join_side_streams(call);
+  before_op(call, rule);
+  if (call.all_ordinary && kind == Rule::Kind::Metadata) {
+    return run_on_metadata(call);
+  }
+  if (on_side_stream) {
+    return run_on_plain_tensors(call, "used on another stream");
+  }
+  if (kind == Rule::Kind::Opaque || !call.all_ordinary) {
+    return run_on_plain_tensors(call, call.all_ordinary ? "the op has no rule" : "an unusual kind of tensor");
+  }
+  if (!run_optimised(call, rule, kind)) {
+    run_on_aliases(call, rule);
+  }
+}
+
+class Interceptor final : public c10::OperatorKernel {
+ public:
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    const int64_t modes = TorchDispatchModeTLS::stack_len();
+    const Policy* policy = modes > 0 ? policy_at(modes - 1) : nullptr;
+    if (!policy) {
+      return to_python(op, keys, stack);
+    }
+    const Call call(op, keys, *stack);
+    if (!call.all_ordinary || !at::SavedTensorDefaultHooks::get_tls_state().stack.empty()) {
+      distrust_earlier_nodes();
+    }
+    if (modes > 1) {
+      InsideOp inside(op);
+      if (!runtime_is_off()) {
+        join_side_streams(call);
+      }
+      escape_arguments(call, "another dispatch mode is on");
+      return to_python(op, keys, stack);
+    }
+    // The handler declines, and the subclass's own ops come back here.
+    if (call.any_subclass) {
+      return to_python(op, keys, stack);
+    }
+    if (runtime_is_off()) {
+      InsideOp inside(op);
+      return run_on_plain_tensors(call, "the runtime is off");
+    }
+    if (C10_UNLIKELY(process.kernels_may_have_changed) && process.kernels_may_have_changed.exchange(false)) {
+      PythonCall python;
+      host().attr("check_kernels")();
+    }
+    if (C10_UNLIKELY(process.any_skips) && in_skipped_backward()) {
+      InsideOp inside(op);
+      join_side_streams(call);
+      return run_on_plain_tensors(call, "the op is skipped");
+    }
+    // A custom op with a derivative always runs inside a custom function, and keeps its registered
+    // constraint.
+    const bool is_recomputed =
+        policy->exact && may_be_recomputed() && op.schema().name().starts_with("aten::");
+    const Rule& rule = rule_for(op, is_recomputed ? *policy->exact : *policy);
+    if (rule.kind == Rule::Kind::Composite) {
+      return call.redispatch();
+    }
+    if (C10_UNLIKELY(process.verifying) && !thread_state.inside_check && call.all_ordinary &&
+        rule.computes()) {
+      return to_python(op, keys, stack);
+    }
+    if (!run_simple_view(call, rule.view)) {
+      InsideOp inside(op);
+      if (is_recomputed && call.any_lazy) {
+        fix_arguments(call, rule);
+      }
+      run(call, rule);
+    }
+  }
+
+ private:
+  static void to_python(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    immortal<Registry>().python_fallback->callBoxed(op, keys, stack);
+  }
+
+  const Rule& rule_for(const c10::OperatorHandle& op, const Policy& policy) {
+    const int64_t now = generation.load(std::memory_order_relaxed);
+    for (const Rule* rule = rules_.load(std::memory_order_acquire); rule && rule->generation == now;
+         rule = rule->next) {
+      if (rule->policy == &policy) {
+        return *rule;
+      }
+    }
+    ++counters.python_calls;
+    PythonCall python;
+    const py::object answer = policy.rules.attr("rule")(op.schema().name(), op.schema().overload_name());
+    const auto field = [&](const char* name) { return answer.attr(name).cast<uint64_t>(); };
+    auto* rule = new Rule{
+        .policy = &policy,
+        .generation = now,
+        .kind = static_cast<Rule::Kind>(field("kind")),
+        .constraint = static_cast<Rule::Constraint>(field("constraint")),
+        .view = static_cast<Rule::View>(field("view")),
+        .waits = static_cast<Rule::Waits>(field("waits")),
+        .written = field("written"),
+        .structural = field("structural"),
+        .weights = field("weights"),
+        .unread = field("unread"),
+        .has_lowerings = field("has_lowerings") != 0};
+    rule->next = rules_;
+    rules_ = rule;
+    return *rule;
+  }
+
+  // Newest first. Grows under the GIL.
+  std::atomic<const Rule*> rules_ = nullptr;
+};
+
+// Under any mode, max_pool1d avoids its own CPU kernel, for one that is far slower and gives other strides.
+void max_pool1d_as_without_mode(
+    const c10::OperatorHandle& op,
+    c10::DispatchKeySet,
+    torch::jit::Stack* stack) {
+  const at::Tensor& input = torch::jit::peek(*stack, 0, op.schema().arguments().size()).toTensor();
+  std::optional<InsideOp> inside;
+  if (only_our_mode() && is_ordinary(input) && !(input.requires_grad() && c10::GradMode::is_enabled())) {
+    inside.emplace(op);
+  }
+  op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
+}
+
+} // namespace
+
+void intercept_all_ops() {
+  Registry& registry = immortal<Registry>();
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  if (!registry.python_fallback) {
+    registry.python_fallback = dispatcher.findSchemaOrThrow("aten::add", "Tensor")
+                                   .getComputedKernelForDispatchKey(DispatchKey::Python);
+    registry.composites.emplace(torch::Library::IMPL, "aten", DispatchKey::AutogradCPU, __FILE__, __LINE__);
+    registry.composites->impl(
+        "max_pool1d", torch::CppFunction::makeFromBoxedFunction<&max_pool1d_as_without_mode>());
+  }
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    if (registry.intercepted.count(name)) {
+      continue;
+    }
+    const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
+    if (!op || !name.getNamespace() || op->hasKernelForDispatchKey(DispatchKey::Python)) {
+      continue;
+    }
+    const std::string space(*name.getNamespace());
+    std::unique_ptr<torch::Library>& library = registry.libraries[space];
+    if (!library) {
+      library = std::make_unique<torch::Library>(
+          torch::Library::IMPL, space, DispatchKey::Python, __FILE__, __LINE__);
+    }
+    library->impl(
+        c10::toString(name).c_str(),
+        torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Interceptor>()));
+    registry.intercepted.insert(name);
+  }
+}
+
+void forget_rules() {
+  ++generation;
+}
+
+} // namespace eagerlayout

@@ -1,0 +1,279 @@
+#include "dispatch/ordering.h"
+
+#include "base/state.h"
+#include "base/tensors.h"
+#include "device/queue.h"
+#include "device/streams.h"
+#include "device/write_hook.h"
+#include "eval/weight_refresh.h"
+#include "ir/write_barrier.h"
+#include "tensor/flush.h"
+#include "tensor/lazy_tensor.h"
+
+namespace eagerlayout {
+namespace {
+
+using c10::Device;
+using c10::DeviceIndex;
+using c10::Stream;
+
+std::atomic<bool> uses_side_streams = false;
+
+void note_unflushed_synchronisation() {
+  end_forward_pass();
+  synchronisations.last_unflushed = ++synchronisations.count;
+}
+
+// The last flag of `copy_` and of `_to_copy` is `non_blocking`.
+bool is_blocking_transfer(const Call& call) {
+  bool on_host = false, on_gpu = false;
+  for (const at::Tensor* tensor : call.tensors) {
+    (tensor->is_cuda() ? on_gpu : on_host) = true;
+  }
+  bool blocks = true;
+  for (size_t index = 1; index < call.count; ++index) {
+    const c10::IValue& argument = call.argument(index);
+    if (argument.isDevice()) {
+      (argument.toDevice().is_cuda() ? on_gpu : on_host) = true;
+    } else if (argument.isBool()) {
+      blocks = !argument.toBool();
+    }
+  }
+  return on_host && on_gpu && blocks;
+}
+
+bool waits_for_gpu(const Call& call, Rule::Waits waits) {
+  const auto is_mask = [](const at::Tensor* tensor) { return tensor->scalar_type() == at::kBool; };
+  switch (waits) {
+    case Rule::Waits::Never:
+      break;
+    case Rule::Waits::Always:
+      return call.device.is_cuda();
+    case Rule::Waits::InBlockingTransfer:
+      return is_blocking_transfer(call);
+    case Rule::Waits::WithAMask:
+      return call.device.is_cuda() && std::any_of(call.tensors.begin() + 1, call.tensors.end(), is_mask);
+  }
+  return false;
+}
+
+// Forwards to CUDA's own implementation.
+class WatchingGuard final : public c10::impl::DeviceGuardImplInterface {
+ public:
+  explicit WatchingGuard(const DeviceGuardImplInterface& real) : real_(real) {}
+
+  Stream exchangeStream(Stream stream) const override {
+    if (stream.id() != 0 && !Lock::held()) {
+      before_side_stream();
+    }
+    return real_.exchangeStream(stream);
+  }
+  void record(void** event, const Stream& stream, DeviceIndex index, c10::EventFlag flag) const override {
+    synchronise_with(stream);
+    real_.record(event, stream, index, flag);
+  }
+  bool queryStream(const Stream& stream) const override {
+    synchronise_with(stream);
+    return real_.queryStream(stream);
+  }
+  void synchronizeStream(const Stream& stream) const override {
+    synchronise_with(stream);
+    real_.synchronizeStream(stream);
+  }
+  void synchronizeDevice(DeviceIndex index) const override {
+    before_synchronisation();
+    real_.synchronizeDevice(index);
+  }
+  // Other streams may have been writing weights.
+  void block(void* event, const Stream& stream) const override {
+    end_pass_unless_ours();
+    real_.block(event, stream);
+  }
+  bool queryEvent(void* event) const override {
+    end_pass_unless_ours();
+    return real_.queryEvent(event);
+  }
+  void synchronizeEvent(void* event) const override {
+    end_pass_unless_ours();
+    real_.synchronizeEvent(event);
+  }
+
+  c10::DeviceType type() const override {
+    return real_.type();
+  }
+  Device exchangeDevice(Device device) const override {
+    return real_.exchangeDevice(device);
+  }
+  Device getDevice() const override {
+    return real_.getDevice();
+  }
+  void setDevice(Device device) const override {
+    real_.setDevice(device);
+  }
+  void uncheckedSetDevice(Device device) const noexcept override {
+    real_.uncheckedSetDevice(device);
+  }
+  Stream getStream(Device device) const override {
+    return real_.getStream(device);
+  }
+  Stream getDefaultStream(Device device) const override {
+    return real_.getDefaultStream(device);
+  }
+  Stream getStreamFromGlobalPool(Device device, bool is_high_priority) const override {
+    return real_.getStreamFromGlobalPool(device, is_high_priority);
+  }
+  Stream getNewStream(Device device, int priority) const override {
+    return real_.getNewStream(device, priority);
+  }
+  void* getStreamNativeHandle(const Stream stream) const override {
+    return real_.getStreamNativeHandle(stream);
+  }
+  void destroyEvent(void* event, DeviceIndex index) const noexcept override {
+    real_.destroyEvent(event, index);
+  }
+  DeviceIndex deviceCount() const noexcept override {
+    return real_.deviceCount();
+  }
+  c10::DeviceCapability getDeviceCapability(Device device) const override {
+    return real_.getDeviceCapability(device);
+  }
+  void recordDataPtrOnStream(const c10::DataPtr& pointer, const Stream& stream) const override {
+    real_.recordDataPtrOnStream(pointer, stream);
+  }
+  double elapsedTime(void* first, void* second, DeviceIndex index) const override {
+    return real_.elapsedTime(first, second, index);
+  }
+  bool isStreamCapturing(const Stream& stream) const {
+    return forward_is_capturing(real_, stream);
+  }
+
+ private:
+  // Deferred work belongs to the default stream, so no other stream's progress says anything about it.
+  static void synchronise_with(const Stream& stream) {
+    stream.id() == 0 ? before_synchronisation() : end_pass_unless_ours();
+  }
+  static void end_pass_unless_ours() {
+    if (!Lock::held()) {
+      end_forward_pass();
+    }
+  }
+  // Older versions of torch lack the method.
+  template <class Guard>
+  static bool forward_is_capturing(const Guard& guard, const Stream& stream) {
+    if constexpr (requires { guard.isStreamCapturing(stream); }) {
+      return guard.isStreamCapturing(stream);
+    }
+    return false;
+  }
+
+  const DeviceGuardImplInterface& real_;
+};
+
+} // namespace
+
+void before_synchronisation() {
+  // The runtime's own events are recorded under the Lock.
+  if (!Lock::held() && !in_forked_child()) {
+    end_forward_pass();
+    flush("the program synchronised");
+    ++synchronisations.count;
+  }
+}
+
+void before_op(const Call& call, const Rule& rule) {
+  if (waits_for_gpu(call, rule.waits)) {
+    uses_side_streams ? before_synchronisation() : note_unflushed_synchronisation();
+  }
+}
+
+void before_side_stream() {
+  if (uses_side_streams.exchange(true) || synchronisations.last_unflushed == 0 || in_forked_child()) {
+    return;
+  }
+  flush("the program began to use another stream");
+  finish_deferred_work();
+}
+
+void before_raw_address(const c10::Storage& storage, Address use) {
+  if (!storage) {
+    return;
+  }
+  if (use == Address::Transient) {
+    release(storage);
+  } else if (mark_escaped(storage)) {
+    finish_deferred_work(storage.device());
+  }
+  if (storage.device().is_cuda()) {
+    const Lock lock;
+    wait_for_deferred_work(storage.device());
+  }
+}
+
+void before_raw_address(const at::Tensor& tensor, Address use) {
+  if (!is_ordinary(tensor)) {
+    return;
+  }
+  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  // The program may have waited for the GPU through another library, unseen, and take this tensor for
+  // finished. Such a wait leaves the stream idle, so an idle stream is waited for, which costs little.
+  const bool may_have_waited = use == Address::Kept && tensor.is_cuda() && process.suspensions == 0 &&
+      (has_lazy_storage(tensor) || (storage && may_be_armed(*storage.unsafeGetStorageImpl()))) &&
+      is_default_stream_idle(tensor.device());
+  escape(tensor, "raw access");
+  before_raw_address(storage, use);
+  if (may_have_waited) {
+    finish_deferred_work(tensor.device());
+  }
+}
+
+void suspend(const char* reason) {
+  {
+    const Lock lock;
+    materialise_all(reason);
+    Queue::for_each([](Queue& queue) { queue.buffers.clear(); });
+    ++process.suspensions;
+  }
+  finish_owed_waits();
+}
+
+void resume() {
+  end_forward_pass();
+  --process.suspensions;
+}
+
+void intercept_device_guard() {
+  if (c10::impl::hasDeviceGuardImpl(c10::kCUDA)) {
+    c10::impl::registerDeviceGuard(c10::kCUDA, new WatchingGuard(*c10::impl::getDeviceGuardImpl(c10::kCUDA)));
+  }
+}
+
+bool join_side_streams(const Call& call) {
+  const auto on_side_stream = [](const at::Tensor* tensor) {
+    return tensor->is_cuda() && !on_default_stream(tensor->device());
+  };
+  const bool found = call.several_gpus || !call.all_ordinary
+      ? std::any_of(call.tensors.begin(), call.tensors.end(), on_side_stream)
+      : !on_default_stream(call.device);
+  if (found) {
+    before_side_stream();
+    Lock lock;
+    flush("an op ran on another stream");
+    for (const at::Tensor* tensor : call.tensors) {
+      if (tensor->is_cuda()) {
+        wait_for_deferred_work(tensor->device());
+      }
+    }
+  }
+  // A factory or a transfer may be given memory that a deferred read has only just let go of.
+  for (size_t index = 0; index < call.count; ++index) {
+    const c10::IValue& argument = call.argument(index);
+    if (argument.isDevice() && names_side_stream(argument.toDevice())) {
+      Lock lock;
+      flush("an op ran on another stream");
+      wait_for_deferred_work(argument.toDevice());
+    }
+  }
+  return found;
+}
+
+} // namespace eagerlayout

@@ -1,0 +1,137 @@
+#include "eval/aten_fallback.h"
+
+#include "base/tensors.h"
+#include "device/queue.h"
+
+namespace eagerlayout {
+namespace {
+
+using Kind = Node::Kind;
+using Source = Primitive::Argument::Source;
+
+at::Tensor call(const c10::OperatorHandle& op, const Node& node, c10::ArrayRef<at::Tensor> inputs) {
+  torch::jit::Stack stack;
+  stack.reserve(node.primitive->arguments.size());
+  for (const Primitive::Argument& argument : node.primitive->arguments) {
+    switch (argument.source) {
+      case Source::Input:
+        stack.emplace_back(inputs[argument.index]);
+        break;
+      case Source::Scalar:
+        stack.emplace_back(node.scalars[argument.index].scalar());
+        break;
+      case Source::Float:
+        stack.emplace_back(node.scalars[argument.index].real);
+        break;
+      case Source::WrappedNumber:
+        stack.emplace_back(at::native::wrapped_scalar_tensor(node.scalars[argument.index].scalar()));
+        break;
+      case Source::HostTensor:
+        stack.emplace_back(
+            at::scalar_tensor(node.scalars[argument.index].scalar(), at::dtype(argument.dtype)));
+        break;
+      case Source::Fixed:
+        stack.push_back(argument.value);
+        break;
+    }
+  }
+  Queue::of(node.device)
+      .submit(LibraryCall{[&] { op.callBoxed(stack); }, std::max<int64_t>(node.bytes(), inputs[0].nbytes())});
+  return std::move(stack[node.primitive->result]).toTensor();
+}
+
+at::Tensor copy_as(const at::Tensor& source, IntArrayRef strides) {
+  at::Tensor copy = at::empty_strided(source.sizes(), strides, source.options());
+  Queue::of(source.device())
+      .submit(LibraryCall{[&] { copy.copy_(source); }, static_cast<int64_t>(source.nbytes())});
+  return copy;
+}
+
+// Our views may have any stride in a size-1 dimension, and a kernel for contiguous tensors may use it:
+// oneDNN's GELU then corrupts the heap.
+void regularise_strides(at::Tensor& tensor) {
+  if (has_odd_contiguous_strides(tensor)) {
+    tensor = restride(tensor, tensor.sizes(), row_major_strides(tensor.sizes()));
+  }
+}
+
+at::Tensor compute(Node& node);
+
+at::Tensor read(Node& node) {
+  if (node.kind == Kind::View || node.kind == Kind::Constant) {
+    return compute(node);
+  }
+  compute_with_aten(node, std::nullopt);
+  return tensor_at(*locate(node), node.sizes);
+}
+
+at::Tensor read_view(const Node& view) {
+  at::Tensor base = read(*view.inputs[0]);
+  Dims strides = view.strides;
+  int64_t offset = view.offset;
+  if (!relocate(view.sizes, strides, offset, {base.sizes(), view.base_strides}, base.strides())) {
+    base = copy_as(base, view.base_strides);
+  }
+  return make_tensor(base.storage(), view.dtype, {view.sizes, strides}, base.storage_offset() + offset);
+}
+
+bool can_overwrite_first_input(const Node& node) {
+  const Node& input = *node.inputs[0];
+  // The storage's second owner is the tensor that is about to be passed.
+  return node.primitive->in_place && node.inputs[0]->owners == 1 && input.is_private() &&
+      input.storage.use_count() == 2 && input.dtype == node.dtype && input.sizes == node.sizes &&
+      is_dense(input.sizes, input.strides);
+}
+
+// May return a view of another node's buffer.
+at::Tensor compute(Node& node) {
+  const auto options = at::dtype(node.dtype).device(node.device);
+  const Queue& queue = Queue::of(node.device);
+  switch (node.kind) {
+    case Kind::View:
+      return read_view(node);
+    case Kind::Constant:
+      return queue.submit(LibraryCall{[&] { return at::scalar_tensor(node.scalars[0].scalar(), options); }})
+          .expand(node.sizes);
+    case Kind::Iota:
+      return queue.submit(LibraryCall{[&] { return at::arange(node.numel, options); }});
+    default:
+      break;
+  }
+  c10::SmallVector<at::Tensor, 4> inputs;
+  for (const NodePtr& input : node.inputs) {
+    inputs.push_back(read(*input));
+  }
+  if (node.kind == Kind::Concat) {
+    return queue.submit(
+        LibraryCall{[&] { return at::cat(at::TensorList(inputs), node.dims); }, node.bytes()});
+  }
+  TORCH_INTERNAL_ASSERT(node.primitive, "eagerlayout: an extern node was left for the ATen fallback");
+  std::ranges::for_each(inputs, regularise_strides);
+  return call(can_overwrite_first_input(node) ? *node.primitive->in_place : node.primitive->op, node, inputs);
+}
+
+} // namespace
+
+void compute_with_aten(Node& node, const std::optional<Dims>& strides) {
+  if (node.is_buffer()) {
+    return;
+  }
+  at::Tensor value = compute(node);
+  if (node.kind == Kind::View || node.kind == Kind::Constant) {
+    value = copy_as(value, strides ? *strides : preserved_strides({value.sizes(), value.strides()}));
+  }
+  TORCH_INTERNAL_ASSERT(value.scalar_type() == node.dtype && value.sizes().equals(node.sizes));
+  // At once: if an input was overwritten, the expression no longer gives the value.
+  node.become_buffer(value.storage(), value.strides(), value.storage_offset());
+  if (strides && !same_layout(node.sizes, node.strides, *strides)) {
+    node.become_buffer(copy_as(value, *strides).storage(), *strides, 0);
+  }
+}
+
+at::Tensor evaluate_copy(Node& node) {
+  const NodePtr copy = GraphCopier().copy(node);
+  return read(*copy);
+}
+
+} // namespace eagerlayout

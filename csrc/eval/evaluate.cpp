@@ -1,0 +1,232 @@
+#include "eval/evaluate.h"
+
+#include "base/state.h"
+#include "base/tensors.h"
+#include "device/kernel.h"
+#include "device/kernel_cache.h"
+#include "device/launch.h"
+#include "device/queue.h"
+#include "device/streams.h"
+#include "eval/aten_fallback.h"
+#include "eval/extern_calls.h"
+#include "fusion/graph_key.h"
+#include "fusion/plan.h"
+#include "fusion/siblings.h"
+#include "ir/weight_cache.h"
+
+namespace eagerlayout {
+namespace {
+
+using Roots = c10::SmallVector<Root, 6>;
+
+// From a norm's parameter gradient down to the activation's backward.
+constexpr int kLevelsToActivation = 4;
+
+void write(const at::Tensor& destination, Node& value) {
+  const at::Tensor source = tensor_at(*locate(value), value.sizes);
+  Queue::of(value.device).submit(LibraryCall{[&] { destination.copy_(source); }});
+}
+
+// With no kernels to wait for, each node is simply computed in turn.
+void run_roots_with_aten(const Roots& roots) {
+  ++counters.replays;
+  for (const Root& root : roots) {
+    compute_with_aten(*root.node, root.destination ? std::nullopt : root.strides);
+  }
+  for (const Root& root : roots) {
+    if (root.destination) {
+      write(*root.destination, *root.node);
+    }
+  }
+}
+
+// Stores just what the kernel would, in its layouts, so that later plans are those of a warm step.
+void run_plan_with_aten(const FusionPlan& plan, const Roots& roots, c10::ArrayRef<NodePtr> stored) {
+  ++counters.replays;
+  c10::SmallVector<NodePtr, 8> results;
+  {
+    GraphCopier copier;
+    for (const NodePtr& node : stored) {
+      results.push_back(copier.copy(*node));
+    }
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    const FusionPlan::Output& output = plan.outputs[i];
+    if (results[i]->is_buffer()) {
+      results[i] = make_copy(results[i]);
+    }
+    compute_with_aten(*results[i], output.root >= 0 ? std::nullopt : std::optional(output.strides));
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (const int root = plan.outputs[i].root; root >= 0) {
+      write(*roots[root].destination, *results[i]);
+    } else {
+      stored[i]->become(*results[i]);
+    }
+  }
+}
+
+void launch_plan(const FusionPlan& plan, const Kernel& kernel, const GraphKey& graph, const Roots& roots) {
+  const c10::Device device = roots[0].node->device;
+  Arguments arguments = plan.bind(graph);
+  c10::SmallVector<c10::Storage, 8> buffers(plan.outputs.size());
+  int64_t bytes = 0;
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    const FusionPlan::Output& output = plan.outputs[i];
+    if (output.root < 0) {
+      buffers[i] = plan.storage_for(output, graph);
+    }
+    arguments[output.position] = output.root < 0 ? reinterpret_cast<int64_t>(buffers[i].data())
+                                                 : address_of(*roots[output.root].destination);
+    bytes += output.bytes;
+  }
+  launch(kernel, plan.extents, arguments, device);
+  if (process.reporting) {
+    report("fusion", kernel.name, bytes);
+  }
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    if (buffers[i]) {
+      graph[plan.outputs[i].node].become_buffer(std::move(buffers[i]), plan.outputs[i].strides, 0);
+    }
+  }
+}
+
+void run(const FusionPlan& plan, const GraphKey& graph, const Roots& roots, const Policy& policy) {
+  // Storing one output drops the expressions that kept the others alive.
+  c10::SmallVector<NodePtr, 8> stored;
+  for (const FusionPlan::Output& output : plan.outputs) {
+    stored.push_back(NodePtr(&graph[output.node]));
+  }
+  for (int number : plan.computed) {
+    ++graph[number].times_computed;
+  }
+  // Autograd saves a ReLU's output, and the backward of the batch norm before it reads the source anyway.
+  Node* source = plan.relu_source >= 0 ? &graph[plan.relu_source] : nullptr;
+  NodePtr expression = source && source->holders > 0 ? make_twin(*stored[0]) : NodePtr();
+  if (const Kernel* kernel = kernel_of(plan.slot, policy)) {
+    launch_plan(plan, *kernel, graph, roots);
+  } else {
+    run_plan_with_aten(plan, roots, stored);
+  }
+  if (expression && source->holders > 0) {
+    stored[0]->remember(std::move(expression), *source);
+  }
+}
+
+// Runs one kernel for the roots, or else returns what must be stored first.
+Roots attempt(const Demand& demand, const Roots& roots, const Policy& policy) {
+  GraphKey graph(demand, policy);
+  const std::shared_ptr<const FusionPlan> plan = find_plan(graph, demand, policy);
+  Roots prerequisites;
+  if (plan->prerequisites.empty()) {
+    run(*plan, graph, roots, policy);
+  } else if (plan->unplannable) {
+    run_roots_with_aten(roots);
+  } else {
+    for (const FusionPlan::Prerequisite& each : plan->prerequisites) {
+      prerequisites.push_back({NodePtr(&graph[each.node]), each.strides});
+    }
+  }
+  return prerequisites;
+}
+
+// Swaps stored values below `node` for their expressions in `sources`.
+void recompute_from(Node& node, c10::ArrayRef<Node*> sources, int levels) {
+  for (Use& input : node.inputs) {
+    if (input->source && contains(sources, input->source)) {
+      input = input->pending_form;
+    } else if (levels > 0) {
+      recompute_from(*input, sources, levels - 1);
+    }
+  }
+}
+
+// Replaces the buffer that holds a node by one with `strides`, if it has others.
+void lay_out(Node& node, IntArrayRef strides, const Policy& policy) {
+  if (same_layout(node.sizes, node.strides, strides)) {
+    return;
+  }
+  const NodePtr copy = make_copy(NodePtr(&node));
+  evaluate(copy, strides, policy);
+  if (node.borrowed) {
+    forget_weights_made_from(node);
+    stop_borrowing(node);
+  }
+  node.become(*copy);
+}
+
+} // namespace
+
+void evaluate(const Demand& demand, const Policy& policy) {
+  const c10::Device device = demand.roots[0].node->device;
+  QueueScope on_queue(device);
+  // One root may lie below another, and must not be absorbed into it.
+  c10::SmallVector<Use, 6> wanted;
+  for (const Root& root : demand.roots) {
+    wanted.emplace_back(root.node);
+  }
+  for (const Root& root : demand.roots) {
+    run_extern_calls(*root.node, policy);
+  }
+  if (!demand.read_again.empty() && !demand.read_again[0]->derived.empty()) {
+    for (const Root& root : demand.roots) {
+      recompute_from(*root.node, demand.read_again, kLevelsToActivation);
+    }
+  }
+  while (true) {
+    Roots roots;
+    std::copy_if(demand.roots.begin(), demand.roots.end(), std::back_inserter(roots), [](const Root& root) {
+      return root.destination || !root.node->is_buffer();
+    });
+    if (roots.empty()) {
+      return;
+    }
+    if (!policy.compiles(device)) {
+      return run_roots_with_aten(roots);
+    }
+    Siblings siblings = waiting_siblings(*roots[0].node);
+    for (const NodePtr& sibling : demand.siblings) {
+      offer(siblings, sibling, *roots[0].node);
+    }
+    Demand rest = demand;
+    rest.roots = roots;
+    rest.siblings = siblings;
+    const Roots prerequisites = attempt(rest, roots, policy);
+    if (prerequisites.empty()) {
+      return;
+    }
+    evaluate({.roots = prerequisites, .arguments = demand.arguments}, policy);
+    for (const Root& prerequisite : prerequisites) {
+      if (prerequisite.strides) {
+        lay_out(*prerequisite.node, *prerequisite.strides, policy);
+      }
+    }
+  }
+}
+
+void evaluate(const NodePtr& node, std::optional<IntArrayRef> strides, const Policy& policy) {
+  const Root root{node, strides ? std::optional(Dims(*strides)) : std::nullopt};
+  evaluate({.roots = root}, policy);
+}
+
+std::optional<Location> locate_as(Node& node, IntArrayRef strides) {
+  std::optional<Location> location = locate(node);
+  if (!location || !same_layout(node.sizes, location->strides, strides)) {
+    return std::nullopt;
+  }
+  location->strides = Dims(strides);
+  return location;
+}
+
+NodePtr stored_as(const NodePtr& node, IntArrayRef strides, const Policy& policy) {
+  if (!locate_as(*node, strides) && !node->is_buffer()) {
+    evaluate(node, strides, policy);
+  }
+  return locate_as(*node, strides) ? node : stored_as(make_copy(node), strides, policy);
+}
+
+at::Tensor read_node_as(const NodePtr& node, IntArrayRef strides, const Policy& policy) {
+  return tensor_at(*locate_as(*stored_as(node, strides, policy), strides), node->sizes);
+}
+
+} // namespace eagerlayout

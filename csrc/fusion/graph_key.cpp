@@ -1,0 +1,92 @@
+#include "fusion/graph_key.h"
+
+#include "device/kernel.h"
+#include "fusion/kernel_graph.h"
+
+namespace eagerlayout {
+namespace {
+
+constexpr size_t kMaxDescribedNodes = 512;
+// More users than a kernel has instructions are as good as any other number.
+constexpr uint64_t kManyUsers = 1023;
+
+uint64_t graphs_made = 0;
+
+int64_t misalignment(const void* memory, int64_t offset_bytes) {
+  return (reinterpret_cast<uintptr_t>(memory) + offset_bytes) % kVectorBytes;
+}
+
+} // namespace
+
+GraphKey::GraphKey(const Demand& demand, const Policy& policy) : identity_(++graphs_made) {
+  const c10::Device device = demand.roots[0].node->device;
+  add_each(
+      {device.is_cuda(), device.index(), policy.interprets, demand.store_live, std::ssize(demand.roots)});
+  for (const Root& root : demand.roots) {
+    add_each({number_of(*root.node), root.destination ? 2 : root.strides ? 1 : 0});
+    if (root.destination) {
+      add_each({misalignment(root.destination->const_data_ptr(), 0), root.destination->dim()});
+      add_each(root.destination->strides());
+    } else if (root.strides) {
+      add(root.strides->size());
+      add_each(*root.strides);
+    }
+  }
+  add(demand.siblings.size());
+  for (const NodePtr& sibling : demand.siblings) {
+    add(number_of(*sibling));
+  }
+  // Describing a node numbers its inputs.
+  for (size_t next = 0; next < nodes_.size(); ++next) {
+    if (next == kMaxDescribedNodes) {
+      return;
+    }
+    describe(*nodes_[next], demand);
+  }
+  key.resize((digits_.size_in_bytes() + sizeof(int64_t) - 1) / sizeof(int64_t));
+  std::memcpy(key.data(), digits_.data(), digits_.size_in_bytes());
+}
+
+int GraphKey::number_of(Node& node) {
+  if (std::exchange(node.numbered_in, identity_) != identity_) {
+    node.number = nodes_.size();
+    nodes_.push_back(&node);
+  }
+  return node.number;
+}
+
+void GraphKey::describe(Node& node, const Demand& demand) {
+  uint64_t fields = 0;
+  const auto pack = [&](uint64_t field, int bits) { fields = fields << bits | field; };
+  pack(node.sizes.size(), 4);
+  pack(static_cast<uint64_t>(node.dtype), 8);
+  pack(node.rearranged, 1);
+  pack(contains(demand.read_again, &node), 1);
+  if (node.is_buffer()) {
+    pack(misalignment(node.storage.data(), node.offset * c10::elementSize(node.dtype)), 5);
+  } else {
+    pack(contains(demand.arguments, &node), 1);
+    pack(demand.store_live && node.holders > 0, 1);
+    pack(std::min(node.times_computed, kFreeExpansions), 3);
+    pack(std::min<uint64_t>(node.uses, kManyUsers), 10);
+  }
+  pack(static_cast<uint64_t>(node.kind), 4);
+  add(fields);
+  add_each(node.sizes);
+  if (node.is_buffer()) {
+    return add_each(node.strides);
+  }
+  add(node.inputs.size() << kMaxRank | node.dims);
+  if (node.kind == Node::Kind::View) {
+    add_each({node.offset, std::ssize(node.base_strides)});
+    add_each(node.strides);
+    add_each(node.base_strides);
+  } else if (node.kind == Node::Kind::Pointwise || node.kind == Node::Kind::Reduction) {
+    add(node.primitive->id);
+  }
+  for (const NodePtr& input : node.inputs) {
+    add(number_of(*input));
+  }
+}
+
+} // namespace eagerlayout

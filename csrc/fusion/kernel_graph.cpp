@@ -1,0 +1,107 @@
+#include "fusion/kernel_graph.h"
+
+namespace eagerlayout {
+
+AxisStrides KernelGraph::address_strides(const Access& access, IntArrayRef strides) const {
+  AxisStrides result{};
+  for (size_t axis = 0; axis < axes.size(); ++axis) {
+    if (access.dims[axis] >= 0) {
+      result[axis] = access.steps[axis] * strides[access.dims[axis]];
+    }
+  }
+  return result;
+}
+
+int64_t KernelGraph::extent(bool reduced) const {
+  int64_t product = 1;
+  for (const Axis& axis : axes) {
+    product *= axis.reduced == reduced ? axis.size : 1;
+  }
+  return product;
+}
+
+int64_t KernelGraph::elements_read(const Instruction& load) const {
+  int64_t elements = 1;
+  for (size_t axis = 0; axis < axes.size(); ++axis) {
+    elements *= load.strides[axis] != 0 ? axes[axis].size : 1;
+  }
+  return elements;
+}
+
+bool KernelGraph::moves_along(const Visit& visit, bool reduced_axes) const {
+  for (size_t axis = 0; axis < axes.size(); ++axis) {
+    if (axes[axis].reduced == reduced_axes && visit.access.dims[axis] >= 0) {
+      return true;
+    }
+  }
+  return false;
+}
+
+bool KernelGraph::covers(const Visit& visit) const {
+  const Access& access = visit.access;
+  const Dims strides = row_major_strides(visit.node->sizes);
+  Dims axis_sizes, axis_strides;
+  bool any_reduced = false, all_reduced = true;
+  for (size_t axis = 0; axis < axes.size(); ++axis) {
+    const bool moves = access.dims[axis] >= 0;
+    if (moves) {
+      axis_sizes.push_back(axes[axis].size);
+      axis_strides.push_back(access.steps[axis] * strides[access.dims[axis]]);
+    }
+    if (axes[axis].reduced) {
+      any_reduced |= moves;
+      all_reduced &= moves;
+    } else if (!moves && !instructions[visit.value].after_rows) {
+      return false;
+    }
+  }
+  return visit.guard < 0 && (all_reduced || !any_reduced) &&
+      c10::multiply_integers(axis_sizes) == visit.node->numel && is_dense(axis_sizes, axis_strides);
+}
+
+Dims KernelGraph::natural_strides(const Node& node, const Access& access) const {
+  Dims order;
+  for (int64_t axis : axis_order) {
+    if (access.dims[axis] >= 0 && access.steps[axis] == 1) {
+      order.push_back(access.dims[axis]);
+    }
+  }
+  for (size_t dim = node.sizes.size(); dim-- > 0;) {
+    if (node.sizes[dim] == 1) {
+      order.push_back(dim);
+    }
+  }
+  return dense_strides(node.sizes, order);
+}
+
+bool KernelGraph::is_stored(const Node* node) const {
+  return std::ranges::any_of(
+      stores, [&](const Store& store) { return store.node.get() == node && !store.destination; });
+}
+
+int KernelGraph::readers_of(const Node& node) const {
+  size_t readers = 0;
+  for (const Node* reader : computed) {
+    readers += std::ranges::count(reader->inputs, &node, &Use::get);
+  }
+  return readers;
+}
+
+c10::SmallVector<const Node*, 32> KernelGraph::survivors() const {
+  c10::SmallVector<const Node*, 32> found;
+  for (Node* node : computed) {
+    if (!is_stored(node) && node->uses != readers_of(*node)) {
+      found.push_back(node);
+    }
+  }
+  for (size_t next = 0; next < found.size(); ++next) {
+    for (const NodePtr& input : found[next]->inputs) {
+      if (!is_stored(input.get()) && !contains(found, input.get())) {
+        found.push_back(input.get());
+      }
+    }
+  }
+  return found;
+}
+
+} // namespace eagerlayout

@@ -1,0 +1,220 @@
+#include "fusion/loop_nest.h"
+
+#include "base/limits.h"
+
+namespace eagerlayout {
+namespace {
+
+using Op = Instruction::Op;
+
+// Sizes, strides and offsets that are multiples of this many elements allow the widest loads.
+constexpr int64_t kVector = 8;
+// The widest tile along the innermost axis.
+constexpr int64_t kWidestTile = 128;
+// So many columns fill the GPU with one lane each, and so short ones would leave a tile's other lanes idle.
+constexpr int64_t kManyColumns = 1 << 17;
+constexpr int64_t kShortColumn = 64;
+// Leaves room for the lanes of a block that overhang the end.
+constexpr int64_t kMaxNarrowIndex = (int64_t{1} << 31) - (int64_t{1} << 24);
+
+enum Stride { kZero, kUnit, kVaries };
+
+int64_t round_up_to_power_of_two(int64_t size) {
+  return std::bit_ceil(static_cast<uint64_t>(size));
+}
+
+// A tile width that wastes few lanes on an axis of this size.
+int64_t tile_width(int64_t size) {
+  int64_t width = std::clamp(round_up_to_power_of_two(size), kVector, kWidestTile);
+  while (width > 4 * kVector && 4 * (-size & (width - 1)) > size) {
+    width /= 2;
+  }
+  return width;
+}
+
+} // namespace
+
+KernelKind LoopNest::form_groups(const KernelGraph& kernel, c10::ArrayRef<Operand> operands) {
+  Dims order = kernel.axis_order;
+  if (!kernel.reduces) {
+    const AxisStrides& root = *operands[operands.size() - kernel.stores.size()].strides;
+    sort_dimensions(order, [&](int64_t a, int64_t b) { return root[a] > root[b] ? 1 : -1; });
+  }
+  for (int64_t axis : order) {
+    Group& group = kernel.axes[axis].reduced ? r_ : x_;
+    const auto continues = [&](const Operand& operand) {
+      return (*operand.strides)[axis] == (*operand.strides)[group.back().axis] * group.back().size;
+    };
+    if (!group.empty() && std::all_of(operands.begin(), operands.end(), continues)) {
+      group.back().size *= kernel.axes[axis].size;
+    } else {
+      group.push_back({kernel.axes[axis].size, axis});
+    }
+  }
+  if (kernel.reduces) {
+    return kernel.reduces_rows ? KernelKind::Rows : KernelKind::Columns;
+  }
+  // An operand that runs across the output's innermost axis is read in tiles, so that both are coalesced.
+  for (const Operand& operand : operands) {
+    const AxisStrides& strides = *operand.strides;
+    const auto inner =
+        std::find_if(x_.begin(), x_.end(), [&](auto& loop) { return strides[loop.axis] == 1; });
+    if (inner != x_.end() && strides[x_[0].axis] > 1 &&
+        std::min(inner->size, x_[0].size) >= limits.tile_extent) {
+      std::rotate(x_.begin() + 1, inner, inner + 1);
+      r_.push_back(x_[0]);
+      x_.erase(x_.begin());
+      return KernelKind::Tiled;
+    }
+  }
+  return KernelKind::Flat;
+}
+
+void LoopNest::add_address(const AxisStrides& strides, bool base_aligned) {
+  bool aligned = base_aligned;
+  int64_t code = 0;
+  int shift = 1;
+  for (const Group* group : {&x_, &r_}) {
+    // An operand that is dense over a whole group needs only the flat index, and so only the first stride.
+    bool dense = true;
+    for (size_t i = 1; i < group->size(); ++i) {
+      const Loop& inner = (*group)[i - 1];
+      dense &= strides[(*group)[i].axis] == strides[inner.axis] * inner.size;
+    }
+    code |= int64_t{dense} << shift++;
+    for (size_t i = 0; i < group->size() && (i == 0 || !dense); ++i) {
+      const int64_t stride = strides[(*group)[i].axis];
+      const Stride kind = stride == 0 ? kZero : stride == 1 ? kUnit : kVaries;
+      code |= int64_t{kind} << shift;
+      shift += 2;
+      if (kind == kVaries) {
+        arguments.push_back(stride);
+        aligned &= stride % kVector == 0;
+      }
+    }
+  }
+  key.push_back(code | aligned);
+}
+
+void LoopNest::add_scalar(Node& node, int scalar, ScalarType type) {
+  bindings.push_back({&node, scalar, type, arguments.size()});
+  arguments.push_back(0);
+}
+
+void LoopNest::add_instruction(const Instruction& instruction) {
+  key.push_back(static_cast<int64_t>(instruction.op));
+  Node* node = instruction.node;
+  switch (instruction.op) {
+    case Op::Load: {
+      const int64_t address = reinterpret_cast<int64_t>(node->storage.data()) +
+          instruction.offset * c10::elementSize(node->dtype);
+      key.append({static_cast<int64_t>(node->dtype), instruction.guard});
+      bindings.push_back({node, -1, at::kLong, arguments.size()});
+      arguments.push_back((instruction.offset - node->offset) * c10::elementSize(node->dtype));
+      add_address(instruction.strides, address % kVectorBytes == 0);
+      break;
+    }
+    case Op::Iota:
+      key.push_back(node != nullptr);
+      arguments.push_back(instruction.offset);
+      add_address(instruction.strides, instruction.offset % kVector == 0);
+      break;
+    case Op::Constant:
+      key.push_back(static_cast<int64_t>(node->dtype));
+      add_scalar(*node, 0, c10::isFloatingType(node->dtype) ? at::toOpMathType(node->dtype) : at::kLong);
+      break;
+    case Op::Apply:
+    case Op::Reduce:
+    case Op::SumOfRows:
+      key.push_back(node->primitive->id);
+      for (size_t i = 0; i < node->scalars.size(); ++i) {
+        add_scalar(*node, i, node->primitive->scalar_types[i]);
+      }
+      break;
+    case Op::Within:
+      key.append({instruction.guard, instruction.low % kVector == 0 && instruction.high % kVector == 0});
+      arguments.append({instruction.low, instruction.high});
+      break;
+    case Op::Select:
+      break;
+  }
+  key.append(instruction.inputs.begin(), instruction.inputs.end());
+}
+
+LoopNest::LoopNest(const KernelGraph& kernel) {
+  c10::SmallVector<Operand, 24> operands;
+  for (const Instruction& instruction : kernel.instructions) {
+    if (instruction.op == Op::Load || instruction.op == Op::Iota) {
+      operands.push_back({&instruction.strides, instruction.offset});
+    }
+  }
+  c10::SmallVector<AxisStrides, 4> store_strides;
+  for (const Store& store : kernel.stores) {
+    store_strides.push_back(kernel.address_strides(store.access, store.strides));
+  }
+  for (const AxisStrides& strides : store_strides) {
+    operands.push_back({&strides, 0});
+  }
+  const KernelKind kind = form_groups(kernel, operands);
+
+  for (const Axis& axis : kernel.axes) {
+    extents.x *= axis.size;
+  }
+  int64_t largest_index = extents.x;
+  for (const Operand& operand : operands) {
+    int64_t reach = 0;
+    for (size_t axis = 0; axis < kernel.axes.size(); ++axis) {
+      reach += (*operand.strides)[axis] * (kernel.axes[axis].size - 1);
+    }
+    largest_index = std::max(largest_index, reach + std::abs(operand.offset));
+  }
+  for (const Loop& loop : r_) {
+    extents.r *= loop.size;
+  }
+  extents.x /= extents.r;
+
+  // The one size that block shapes depend on, coarsely. A lone row is not worth a kernel for each length.
+  int64_t width = 0;
+  if (kind == KernelKind::Rows && !kernel.split && extents.x > 1 &&
+      extents.r <= limits.persistent_row_length) {
+    width = std::max(round_up_to_power_of_two(extents.r), kVector);
+  } else if (kind == KernelKind::Columns) {
+    const bool is_short = extents.r <= kShortColumn && extents.x >= kManyColumns;
+    width = is_short ? 0 : tile_width(x_[0].size);
+  }
+  // Only the axis that runs along memory gains from a size that is a multiple of the vector width.
+  const bool x_vector = kind != KernelKind::Rows && !x_.empty() && x_[0].size % kVector == 0;
+  const bool r_vector = kind != KernelKind::Columns && !r_.empty() && r_[0].size % kVector == 0;
+  key = {
+      static_cast<int64_t>(kind),
+      kernel.split,
+      largest_index > kMaxNarrowIndex,
+      width,
+      static_cast<int64_t>(x_.size()),
+      x_vector,
+      static_cast<int64_t>(r_.size()),
+      r_vector,
+      static_cast<int64_t>(kernel.instructions.size()),
+      static_cast<int64_t>(kernel.stores.size())};
+  arguments = {extents.x, extents.r};
+  for (const Group* group : {&x_, &r_}) {
+    for (size_t i = 0; i + 1 < group->size(); ++i) {
+      arguments.push_back((*group)[i].size);
+    }
+  }
+  for (const Instruction& instruction : kernel.instructions) {
+    add_instruction(instruction);
+  }
+  for (size_t i = 0; i < kernel.stores.size(); ++i) {
+    const Store& store = kernel.stores[i];
+    const at::Tensor* destination = store.destination;
+    key.append({static_cast<int64_t>(store.node->dtype), store.value});
+    store_positions.push_back(arguments.size());
+    arguments.push_back(0);
+    add_address(
+        store_strides[i],
+        !destination || reinterpret_cast<uintptr_t>(destination->const_data_ptr()) % kVectorBytes == 0);
+  }
+}
+
+} // namespace eagerlayout

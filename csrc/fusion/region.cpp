@@ -1,0 +1,71 @@
+#include "fusion/region.h"
+
+#include "base/limits.h"
+#include "fusion/loop_order.h"
+#include "fusion/region_builder.h"
+#include "fusion/stores.h"
+
+namespace eagerlayout {
+namespace {
+
+using Op = Instruction::Op;
+
+// A program adds up the rows that it holds in registers, and only the last to finish knows the total.
+bool suits_sums_of_rows(const KernelGraph& kernel) {
+  if (std::ranges::none_of(kernel.instructions, &Instruction::after_rows)) {
+    return true;
+  }
+  const auto reads_total_by_row = [&](const Visit& visit) {
+    return kernel.instructions[visit.value].after_rows && kernel.moves_along(visit, false);
+  };
+  const auto sums = std::ranges::count(kernel.instructions, Op::SumOfRows, &Instruction::op);
+  return kernel.reduces_rows && !kernel.split && kernel.extent(false) > 1 &&
+      sums * kernel.extent(true) <= limits.summed_row_elements &&
+      std::ranges::none_of(kernel.visits, reads_total_by_row);
+}
+
+bool suits_siblings(const KernelGraph& kernel) {
+  if (!std::ranges::all_of(kernel.siblings, [&](const Visit& visit) { return kernel.covers(visit); })) {
+    return false;
+  }
+  if (!kernel.reduces) {
+    return true;
+  }
+  // Only a pointwise kernel has tiles for operands in different layouts.
+  const auto crosses_memory = [&](const AxisStrides& strides) {
+    return !kernel.axes.empty() && strides[kernel.axis_order[0]] > 1;
+  };
+  const bool misread = std::ranges::any_of(kernel.instructions, [&](const Instruction& instruction) {
+    return instruction.op == Op::Load && crosses_memory(instruction.strides);
+  });
+  const bool miswritten = std::ranges::any_of(kernel.stores, [&](const Store& store) {
+    return crosses_memory(kernel.address_strides(store.access, store.strides));
+  });
+  return !misread && !miswritten && suits_sums_of_rows(kernel);
+}
+
+Region build_region(const Demand& demand) {
+  Region region = RegionBuilder().run(demand);
+  if (region.prerequisites.empty()) {
+    order_loops(region.kernel);
+    region.prerequisites = unfinished_reductions(region.kernel);
+  }
+  if (region.prerequisites.empty()) {
+    choose_stores(region.kernel, demand);
+  }
+  return region;
+}
+
+} // namespace
+
+Region plan_region(const Demand& demand) {
+  Region region = build_region(demand);
+  if (!region.met_siblings || (region.prerequisites.empty() && suits_siblings(region.kernel))) {
+    return region;
+  }
+  Demand alone = demand;
+  alone.siblings = {};
+  return build_region(alone);
+}
+
+} // namespace eagerlayout

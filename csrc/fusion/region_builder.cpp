@@ -1,0 +1,417 @@
+#include "fusion/region_builder.h"
+
+#include "base/limits.h"
+
+namespace eagerlayout {
+namespace {
+
+using Kind = Node::Kind;
+using Op = Instruction::Op;
+
+// A broadcast value is worth a launch of its own from this size, and this many readers for each element.
+constexpr int64_t kCostlyElements = 1024;
+constexpr int64_t kCostlyRepeats = 8;
+
+int64_t address_offset(const Access& access, IntArrayRef strides) {
+  return std::inner_product(strides.begin(), strides.end(), access.offsets.begin(), int64_t{0});
+}
+
+// Renames the dimensions of an access; one that maps to -1 is broadcast.
+template <class Rename>
+Access rename_dims(const Access& access, size_t rank, Rename rename) {
+  std::array<int8_t, kMaxRank> names;
+  Access renamed;
+  for (size_t dim = 0; dim < rank; ++dim) {
+    names[dim] = rename(dim);
+    if (names[dim] >= 0) {
+      renamed.offsets[names[dim]] = access.offsets[dim];
+    }
+  }
+  for (size_t axis = 0; axis < kMaxAxes; ++axis) {
+    if (access.dims[axis] >= 0 && names[access.dims[axis]] >= 0) {
+      renamed.dims[axis] = names[access.dims[axis]];
+      renamed.steps[axis] = access.steps[axis];
+    }
+  }
+  return renamed;
+}
+
+} // namespace
+
+Region RegionBuilder::run(const Demand& demand) && {
+  const Dims& sizes = demand.roots[0].node->sizes;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (sizes[dim] != 1) {
+      root_access.dims[axes.size()] = dim;
+      root_access.steps[axes.size()] = 1;
+      axes.push_back({sizes[dim], false});
+    }
+  }
+  while (!walk(demand)) {
+    if (too_large_) {
+      shrink(demand);
+    }
+    if (!prerequisites_.empty()) {
+      // Asking for a root again would never end.
+      unplannable_ |= std::any_of(demand.roots.begin(), demand.roots.end(), [&](const Root& root) {
+        return root.node == prerequisites_[0].node && demand.roots.size() == 1 && !root.destination;
+      });
+      break;
+    }
+  }
+  return {std::move(*this), std::move(prerequisites_), unplannable_, met_siblings_};
+}
+
+bool RegionBuilder::walk(const Demand& demand) {
+  instructions.clear();
+  visits.clear();
+  root_values.clear();
+  siblings.clear();
+  loads_ = 0;
+  for (const Root& root : demand.roots) {
+    root_values.push_back(visit(*root.node, Access(root_access), -1));
+    if (root_values.back() == kStop) {
+      return false;
+    }
+  }
+  return visit_siblings(demand);
+}
+
+// Halves a region that is too large for one kernel, along its deepest chain.
+void RegionBuilder::shrink(const Demand& demand) {
+  Node* root = demand.roots[0].node.get();
+  for (const Root& other : demand.roots) {
+    root = other.node->depth > root->depth ? other.node.get() : root;
+  }
+  Node* node = root;
+  while (node == root || 2 * node->depth > root->depth) {
+    Node* deepest = nullptr;
+    for (const NodePtr& input : node->inputs) {
+      if (!locate(*input) && !input->inputs.empty() && (!deepest || input->depth > deepest->depth)) {
+        deepest = input.get();
+      }
+    }
+    if (!deepest) {
+      break;
+    }
+    node = deepest;
+  }
+  unplannable_ = node == root;
+  require(*node);
+}
+
+int RegionBuilder::require(Node& node, std::optional<Dims> strides) {
+  prerequisites_.push_back({NodePtr(&node), std::move(strides)});
+  return kStop;
+}
+
+bool RegionBuilder::split_axis(size_t axis, int64_t inner) {
+  if (axes.size() == kMaxAxes) {
+    return false;
+  }
+  for (size_t later = axes.size(); later > axis; --later) {
+    root_access.dims[later] = root_access.dims[later - 1];
+    root_access.steps[later] = root_access.steps[later - 1];
+  }
+  root_access.steps[axis] *= inner;
+  axes[axis].size /= inner;
+  axes.insert(axes.begin() + axis + 1, Axis{inner, axes[axis].reduced});
+  return true;
+}
+
+// The access that has these addresses in a dense tensor, if each axis lies within one of its dimensions.
+std::optional<Access> RegionBuilder::place_axes(
+    const AxisStrides& strides,
+    int64_t offset,
+    Strided dense,
+    Placement& placement) const {
+  Dims sizes;
+  for (const Axis& axis : axes) {
+    sizes.push_back(axis.size);
+  }
+  if (!place({sizes, IntArrayRef(strides.data(), sizes.size())}, offset, dense, placement)) {
+    return std::nullopt;
+  }
+  Access access;
+  std::copy(placement.dims.begin(), placement.dims.end(), access.dims.begin());
+  std::copy(placement.steps.begin(), placement.steps.end(), access.steps.begin());
+  std::copy(placement.offsets.begin(), placement.offsets.end(), access.offsets.begin());
+  return access;
+}
+
+int RegionBuilder::add(Instruction value) {
+  if (static_cast<int64_t>(instructions.size()) >= limits.kernel_instructions ||
+      loads_ > limits.kernel_operands) {
+    too_large_ = true;
+    return kStop;
+  }
+  value.after_rows = value.op == Op::SumOfRows ||
+      std::ranges::any_of(value.inputs, [&](int input) { return instructions[input].after_rows; });
+  instructions.push_back(std::move(value));
+  return instructions.size() - 1;
+}
+
+int RegionBuilder::add_load(Node& buffer, const AxisStrides& strides, int64_t offset, int guard) {
+  for (size_t i = 0; i < instructions.size(); ++i) {
+    const Instruction& value = instructions[i];
+    if (value.node == &buffer && value.strides == strides && value.offset == offset && value.guard == guard) {
+      return i;
+    }
+  }
+  ++loads_;
+  return add({.op = Op::Load, .node = &buffer, .guard = guard, .strides = strides, .offset = offset});
+}
+
+// Such as a per-channel operand under spatial padding: it needs no guard, so all the pieces can share it.
+bool RegionBuilder::stays_inside(const Node& node, const Access& access) const {
+  std::array<int64_t, kMaxRank> last = access.offsets;
+  for (size_t axis = 0; axis < axes.size(); ++axis) {
+    if (access.dims[axis] >= 0) {
+      last[access.dims[axis]] += access.steps[axis] * (axes[axis].size - 1);
+    }
+  }
+  for (size_t dim = 0; dim < node.sizes.size(); ++dim) {
+    if (access.offsets[dim] < 0 || last[dim] >= node.sizes[dim]) {
+      return false;
+    }
+  }
+  return true;
+}
+
+int RegionBuilder::visit(Node& node, const Access& access, int guard) {
+  if (guard >= 0 && stays_inside(node, access)) {
+    guard = -1;
+  }
+  for (const Visit& earlier : visits) {
+    if (earlier.node == &node && earlier.guard == guard && earlier.access == access) {
+      return earlier.value;
+    }
+  }
+  int value = kStop;
+  switch (node.kind) {
+    case Kind::Buffer:
+      value = add_load(
+          node,
+          address_strides(access, node.strides),
+          node.offset + address_offset(access, node.strides),
+          guard);
+      break;
+    case Kind::View:
+      value = visit_view(node, access, guard);
+      break;
+    case Kind::Pointwise:
+      value = visit_pointwise(node, access, guard);
+      break;
+    case Kind::Reduction:
+      value = visit_reduction(node, access, guard);
+      break;
+    case Kind::Concat:
+      value = visit_concat(node, access, guard);
+      break;
+    case Kind::Constant:
+      value = add({.op = Op::Constant, .node = &node});
+      break;
+    case Kind::Iota:
+      value = add(
+          {.op = Op::Iota,
+           .node = &node,
+           .strides = address_strides(access, 1),
+           .offset = access.offsets[0]});
+      break;
+    case Kind::Extern:
+      TORCH_INTERNAL_ASSERT(false, "eagerlayout: an extern node was left for fusion");
+  }
+  if (value != kStop) {
+    visits.push_back({&node, access, guard, value});
+  }
+  return value;
+}
+
+int RegionBuilder::visit_pointwise(Node& node, const Access& access, int guard) {
+  // A broadcast value is computed anew for each element that reads it, and no such kernel can store it.
+  if (node.times_computed >= kFreeRecomputations) {
+    int64_t repeats = 1;
+    for (size_t axis = 0; axis < axes.size(); ++axis) {
+      repeats *= access.dims[axis] < 0 && !axes[axis].reduced ? axes[axis].size : 1;
+    }
+    if (repeats >= kCostlyRepeats && node.numel >= kCostlyElements) {
+      return require(node);
+    }
+  }
+  Instruction value{.op = Op::Apply, .node = &node};
+  for (const NodePtr& input : node.inputs) {
+    const int64_t lead = node.sizes.size() - input->sizes.size();
+    const auto broadcast = [&](int64_t dim) {
+      return dim < lead || input->sizes[dim - lead] == 1 ? -1 : dim - lead;
+    };
+    value.inputs.push_back(
+        input->sizes == node.sizes ? visit(*input, access, guard)
+                                   : visit(*input, rename_dims(access, node.sizes.size(), broadcast), guard));
+    if (value.inputs.back() == kStop) {
+      return kStop;
+    }
+  }
+  return add(std::move(value));
+}
+
+int RegionBuilder::visit_view(Node& node, const Access& access, int guard) {
+  Node& base = *node.inputs[0];
+  const Strided dense_base{base.sizes, node.base_strides};
+  Placement placement;
+  // Best: each of the view's dimensions lies within one of the base's, so any index carries over.
+  if (place({node.sizes, node.strides}, node.offset, dense_base, placement)) {
+    Access inner;
+    std::copy(placement.offsets.begin(), placement.offsets.end(), inner.offsets.begin());
+    for (size_t dim = 0; dim < node.sizes.size(); ++dim) {
+      if (placement.dims[dim] >= 0) {
+        inner.offsets[placement.dims[dim]] += access.offsets[dim] * placement.steps[dim];
+      }
+    }
+    for (size_t axis = 0; axis < axes.size(); ++axis) {
+      if (const int dim = access.dims[axis]; dim >= 0 && placement.dims[dim] >= 0) {
+        inner.dims[axis] = placement.dims[dim];
+        inner.steps[axis] = access.steps[axis] * placement.steps[dim];
+      }
+    }
+    return visit(base, inner, guard);
+  }
+  if (const std::optional<Location> location = locate(node)) {
+    const int64_t offset = location->offset + address_offset(access, location->strides);
+    return add_load(*location->buffer, address_strides(access, location->strides), offset, guard);
+  }
+  // The view merges dimensions, so each axis must lie within one of the base's instead.
+  if (guard < 0) {
+    const int64_t offset = node.offset + address_offset(access, node.strides);
+    if (const auto placed =
+            place_axes(address_strides(access, node.strides), offset, dense_base, placement)) {
+      return visit(base, *placed, guard);
+    }
+    if (placement.split_dim >= 0 && split_axis(placement.split_dim, placement.split_size)) {
+      return kStop;
+    }
+  }
+  return require(base, node.base_strides);
+}
+
+int RegionBuilder::visit_reduction(Node& node, const Access& access, int guard) {
+  Node& input = *node.inputs[0];
+  const auto is_reduced = [&](size_t dim) { return node.dims >> dim & 1; };
+  const size_t rank = input.sizes.size();
+  // The axes along which the result is broadcast are free to run over the reduced dimensions.
+  int64_t free_extent = 1;
+  bool free_are_reduced = true;
+  bool sums_rows = reduces && !siblings.empty() && node.primitive->role == Primitive::Role::FloatTotal;
+  for (size_t axis = 0; axis < axes.size(); ++axis) {
+    free_extent *= access.dims[axis] < 0 ? axes[axis].size : 1;
+    free_are_reduced &= axes[axis].reduced == (access.dims[axis] < 0);
+    sums_rows &= axes[axis].reduced == (access.dims[axis] >= 0);
+  }
+  sums_rows &= !free_are_reduced;
+  if (guard >= 0 || (reduces && !free_are_reduced && !sums_rows)) {
+    return require(node);
+  }
+  if (!reduces && free_extent == 1 && axes.size() + std::popcount(node.dims) <= kMaxAxes) {
+    for (size_t dim = 0; dim < rank; ++dim) {
+      if (is_reduced(dim) && input.sizes[dim] != 1) {
+        axes.push_back({input.sizes[dim], true});
+        free_extent *= input.sizes[dim];
+      }
+    }
+  }
+  if (free_extent * node.numel != input.numel) {
+    return require(node);
+  }
+  reduces = true;
+  for (size_t axis = 0; !sums_rows && axis < axes.size(); ++axis) {
+    axes[axis].reduced = access.dims[axis] < 0;
+  }
+
+  Dims kept;
+  for (size_t dim = 0; dim < rank; ++dim) {
+    if (!is_reduced(dim) || node.sizes.size() == rank) {
+      kept.push_back(is_reduced(dim) ? -1 : dim);
+    }
+  }
+  Access inner = rename_dims(access, kept.size(), [&](size_t dim) { return kept[dim]; });
+  if (const Access* shared = siblings.empty() ? nullptr : shared_access_under(node, inner)) {
+    inner = *shared;
+  } else if (!deal_free_axes(node, inner)) {
+    return kStop;
+  }
+  const int operand = visit(input, inner, guard);
+  return operand == kStop
+      ? kStop
+      : add({.op = sums_rows ? Op::SumOfRows : Op::Reduce, .node = &node, .inputs = {operand}});
+}
+
+// Lets the axes that `access` leaves free run over the reduced dimensions, from the last of each. False if
+// the walk must stop.
+bool RegionBuilder::deal_free_axes(Node& reduction, Access& access) {
+  const Dims& sizes = reduction.inputs[0]->sizes;
+  size_t dim = sizes.size();
+  int64_t left = 1, step = 1;
+  for (size_t axis = axes.size(); axis-- > 0;) {
+    if (access.dims[axis] >= 0) {
+      continue;
+    }
+    while (left == 1) {
+      --dim;
+      left = reduction.dims >> dim & 1 ? sizes[dim] : 1;
+      step = 1;
+    }
+    if (left % axes[axis].size != 0) {
+      if (axes[axis].size % left != 0 || !split_axis(axis, left)) {
+        require(reduction);
+      }
+      return false;
+    }
+    access.dims[axis] = dim;
+    access.steps[axis] = step;
+    step *= axes[axis].size;
+    left /= axes[axis].size;
+  }
+  return true;
+}
+
+int RegionBuilder::visit_concat(Node& node, const Access& access, int guard) {
+  const int dim = node.dims;
+  Instruction index{.op = Op::Iota};
+  int64_t reach = 0;
+  for (size_t axis = 0; axis < axes.size(); ++axis) {
+    if (access.dims[axis] == dim) {
+      index.strides[axis] = access.steps[axis];
+      reach += access.steps[axis] * (axes[axis].size - 1);
+    }
+  }
+  int index_value = kStop, result = kStop;
+  // The bounds of each piece, relative to where the access starts.
+  int64_t high = -access.offsets[dim];
+  for (const NodePtr& piece : node.inputs) {
+    const int64_t low = std::exchange(high, high + piece->sizes[dim]);
+    if (high <= 0 || low > reach) {
+      continue;
+    }
+    Access inner = access;
+    inner.offsets[dim] = -low;
+    if (low <= 0 && high > reach) {
+      return visit(*piece, inner, guard);
+    }
+    if (index_value == kStop && (index_value = add(index)) == kStop) {
+      return kStop;
+    }
+    const int within =
+        add({.op = Op::Within, .inputs = {index_value}, .guard = guard, .low = low, .high = high});
+    const int value = within == kStop ? kStop : visit(*piece, inner, within);
+    if (value == kStop) {
+      return kStop;
+    }
+    result = result == kStop ? value : add({.op = Op::Select, .inputs = {within, value, result}});
+    if (result == kStop) {
+      return kStop;
+    }
+  }
+  // No piece is met only where an outer guard is false throughout, and those pieces were skipped.
+  return result == kStop ? require(node) : result;
+}
+
+} // namespace eagerlayout

@@ -1,0 +1,46 @@
+// Walks down from a demand's roots, and turns views, broadcasts, reductions and concatenations into accesses
+// along a kernel's axes.
+#pragma once
+
+#include "fusion/kernel_graph.h"
+
+namespace eagerlayout {
+
+class RegionBuilder : KernelGraph {
+ public:
+  // Sets the kernel's axes and instructions, or else the region's prerequisites.
+  Region run(const Demand& demand) &&;
+
+ private:
+  // Returned in place of an instruction when the walk must stop: to start again with finer axes, or for
+  // prerequisites.
+  static constexpr int kStop = -1;
+
+  bool walk(const Demand& demand);
+  int visit(Node& node, const Access& access, int guard);
+  bool stays_inside(const Node& node, const Access& access) const;
+  std::optional<Access>
+  place_axes(const AxisStrides& strides, int64_t offset, Strided dense, Placement& placement) const;
+  int visit_view(Node& node, const Access& access, int guard);
+  int visit_pointwise(Node& node, const Access& access, int guard);
+  int visit_reduction(Node& node, const Access& access, int guard);
+  bool deal_free_axes(Node& reduction, Access& access);
+  int visit_concat(Node& node, const Access& access, int guard);
+  int add(Instruction value);
+  int add_load(Node& buffer, const AxisStrides& strides, int64_t offset, int guard);
+  int require(Node& node, std::optional<Dims> strides = std::nullopt);
+  bool split_axis(size_t axis, int64_t inner);
+  void shrink(const Demand& demand);
+
+  // In region_siblings.cpp.
+  bool visit_siblings(const Demand& demand);
+  const Access* shared_access(const Node& node, int levels) const;
+  const Access* shared_access_under(const Node& reduction, const Access& kept) const;
+  std::optional<Access> access_to(Node& sibling) const;
+
+  c10::SmallVector<Root, 2> prerequisites_;
+  int loads_ = 0;
+  bool too_large_ = false, unplannable_ = false, met_siblings_ = false;
+};
+
+} // namespace eagerlayout

@@ -1,0 +1,96 @@
+// Lets a region compute the companions that share its inputs.
+#include "fusion/demand.h"
+#include "fusion/kernel_graph.h"
+#include "fusion/region_builder.h"
+#include "fusion/siblings.h"
+#include "ir/node.h"
+
+namespace eagerlayout {
+namespace {
+
+using Op = Instruction::Op;
+
+// How far below a companion to look for a value that the region has already.
+constexpr int kLevelsSearched = 6;
+
+// The sizes, with 1 for each dimension outside the mask.
+Dims sizes_within(Dims sizes, uint32_t dims) {
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    sizes[dim] = dims >> dim & 1 ? sizes[dim] : 1;
+  }
+  return sizes;
+}
+
+} // namespace
+
+const Access* RegionBuilder::shared_access(const Node& node, int levels) const {
+  for (const Visit& visit : visits) {
+    if (visit.node == &node && visit.guard < 0) {
+      return &visit.access;
+    }
+  }
+  for (const NodePtr& input : node.inputs) {
+    const bool follows = node.kind == Node::Kind::Pointwise && input->sizes == node.sizes && levels > 0;
+    if (const Access* access = follows ? shared_access(*input, levels - 1) : nullptr) {
+      return access;
+    }
+  }
+  return nullptr;
+}
+
+// A shared access to a reduction's input that moves as `kept` does, and whose other axes meet each element of
+// the reduced dimensions once, in whatever order.
+const Access* RegionBuilder::shared_access_under(const Node& reduction, const Access& kept) const {
+  const Node& input = *reduction.inputs[0];
+  const Access* shared = shared_access(input, kLevelsSearched);
+  if (!shared || shared->offsets != kept.offsets) {
+    return nullptr;
+  }
+  const AxisStrides addresses =
+      address_strides(*shared, row_major_strides(sizes_within(input.sizes, reduction.dims)));
+  Dims sizes, strides;
+  for (size_t axis = 0; axis < axes.size(); ++axis) {
+    const int dim = shared->dims[axis];
+    if (kept.dims[axis] >= 0 ? dim != kept.dims[axis] || shared->steps[axis] != kept.steps[axis]
+                             : dim < 0 || !(reduction.dims >> dim & 1)) {
+      return nullptr;
+    }
+    if (kept.dims[axis] < 0) {
+      sizes.push_back(axes[axis].size);
+      strides.push_back(addresses[axis]);
+    }
+  }
+  return is_dense(sizes, strides) ? shared : nullptr;
+}
+
+// The access that meets a shared input where the region does. Any access would give the right value.
+std::optional<Access> RegionBuilder::access_to(Node& sibling) const {
+  const Node* reduction = reduction_under(sibling);
+  const Access* shared = shared_access(reduction ? *reduction->inputs[0] : sibling, kLevelsSearched);
+  if (!shared || !reduction) {
+    return shared ? std::optional(*shared) : std::nullopt;
+  }
+  const Dims kept = sizes_within(reduction->inputs[0]->sizes, ~reduction->dims);
+  Dims strides = row_major_strides(kept);
+  for (size_t dim = 0; dim < kept.size(); ++dim) {
+    strides[dim] = kept[dim] == 1 ? 0 : strides[dim];
+  }
+  Placement placement;
+  return place_axes(
+      address_strides(*shared, strides), 0, {sibling.sizes, row_major_strides(sibling.sizes)}, placement);
+}
+
+bool RegionBuilder::visit_siblings(const Demand& demand) {
+  for (const NodePtr& sibling : demand.siblings) {
+    if (const std::optional<Access> access = access_to(*sibling)) {
+      met_siblings_ = true;
+      siblings.push_back({sibling.get(), *access, -1, kStop});
+      if ((siblings.back().value = visit(*sibling, *access, -1)) == kStop) {
+        return false;
+      }
+    }
+  }
+  return true;
+}
+
+} // namespace eagerlayout

@@ -1,0 +1,128 @@
+#include "fusion/stores.h"
+
+#include <ranges>
+
+#include "base/limits.h"
+
+namespace eagerlayout {
+namespace {
+
+using Op = Instruction::Op;
+
+void store(KernelGraph& kernel, const Visit& visit) {
+  NodePtr owner = NodePtr(visit.node);
+  kernel.stores.push_back(
+      {std::move(owner), visit.value, visit.access, kernel.natural_strides(*visit.node, visit.access)});
+}
+
+// A value that stays pending, such as a saved softmax, is cheap to recompute only if its reductions are
+// stored. The last go first, since they may hide earlier ones.
+void store_reductions_still_needed(KernelGraph& kernel) {
+  for (const Visit& visit : std::views::reverse(kernel.visits)) {
+    if (visit.node->kind == Node::Kind::Reduction && std::ssize(kernel.stores) < limits.kernel_operands &&
+        kernel.covers(visit) && contains(kernel.survivors(), visit.node)) {
+      store(kernel, visit);
+    }
+  }
+}
+
+} // namespace
+
+void choose_stores(KernelGraph& kernel, const Demand& demand) {
+  // A value's sources are the buffers it is computed from: a bit each, which indexes `source_bytes`.
+  c10::SmallVector<std::pair<const Node*, int64_t>, 32> source_bytes;
+  const auto source = [&](const Node* node, int64_t bytes) {
+    const auto found =
+        std::find_if(source_bytes.begin(), source_bytes.end(), [&](auto& s) { return s.first == node; });
+    const size_t bit = found - source_bytes.begin();
+    if (found == source_bytes.end()) {
+      source_bytes.emplace_back(node, bytes);
+    }
+    return uint64_t{1} << bit % 64;
+  };
+
+  for (const Visit& visit : kernel.visits) {
+    if (!visit.node->is_buffer() && !contains(kernel.computed, visit.node)) {
+      kernel.computed.push_back(visit.node);
+    }
+  }
+  for (size_t i = 0; i < demand.roots.size(); ++i) {
+    const Root& root = demand.roots[i];
+    if (root.destination || !kernel.is_stored(root.node.get())) {
+      Dims strides = root.destination ? Dims(root.destination->strides())
+          : root.strides              ? *root.strides
+                                      : kernel.natural_strides(*root.node, kernel.root_access);
+      kernel.stores.push_back(
+          {root.node,
+           kernel.root_values[i],
+           kernel.root_access,
+           std::move(strides),
+           root.destination,
+           static_cast<int>(i)});
+    }
+  }
+  for (const Visit& sibling : kernel.siblings) {
+    if (!kernel.is_stored(sibling.node)) {
+      store(kernel, sibling);
+    }
+  }
+  const auto is_root = [&](const Node* node) {
+    return std::any_of(
+        demand.roots.begin(), demand.roots.end(), [&](auto& root) { return root.node.get() == node; });
+  };
+
+  c10::SmallVector<uint64_t, 64> sources;
+  uint64_t read_anyway = 0;
+  const auto trace_sources = [&](size_t count) {
+    while (sources.size() < count) {
+      const Instruction& value = kernel.instructions[sources.size()];
+      uint64_t bits = 0;
+      if (value.op == Op::Load) {
+        const int64_t elements = std::min(kernel.elements_read(value), value.node->numel);
+        bits = source(value.node, elements * c10::elementSize(value.node->dtype));
+      }
+      for (int input : value.inputs) {
+        bits |= sources[input];
+      }
+      sources.push_back(bits);
+    }
+  };
+  if (!demand.read_again.empty()) {
+    trace_sources(kernel.instructions.size());
+    for (const Visit& visit : kernel.visits) {
+      read_anyway |= contains(demand.read_again, visit.node) ? sources[visit.value] : 0;
+    }
+    sources.clear();
+  }
+  for (const Visit& visit : kernel.visits) {
+    Node& node = *visit.node;
+    trace_sources(visit.value + 1);
+    if (node.is_buffer() || node.inputs.empty() || is_root(&node) || kernel.is_stored(&node)) {
+      continue;
+    }
+    const int64_t other_users = node.uses - kernel.readers_of(node);
+    if (other_users <= (node.times_computed == 0 && contains(demand.arguments, &node) ? 1 : 0) ||
+        (node.kind == Node::Kind::View && locate(node))) {
+      continue;
+    }
+    int64_t traffic = 0;
+    for (size_t bit = 0; bit < source_bytes.size(); ++bit) {
+      traffic += (sources[visit.value] & ~read_anyway) >> bit % 64 & 1 ? source_bytes[bit].second : 0;
+    }
+    // Per-channel and per-row operands weigh a little, but not enough to tip the balance.
+    const bool outweighed = 4 * traffic > 5 * node.bytes();
+    const bool expands = 5 * traffic < 4 * node.bytes();
+    const bool repeated = node.times_computed >= (expands ? kFreeExpansions : kFreeRecomputations);
+    const bool wanted = (demand.store_live && node.holders > 0) || outweighed || repeated;
+    if (wanted && static_cast<int64_t>(kernel.stores.size()) < limits.kernel_operands &&
+        kernel.covers(visit)) {
+      store(kernel, visit);
+      sources[visit.value] = source(&node, node.bytes());
+    }
+  }
+  if (std::ranges::none_of(kernel.stores, &Store::destination)) {
+    store_reductions_still_needed(kernel);
+  }
+}
+
+} // namespace eagerlayout

@@ -1,0 +1,39 @@
+// A primitive is an ATen op with its dtypes and options fixed: what one node of a pending graph computes.
+// Python declares them, and knows the Triton expression for each id.
+#pragma once
+
+#include "base/common.h"
+
+namespace eagerlayout {
+
+// Primitives are immortal, so nodes point at them freely.
+struct Primitive {
+  // Where replay finds each of the op's arguments.
+  struct Argument {
+    enum class Source { Input, Scalar, Float, WrappedNumber, HostTensor, Fixed } source;
+    int index = 0; // Into the node's inputs or scalars.
+    ScalarType dtype = ScalarType::Undefined; // Of a HostTensor.
+    c10::IValue value; // Of a Fixed argument.
+  };
+  // What folding and fusion need to recognise. A FloatTotal is a reduction that adds in float32.
+  enum class Role { Other, Cast, Sum, Relu, Hardtanh, FloatTotal, Rsqrt };
+
+  int64_t id;
+  c10::OperatorHandle op;
+  // The variant that overwrites input 0, for when nothing else needs it.
+  std::optional<c10::OperatorHandle> in_place;
+  std::vector<Argument> arguments;
+  ScalarType dtype;
+  // How a kernel receives each scalar: Float, Double or Long.
+  std::vector<ScalarType> scalar_types;
+  // Bit i: the op is affine in input i.
+  uint32_t affine_inputs;
+  // For each such input, the operand that must be zero to make the op linear in it, or -1 if it is so
+  // already. Operands count the inputs and then the scalars.
+  std::vector<int> addends;
+  Role role;
+  // Which of the op's results is the primitive's.
+  int result;
+};
+
+} // namespace eagerlayout

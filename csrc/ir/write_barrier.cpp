@@ -1,0 +1,257 @@
+#include "ir/write_barrier.h"
+
+#include "base/state.h"
+#include "device/queue.h"
+#include "device/streams.h"
+#include "device/write_hook.h"
+#include "ir/weight_cache.h"
+
+namespace eagerlayout {
+namespace {
+
+// Bounds the search for an equal reader, for storages that hold a whole model.
+constexpr size_t kReadersSearched = 1024;
+
+struct BorrowedStorages {
+  ska::flat_hash_map<c10::StorageImpl*, std::unique_ptr<BorrowedStorage>> by_storage;
+  // Those that gained a reader while unarmed, since the last protect_borrowed().
+  std::vector<BorrowedStorage*> unprotected;
+  std::vector<BorrowedStorage*> mirrored;
+  size_t next_sweep = 1024;
+  bool gpu_memory_has_escaped = false;
+};
+
+BorrowedStorage* find_record(c10::StorageImpl* storage) {
+  auto& table = immortal<BorrowedStorages>().by_storage;
+  const auto found = table.find(storage);
+  return found == table.end() ? nullptr : found->second.get();
+}
+
+BorrowedStorage& record_of(const c10::Storage& storage) {
+  if (BorrowedStorage* borrowed = find_record(storage.unsafeGetStorageImpl())) {
+    return *borrowed;
+  }
+  auto& borrowed_storages = immortal<BorrowedStorages>();
+  if (borrowed_storages.by_storage.size() >= borrowed_storages.next_sweep) {
+    sweep_borrowed_storages();
+  }
+  return *(
+      borrowed_storages.by_storage[storage.unsafeGetStorageImpl()] =
+          std::make_unique<BorrowedStorage>(storage));
+}
+
+// Memory from numpy, DLPack, a file or another process has a foreign deleter or cannot be resized.
+bool can_hook(const BorrowedStorage& borrowed, const c10::Storage& storage) {
+  if (borrowed.armed_memory) {
+    return true;
+  }
+  const c10::Allocator* allocator = allocator_of(storage.device_type());
+  const c10::DataPtr& pointer = storage.data_ptr();
+  const bool escaped =
+      borrowed.escaped || (immortal<BorrowedStorages>().gpu_memory_has_escaped && storage.device().is_cuda());
+  return !escaped && storage.resizable() && real_allocator(*storage.unsafeGetStorageImpl()) == allocator &&
+      pointer.get_deleter() == allocator->raw_deleter() && pointer.get_context() == pointer.get() &&
+      !may_be_armed(*storage.unsafeGetStorageImpl());
+}
+
+at::Tensor compact_copy(const at::Tensor& source) {
+  QueueScope on_queue(source.device());
+  at::Tensor distinct = source;
+  for (int64_t dim = 0; dim < source.dim(); ++dim) {
+    if (source.stride(dim) == 0) {
+      distinct = distinct.narrow(dim, 0, 1);
+    }
+  }
+  return Queue::of(source.device())
+      .submit(LibraryCall{[&] { return distinct.clone(); }})
+      .expand(source.sizes());
+}
+
+void copy_for_readers(BorrowedStorage& borrowed) {
+  const c10::SmallVector<Node*, 4> readers(borrowed.readers.begin(), borrowed.readers.end());
+  c10::SmallVector<NodePtr, 4> alive;
+  for (Node* reader : readers) {
+    alive.push_back(NodePtr(reader));
+  }
+  for (const NodePtr& reader : alive) {
+    forget_weights_made_from(*reader);
+  }
+  for (const NodePtr& reader : alive) {
+    if (reader->owners > 1 && reader->borrowed) {
+      if (process.reporting) {
+        report("snapshot", "a pending value's input is about to change", reader->bytes());
+      }
+      const at::Tensor copy = compact_copy(tensor_at(*locate(*reader), reader->sizes));
+      stop_borrowing(*reader);
+      reader->become_buffer(copy.storage(), copy.strides(), 0);
+    }
+  }
+}
+
+// Recovers from a resize that the barrier could not see.
+void check_memory(BorrowedStorage& borrowed, const c10::Storage& storage) {
+  if (borrowed.armed_memory &&
+      (borrowed.armed_memory != storage.data() || !may_be_armed(*storage.unsafeGetStorageImpl()) ||
+       !storage.resizable())) {
+    copy_for_readers(borrowed);
+  }
+}
+
+bool has_same_contents(const Node& mirror, const at::Tensor& tensor) {
+  if (mirror.dtype != tensor.scalar_type() || !tensor.sizes().equals(mirror.sizes) ||
+      !same_layout(mirror.sizes, mirror.strides, tensor.strides())) {
+    return false;
+  }
+  const c10::Storage copy = mirror.storage;
+  bool same = false;
+  run_paused(c10::kCPU, mirror.bytes(), [&] {
+    same = std::memcmp(copy.data(), tensor.const_data_ptr(), tensor.nbytes()) == 0;
+  });
+  return same;
+}
+
+void before_write(c10::StorageImpl& storage) {
+  BorrowedStorage* borrowed = find_record(&storage);
+  if (!borrowed) {
+    return;
+  }
+  // The wire is spent whatever happens to the readers, unless copying for them fails.
+  const void* memory = std::exchange(borrowed->armed_memory, nullptr);
+  try {
+    copy_for_readers(*borrowed);
+  } catch (...) {
+    borrowed->armed_memory = memory;
+    throw;
+  }
+  // The front takes the mode off the stack while an op runs, so this is not an op's write.
+  borrowed->escaped |= active_policy() != nullptr;
+}
+
+} // namespace
+
+NodePtr borrow(const at::Tensor& tensor) {
+  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  BorrowedStorage& borrowed = record_of(storage);
+  check_memory(borrowed, storage);
+  const size_t searched = std::min(borrowed.readers.size(), kReadersSearched);
+  for (Node* reader : c10::ArrayRef<Node*>(borrowed.readers).slice(0, searched)) {
+    if (reader->offset == tensor.storage_offset() && reader->dtype == tensor.scalar_type() &&
+        tensor.sizes().equals(reader->sizes) && tensor.strides().equals(reader->strides)) {
+      return NodePtr(reader);
+    }
+  }
+  NodePtr node = make_buffer(tensor);
+  node->borrowed = &borrowed;
+  if (borrowed.readers.empty() && !borrowed.armed_memory) {
+    immortal<BorrowedStorages>().unprotected.push_back(&borrowed);
+  }
+  borrowed.readers.push_back(node.get());
+  return node;
+}
+
+NodePtr borrow_weight(const at::Tensor& tensor) {
+  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  BorrowedStorage& borrowed = record_of(storage);
+  check_memory(borrowed, storage);
+  if (!tensor.is_cpu() || !tensor.is_non_overlapping_and_dense() || can_hook(borrowed, storage)) {
+    return borrow(tensor);
+  }
+  if (NodePtr mirror = borrowed.mirror; mirror && has_same_contents(*mirror, tensor)) {
+    return mirror;
+  }
+  NodePtr copy = make_buffer(compact_copy(tensor));
+  // The watch counts as the copy's owner.
+  if (borrowed.mirror) {
+    forget_weights_made_from(*borrowed.mirror);
+    borrowed.mirror->count_holder(-1);
+  } else {
+    immortal<BorrowedStorages>().mirrored.push_back(&borrowed);
+  }
+  borrowed.mirror = std::move(copy);
+  borrowed.mirror->count_holder(+1);
+  return borrowed.mirror;
+}
+
+c10::SmallVector<NodePtr, 4> unprotectable_nodes() {
+  c10::SmallVector<NodePtr, 4> nodes;
+  for (const BorrowedStorage* borrowed : immortal<BorrowedStorages>().unprotected) {
+    for (Node* reader : borrowed->readers) {
+      if (!can_hook(*borrowed, reader->storage) && !contains(nodes, NodePtr(reader))) {
+        nodes.push_back(NodePtr(reader));
+      }
+    }
+  }
+  return nodes;
+}
+
+void protect_borrowed() {
+  auto& unprotected = immortal<BorrowedStorages>().unprotected;
+  while (!unprotected.empty()) {
+    BorrowedStorage& borrowed = *unprotected.back();
+    if (!borrowed.readers.empty() && !borrowed.armed_memory) {
+      const c10::Storage& storage = borrowed.readers[0]->storage;
+      if (can_hook(borrowed, storage)) {
+        arm(*storage.unsafeGetStorageImpl(), &before_write);
+        borrowed.armed_memory = storage.data();
+      } else {
+        copy_for_readers(borrowed);
+      }
+    }
+    unprotected.pop_back();
+  }
+}
+
+void release(const c10::Storage& storage) {
+  if (storage && may_be_armed(*storage.unsafeGetStorageImpl())) {
+    const Lock lock;
+    lock.make_exclusive();
+    if (BorrowedStorage* borrowed = find_record(storage.unsafeGetStorageImpl())) {
+      copy_for_readers(*borrowed);
+    }
+  }
+}
+
+bool mark_escaped(const c10::Storage& storage) {
+  const Lock lock;
+  BorrowedStorage& borrowed = record_of(storage);
+  if (!borrowed.readers.empty()) {
+    lock.make_exclusive();
+    copy_for_readers(borrowed);
+  }
+  return !std::exchange(borrowed.escaped, true) && synchronisations.last_unflushed > borrowed.met_at;
+}
+
+void escape_gpu_memory() {
+  immortal<BorrowedStorages>().gpu_memory_has_escaped = true;
+  clear_weight_cache();
+}
+
+void sweep_mirrors() {
+  // They die after the loop, since a dying storage may bring the runtime back here.
+  std::vector<NodePtr> dead;
+  std::erase_if(immortal<BorrowedStorages>().mirrored, [&](BorrowedStorage* borrowed) {
+    if (borrowed->storage.expired()) {
+      dead.emplace_back(std::move(borrowed->mirror))->count_holder(-1);
+    }
+    return !borrowed->mirror;
+  });
+}
+
+void sweep_borrowed_storages() {
+  sweep_mirrors();
+  auto& borrowed_storages = immortal<BorrowedStorages>();
+  std::erase_if(borrowed_storages.unprotected, [](const BorrowedStorage* borrowed) {
+    return borrowed->readers.empty();
+  });
+  for (auto entry = borrowed_storages.by_storage.begin(); entry != borrowed_storages.by_storage.end();) {
+    const bool is_dead = entry->second->storage.expired() && !entry->second->mirror;
+    if (is_dead) {
+      entry = borrowed_storages.by_storage.erase(entry);
+    } else {
+      ++entry;
+    }
+  }
+  borrowed_storages.next_sweep = std::max<size_t>(1024, 2 * borrowed_storages.by_storage.size());
+}
+
+} // namespace eagerlayout

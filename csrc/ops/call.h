@@ -1,0 +1,88 @@
+// One call of an op in the interceptor.
+#pragma once
+
+#include "fusion/kernel_graph.h"
+
+namespace eagerlayout {
+
+// Calls `visit(tensor)` for the defined tensors in an argument or result.
+template <class Visit>
+void for_each_tensor(const c10::IValue& value, Visit&& visit) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) {
+      visit(value.toTensor());
+    }
+  } else if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) {
+      if (item.isInt()) {
+        break;
+      }
+      for_each_tensor(item, visit);
+    }
+  }
+}
+
+struct Call {
+  Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack);
+
+  c10::IValue& argument(size_t index) const {
+    return stack[base + index];
+  }
+  // Runs the op's own kernel on what is on the stack.
+  void redispatch() const;
+  // Replaces the arguments by the results.
+  void finish(at::Tensor result) const;
+  // Moves them.
+  void finish(std::span<at::Tensor> results) const;
+  // The newest forward pass that an argument descends from. Needs the Lock.
+  Pass pass() const;
+  // A number on the host that takes part in an op on `device`.
+  bool is_host_scalar(const at::Tensor& tensor) const {
+    return tensor.dim() == 0 && tensor.is_cpu() &&
+        (!device.is_cpu() || tensor.unsafeGetTensorImpl()->is_wrapped_number());
+  }
+
+  const c10::OperatorHandle& op;
+  const c10::DispatchKeySet keys;
+  torch::jit::Stack& stack;
+  const size_t count, base;
+  // The defined tensors among the arguments, in order. They point into the stack.
+  c10::SmallVector<const at::Tensor*, 8> tensors;
+  // The first device that is not the CPU, if any.
+  c10::Device device = c10::kCPU;
+  bool any_subclass = false, any_lazy = false, all_ordinary = true, several_gpus = false, needs_grad = false;
+};
+
+// Swaps each tensor in `value` for `replace(tensor)` where that is defined. Returns the old value if it
+// changed.
+template <class Replace>
+std::optional<c10::IValue> replace_tensors(c10::IValue& value, Replace&& replace) {
+  if (value.isTensor()) {
+    at::Tensor other = value.toTensor().defined() ? replace(value.toTensor()) : at::Tensor();
+    return other.defined() ? std::optional(std::exchange(value, std::move(other))) : std::nullopt;
+  }
+  if (!value.isList()) {
+    return std::nullopt;
+  }
+  // The caller may own the list, so a copy is changed.
+  std::optional<c10::impl::GenericList> changed;
+  const c10::ArrayRef<c10::IValue> items = value.toListRef();
+  for (size_t i = 0; i < items.size() && !items[i].isInt(); ++i) {
+    if (items[i].isTensor() && items[i].toTensor().defined()) {
+      if (at::Tensor other = replace(items[i].toTensor()); other.defined()) {
+        changed = changed ? changed : value.toList().copy();
+        changed->set(i, std::move(other));
+      }
+    }
+  }
+  return changed ? std::optional(std::exchange(value, std::move(*changed))) : std::nullopt;
+}
+
+template <class Replace>
+void replace_results(const Call& call, Replace&& replace) {
+  for (size_t i = call.base; i < call.stack.size(); ++i) {
+    replace_tensors(call.stack[i], replace);
+  }
+}
+
+} // namespace eagerlayout

@@ -1,0 +1,184 @@
+#include "ops/conv/convolution.h"
+
+#include "base/tensors.h"
+#include "device/kernel.h"
+#include "device/kernel_cache.h"
+#include "device/streams.h"
+#include "eval/evaluate.h"
+#include "ops/conv/folding.h"
+#include "ops/conv/im2col.h"
+#include "ops/conv/library.h"
+#include "ops/conv/params.h"
+#include "ops/conv/strategy.h"
+#include "ops/conv/triton_conv.h"
+#include "ops/op_scope.h"
+#include "tensor/lazy_tensor.h"
+#include "tensor/operands.h"
+
+namespace eagerlayout {
+namespace {
+
+// cuDNN lays out the gradients by what the strides of its operands suggest, once they are in the agreed
+// format. With size-1 dimensions an operand can be in one format already and yet suggest the other.
+bool may_suggest_another_format(const at::Tensor& operand, const ConvolutionCall& call) {
+  if (operand.dim() == 3) {
+    return has_odd_contiguous_strides(operand);
+  }
+  return operand.is_contiguous(call.visible_format) && operand.suggest_memory_format() != call.visible_format;
+}
+
+// By a generated kernel with no bias and no tail, as training needs. Undefined if the backend must make the
+// result. Needs the Lock.
+at::Tensor run_bare(
+    const TritonConv& triton,
+    TritonConv::Result result,
+    const at::Tensor& source,
+    const at::Tensor& other,
+    const Policy& policy) {
+  if (!triton.wants_kernel(result)) {
+    return {};
+  }
+  QueueScope on_queue(source.device());
+  const Kernel* kernel =
+      kernel_of(find_kernel_slot(triton.key(result, false), source.device(), policy), policy);
+  return kernel ? triton.run(*kernel, result, {source, other}) : at::Tensor();
+}
+
+NodePtr defer(
+    std::shared_ptr<const ConvolutionCall> conv,
+    const at::Tensor& input,
+    const at::Tensor& weight,
+    const at::Tensor* bias,
+    const Policy& policy) {
+  c10::SmallVector<NodePtr, 3> inputs;
+  if (conv->plan->im2col) {
+    Im2col rewritten(*conv, value_of(input), weight_of(weight));
+    inputs = {std::move(rewritten.input), std::move(rewritten.weight)};
+    conv = std::make_shared<ConvolutionCall>(std::move(rewritten.call));
+  } else {
+    const LazyStorage* lazy = lazy_storage_of(input);
+    const bool input_waits = lazy && may_fold_later(*lazy->node);
+    inputs.push_back(input_waits ? value_of(input) : value_as(input, conv->layout(input.sizes()), policy));
+    inputs.push_back(weight_of(weight));
+  }
+  if (bias) {
+    inputs.push_back(weight_of(*bias));
+  }
+  NodePtr node = make_extern(std::make_shared<DeferredConvolution>(conv), conv->output_sizes, inputs);
+  node->rearranged = conv->hidden;
+  // Half-precision weights are not scaled, so only a kernel could take in what follows.
+  node->foldable = policy.compiles(node->device) || !at::isReducedFloatingType(node->dtype);
+  return node;
+}
+
+NodePtr run_at_once(
+    OpScope& scope,
+    const ConvolutionCall& conv,
+    const at::Tensor& input,
+    const at::Tensor& weight,
+    const at::Tensor* bias,
+    const Policy& policy) {
+  const bool fuses_bias = bias && conv.plan->add_bias;
+  const TritonConv triton{conv, input.sizes(), weight.sizes(), input.scalar_type()};
+  const at::Tensor filters = conv.lift(read_as(weight, triton.weight_strides(), policy));
+  const at::Tensor image = conv.lift(read_as(input, conv.layout(input.sizes()), policy));
+  const at::Tensor addend = bias && !fuses_bias ? read_as(*bias, 1, policy) : at::Tensor();
+  scope.run_now();
+  at::Tensor output = run_bare(triton, TritonConv::Result::Output, image, filters, policy);
+  note_convolution(conv, c10::multiply_integers(conv.output_sizes) * input.itemsize());
+  if (!output.defined()) {
+    output = scope.submit_unlocked([&] { return convolve(conv, image, filters, addend); });
+  }
+  return convolution_result(conv, output, conv.output_sizes, fuses_bias ? value_of(*bias) : NodePtr());
+}
+
+} // namespace
+
+bool run_convolution(const Call& call, const Rule& rule) {
+  const Policy& policy = *rule.policy;
+  if (!call.argument(0).toTensor().defined() || !call.argument(1).toTensor().defined()) {
+    return false;
+  }
+  const at::Tensor &input = *call.tensors[0], &weight = *call.tensors[1];
+  const at::Tensor* bias = call.tensors.size() > 2 ? call.tensors[2] : nullptr;
+  const std::shared_ptr<const ConvolutionCall> planned = plan_convolution(call, 3, input, weight, policy);
+  if (!planned || (bias && !bias->sizes().equals(planned->output_sizes[1]))) {
+    return false;
+  }
+  OpScope scope(call, rule);
+  NodePtr result = planned->plan->deferred && !call.needs_grad
+      ? defer(planned, input, weight, bias, policy)
+      : run_at_once(scope, *planned, input, weight, bias, policy);
+  scope.commit(
+      make_lazy(std::move(result), format_strides(planned->output_sizes, planned->visible_format), policy));
+  return true;
+}
+
+bool run_convolution_backward(const Call& call, const Rule& rule) {
+  const Policy& policy = *rule.policy;
+  const std::shared_ptr<const ConvolutionCall> planned = call.tensors.size() == 3
+      ? plan_convolution(call, 4, *call.tensors[1], *call.tensors[2], policy)
+      : nullptr;
+  if (!planned || !call.tensors[0]->sizes().equals(planned->output_sizes)) {
+    return false;
+  }
+  const ConvolutionCall& conv = *planned;
+  const Dims& sizes = conv.output_sizes;
+  if (call.device.is_cuda() &&
+      (may_suggest_another_format(*call.tensors[0], conv) ||
+       may_suggest_another_format(*call.tensors[1], conv))) {
+    return false;
+  }
+  const c10::ArrayRef<c10::IValue> mask = call.argument(10).toListRef();
+  const bool fuses_bias = mask[2].toBool() && conv.plan->sum_bias;
+  const TritonConv triton{
+      conv, call.tensors[1]->sizes(), call.tensors[2]->sizes(), call.tensors[1]->scalar_type()};
+  at::Tensor operands[3], results[3], generated[2];
+  OpScope scope(call, rule);
+  for (size_t i = 0; i < 3; ++i) {
+    const Dims strides = i == 2 ? triton.weight_strides() : conv.layout(call.tensors[i]->sizes());
+    operands[i] = conv.lift(read_as(*call.tensors[i], strides, policy));
+  }
+  scope.run_now();
+  // Unless that would borrow the gradient, the sum waits, and so takes in autocast's cast.
+  if (fuses_bias) {
+    const uint32_t all_but_channels = ((1u << sizes.size()) - 1) & ~2u;
+    NodePtr sum =
+        make_reduction(*conv.plan->sum_bias, value_of(*call.tensors[0]), all_but_channels, false, {});
+    if (!lazy_storage_of(*call.tensors[0])) {
+      evaluate(sum, std::nullopt, policy);
+    }
+    results[2] = make_lazy(std::move(sum), 1, policy);
+  }
+  if (mask[0].toBool()) {
+    generated[0] = run_bare(triton, TritonConv::Result::InputGradient, operands[0], operands[2], policy);
+  }
+  if (mask[1].toBool()) {
+    generated[1] = run_bare(triton, TritonConv::Result::WeightGradient, operands[1], operands[0], policy);
+  }
+  note_convolution(conv, operands[0].nbytes());
+  const auto is_missing = [&](size_t i) { return mask[i].toBool() && !generated[i].defined(); };
+  const std::array<bool, 3> missing{is_missing(0), is_missing(1), mask[2].toBool() && !fuses_bias};
+  std::array<at::Tensor, 3> grads;
+  if (contains(missing, true)) {
+    grads = scope.submit_unlocked([&] { return convolve_backward(conv, operands, missing); });
+  }
+  for (size_t i = 0; i < 2; ++i) {
+    if (const at::Tensor& grad = generated[i].defined() ? generated[i] : grads[i]; grad.defined()) {
+      const IntArrayRef shape = call.tensors[i + 1]->sizes();
+      NodePtr node = result_node(grad, shape);
+      // A weight's gradient is bound to end up in eager's layout: that copy is planned, and no restore.
+      results[i] = make_lazy(
+          i == 1 && conv.hidden ? make_copy(std::move(node)) : node,
+          format_strides(shape, conv.visible_format),
+          policy);
+    }
+  }
+  if (!fuses_bias) {
+    results[2] = grads[2];
+  }
+  scope.commit(results);
+  return true;
+}
+
+} // namespace eagerlayout

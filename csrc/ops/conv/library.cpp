@@ -1,0 +1,130 @@
+#include "ops/conv/library.h"
+
+#include "base/report.h"
+#include "base/state.h"
+#include "base/tensors.h"
+
+namespace eagerlayout {
+namespace {
+
+// Until a depthwise kernel of ours is compiled, eager's contiguous one stands in. cuDNN would compile a
+// channels-last one for each new shape, while the program waits.
+struct BackendLayout {
+  explicit BackendLayout(const ConvolutionCall& call) : contiguous(call.is_generated_depthwise()) {}
+
+  at::Tensor enter(const at::Tensor& operand) const {
+    return contiguous ? operand.clone(at::MemoryFormat::Contiguous) : operand;
+  }
+  at::Tensor leave(at::Tensor result) const {
+    return contiguous && result.defined() ? result.contiguous(at::MemoryFormat::ChannelsLast)
+                                          : std::move(result);
+  }
+
+  const bool contiguous;
+};
+
+} // namespace
+
+void note_convolution(const ConvolutionCall& call, int64_t bytes) {
+  counters.hidden_convs += call.hidden;
+  if (process.reporting) {
+    report("convolution", call.plan->label, bytes);
+  }
+}
+
+at::Tensor as_rows(const at::Tensor& image) {
+  const int64_t channels = image.size(1);
+  return restride(image, {image.numel() / channels, channels}, {channels, 1});
+}
+
+at::Tensor as_columns(const at::Tensor& image) {
+  const int64_t channels = image.size(1);
+  return restride(image, {channels, image.numel() / channels}, {1, channels});
+}
+
+at::Tensor as_image(const at::Tensor& rows, IntArrayRef like) {
+  Dims sizes(like);
+  sizes[1] = rows.size(1);
+  return restride(rows, sizes, channels_last_strides(sizes));
+}
+
+at::Tensor convolve(
+    const ConvolutionCall& call,
+    const at::Tensor& input,
+    const at::Tensor& weight,
+    const at::Tensor& bias) {
+  if (call.is_matmul()) {
+    const at::Tensor rows = as_rows(input), columns = as_columns(weight);
+    return as_image(bias.defined() ? at::addmm(bias, rows, columns) : at::mm(rows, columns), input.sizes());
+  }
+  const BackendLayout layout(call);
+  return layout.leave(
+      at::_convolution(
+          layout.enter(input),
+          layout.enter(weight),
+          bias,
+          call.stride,
+          call.padding,
+          call.dilation,
+          call.transposed,
+          call.output_padding,
+          call.groups,
+          call.flags.benchmark,
+          call.flags.deterministic,
+          call.flags.cudnn,
+          call.flags.tf32));
+}
+
+std::array<at::Tensor, 3>
+convolve_backward(const ConvolutionCall& call, const at::Tensor (&operands)[3], std::array<bool, 3> wanted) {
+  const auto& [grad, input, weight] = operands;
+  std::array<at::Tensor, 3> grads;
+  const bool is_matmul = call.is_matmul();
+  const bool input_by_matmul = is_matmul && std::exchange(wanted[0], false);
+  const bool weight_by_matmul = is_matmul && std::exchange(wanted[1], false);
+  if (wanted[0] || wanted[1] || wanted[2]) {
+    const BackendLayout layout(call);
+    std::tie(grads[0], grads[1], grads[2]) = at::convolution_backward(
+        layout.enter(grad),
+        layout.enter(input),
+        layout.enter(weight),
+        IntArrayRef(call.output_sizes[1]),
+        call.stride,
+        call.padding,
+        call.dilation,
+        call.transposed,
+        call.output_padding,
+        call.groups,
+        wanted);
+    grads[0] = layout.leave(std::move(grads[0]));
+  }
+  if (input_by_matmul) {
+    grads[0] = as_image(at::mm(as_rows(grad), as_rows(weight)), input.sizes());
+  }
+  if (weight_by_matmul) {
+    grads[1] = as_image(at::mm(as_columns(grad), as_rows(input)), weight.sizes());
+  }
+  return grads;
+}
+
+NodePtr result_node(const at::Tensor& result, IntArrayRef sizes) {
+  TORCH_INTERNAL_ASSERT(result.sizes().equals(lifted_sizes(sizes)));
+  if (sizes.size() != 3) {
+    return make_buffer(result);
+  }
+  return make_buffer(restride(result, sizes, {result.stride(0), result.stride(1), result.stride(3)}));
+}
+
+NodePtr
+convolution_result(const ConvolutionCall& call, const at::Tensor& result, IntArrayRef sizes, NodePtr bias) {
+  NodePtr node = result_node(result, sizes);
+  node->rearranged = call.hidden;
+  if (!bias) {
+    return node;
+  }
+  Dims shape(sizes.size() - 1, 1);
+  shape[0] = sizes[1];
+  return make_pointwise(*call.plan->add_bias, sizes, {node, make_reshape(std::move(bias), shape)}, {});
+}
+
+} // namespace eagerlayout

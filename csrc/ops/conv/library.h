@@ -1,0 +1,36 @@
+// A convolution and its gradients as calls into cuDNN, cuBLAS or oneDNN.
+#pragma once
+
+#include "ir/node.h"
+#include "ops/conv/params.h"
+
+namespace eagerlayout {
+
+// Counts and reports a convolution that is about to run.
+void note_convolution(const ConvolutionCall& call, int64_t bytes);
+
+// A channels-last tensor as a matrix with one row, or one column, for each position; and the way back, to an
+// image with the positions of `like`.
+at::Tensor as_rows(const at::Tensor& image);
+at::Tensor as_columns(const at::Tensor& image);
+at::Tensor as_image(const at::Tensor& rows, IntArrayRef like);
+
+// The bare backend call on lifted operands. Needs no Lock.
+at::Tensor convolve(
+    const ConvolutionCall& call,
+    const at::Tensor& input,
+    const at::Tensor& weight,
+    const at::Tensor& bias);
+
+// The gradients of the input, the weight and the bias, from lifted operands. Needs no Lock.
+std::array<at::Tensor, 3>
+convolve_backward(const ConvolutionCall& call, const at::Tensor (&operands)[3], std::array<bool, 3> wanted);
+
+// A buffer node of shape `sizes` for a backend's result, which may be lifted. Needs the Lock.
+NodePtr result_node(const at::Tensor& result, IntArrayRef sizes);
+
+// A node of shape `sizes` for a backend's result, plus `bias` if given. Needs the Lock.
+NodePtr
+convolution_result(const ConvolutionCall& call, const at::Tensor& result, IntArrayRef sizes, NodePtr bias);
+
+} // namespace eagerlayout

@@ -1,0 +1,99 @@
+#include "ops/conv/onednn.h"
+
+#include "device/kernel.h"
+
+namespace eagerlayout {
+namespace {
+
+constexpr double kUnknown = std::numeric_limits<double>::infinity();
+// Far enough below float32's largest that no order of summation, and no transform, overflows.
+constexpr double kSafeMagnitude = 0x1p100;
+// Covers the rounding of the weights' sums and of the convolution's.
+constexpr double kSlack = 2;
+
+template <class... Arguments>
+at::Tensor call_op(const char* name, Arguments&&... arguments) {
+  torch::jit::Stack stack;
+  torch::jit::push(stack, std::forward<Arguments>(arguments)...);
+  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(stack);
+  return std::move(stack[0]).toTensor();
+}
+
+// NaN if any element is.
+double measure(const at::Tensor& dense) {
+  const auto [low, high] = at::aminmax(dense.as_strided({dense.numel()}, {1}));
+  return std::abs(low.item<double>()) + std::abs(high.item<double>());
+}
+
+} // namespace
+
+CachedWeights prepack(
+    const ConvolutionCall& call,
+    const at::Tensor& weight,
+    const at::Tensor& bias,
+    IntArrayRef input_sizes) {
+  return {
+      call_op(
+          "mkldnn::_reorder_convolution_weight",
+          weight,
+          IntArrayRef(call.padding),
+          IntArrayRef(call.stride),
+          IntArrayRef(call.dilation),
+          call.groups,
+          input_sizes),
+      bias,
+      kSlack * weight.abs().sum({1, 2, 3}, false, at::kDouble).max().item<double>(),
+      kSlack * bias.abs().max().item<double>()};
+}
+
+std::pair<at::Tensor, double> convolve_prepacked(
+    const ConvolutionCall& call,
+    const at::Tensor& input,
+    double input_magnitude,
+    const CachedWeights& weights,
+    const at::Tensor& bias,
+    const Node* activation) {
+  const bool boundable = input.scalar_type() == at::kFloat;
+  const auto bound = [&](double magnitude) {
+    const double result = weights.gain * magnitude + weights.offset;
+    return boundable && result < kSafeMagnitude ? result : kUnknown;
+  };
+  double magnitude = bound(input_magnitude);
+  const char* name = "none";
+  c10::List<std::optional<at::Scalar>> scalars;
+  if (activation) {
+    // oneDNN's activations turn a NaN into a number. Finite inputs that cannot overflow make none, and
+    // looking at the input costs less than a pass over an output that is no smaller.
+    if (boundable && magnitude == kUnknown && input.numel() <= activation->numel) {
+      magnitude = bound(measure(input));
+    }
+    if (magnitude == kUnknown) {
+      return {at::Tensor(), kUnknown};
+    }
+    name = activation->scalars.empty() ? "relu" : "hardtanh";
+    if (!activation->scalars.empty()) {
+      const double low = activation->scalars[0].real, high = activation->scalars[1].real;
+      magnitude = std::max(std::abs(low), std::abs(high));
+      if (magnitude >= kSafeMagnitude) {
+        return {at::Tensor(), kUnknown};
+      }
+      scalars.push_back(low);
+      scalars.push_back(high);
+    }
+  }
+  const at::Tensor output = call_op(
+      "mkldnn::_convolution_pointwise",
+      input,
+      weights.weight,
+      bias,
+      IntArrayRef(call.padding),
+      IntArrayRef(call.stride),
+      IntArrayRef(call.dilation),
+      call.groups,
+      name,
+      scalars,
+      "");
+  return {output, magnitude};
+}
+
+} // namespace eagerlayout

@@ -1,0 +1,41 @@
+#include "ops/conv/params.h"
+
+#include "base/tensors.h"
+#include "ops/matmul/padding.h"
+
+namespace eagerlayout {
+
+Dims lifted_sizes(IntArrayRef sizes) {
+  Dims lifted(sizes);
+  if (lifted.size() == 3) {
+    lifted.insert(lifted.begin() + 2, 1);
+  }
+  return lifted;
+}
+
+ConvolutionFlags ConvolutionFlags::now() {
+  const at::Context& context = at::globalContext();
+  return {
+      context.benchmarkCuDNN(),
+      context.deterministicCuDNN() || context.deterministicAlgorithms(),
+      context.userEnabledCuDNN(),
+      context.allowTF32CuDNN(at::Float32Op::CONV),
+      context.userEnabledMkldnn()};
+}
+
+bool ConvolutionCall::is_matmul() const {
+  // cuBLAS has conditions of its own for determinism, and switches that the program meant for its matmuls.
+  return plan->as_matmul && std::ranges::all_of(padding, [](int64_t amount) { return amount == 0; }) &&
+      !flags.deterministic && !at::globalContext().allowFP16AccumulationCuBLAS() &&
+      !forbids_split_k(at::kHalf) && !forbids_split_k(at::kBFloat16);
+}
+
+at::Tensor ConvolutionCall::lift(const at::Tensor& operand) const {
+  if (operand.dim() != 3) {
+    return operand;
+  }
+  const Dims sizes = lifted_sizes(operand.sizes());
+  return restride(operand, sizes, layout(sizes));
+}
+
+} // namespace eagerlayout

@@ -1,0 +1,142 @@
+#include "ops/conv/triton_conv.h"
+
+#include "base/state.h"
+#include "base/tensors.h"
+#include "device/launch.h"
+#include "device/queue.h"
+
+namespace eagerlayout {
+namespace {
+
+// Indices have 32 bits, and those of the last tile run past the end.
+constexpr double kMaxElements = 1 << 30;
+// A column of taps is unrolled, and a longer one runs out of registers.
+constexpr int64_t kMaxKernelHeight = 7;
+// Each column of a weight's gradient takes counters from the workspace in kernel_cache.cpp.
+constexpr int64_t kMaxKernelWidth = 1 << 10;
+// Its partial sums must fit that workspace too.
+constexpr int64_t kMaxDepthwiseWeights = 1 << 17;
+// STRIP_ROWS in eagerlayout/kernels/depthwise.py.
+constexpr int64_t kStripRows = 8;
+// A strip costs the same however few of its rows exist, which up to here is less than a library call.
+constexpr int64_t kMaxElementsInShortStrips = 1 << 20;
+// A dense kernel multiplies the taps that fall outside its image too. Where most do, as when a pixel is
+// transposed into a whole map, it may make only this many products.
+constexpr double kMaxMostlyEmptyProducts = 1 << 30;
+
+// A transposed convolution is the input's gradient of an ordinary one, whose input is its output.
+TritonConv::Result as_ordinary(const ConvolutionCall& call, TritonConv::Result result) {
+  using enum TritonConv::Result;
+  return !call.transposed || result == WeightGradient ? result : result == Output ? InputGradient : Output;
+}
+
+bool multiplies_mostly_zeros(const TritonConv& triton) {
+  const ConvolutionCall& call = triton.call;
+  const double in = triton.image[2] * triton.image[3], out = call.output_sizes[2] * call.output_sizes[3];
+  const double stride = call.stride[0] * call.stride[1];
+  const auto [fewer, more] =
+      call.transposed ? std::minmax({in, out / stride}) : std::minmax({in / stride, out});
+  return more > 4 * fewer &&
+      more * triton.image[0] * c10::multiply_integers(triton.weight) > kMaxMostlyEmptyProducts;
+}
+
+} // namespace
+
+bool TritonConv::fits_kernel() const {
+  const auto fits_padded = [&](IntArrayRef sizes) {
+    const double area = (sizes[2] + 2.0 * call.padding[0]) * (sizes[3] + 2.0 * call.padding[1]);
+    return static_cast<double>(sizes[0] * sizes[1]) * area <= kMaxElements;
+  };
+  const int64_t outputs = c10::multiply_integers(call.output_sizes);
+  const bool fills_strips = 2 * call.output_sizes[2] >= kStripRows || outputs <= kMaxElementsInShortStrips;
+  const int64_t weights = c10::multiply_integers(weight);
+  const bool fits = call.groups == 1 ? weights <= kMaxElements && !multiplies_mostly_zeros(*this)
+                                     : weights <= kMaxDepthwiseWeights && weight[2] <= kMaxKernelHeight &&
+          weight[3] <= kMaxKernelWidth && kStripRows % call.stride[0] == 0 && fills_strips;
+  return fits && fits_padded(image) && fits_padded(call.output_sizes);
+}
+
+bool TritonConv::wants_kernel(Result result) const {
+  const ConvPlan& plan = *call.plan;
+  if (!call.generated || (result == Result::WeightGradient && !plan.generates_weight_gradient)) {
+    return false;
+  }
+  return plan.launches_per_size == 0 ||
+      (plan.launches_per_size > 0 && plan.shape_history.launches_left(image, plan.launches_per_size) > 0);
+}
+
+// A depthwise kernel reads each tap's weights as one row.
+Dims TritonConv::weight_strides() const {
+  return call.is_generated_depthwise() ? Dims{1, 1, weight[3] * weight[0], weight[0]} : call.layout(weight);
+}
+
+Key TritonConv::key(Result result, bool has_bias) const {
+  const int64_t in_channels = image[1], out_channels = call.output_sizes[1];
+  const bool goes_back =
+      result == Result::InputGradient || (result == Result::WeightGradient && call.transposed);
+  Key key{
+      static_cast<int64_t>(KernelKind::Convolution),
+      static_cast<int64_t>(as_ordinary(call, result)),
+      static_cast<int64_t>(dtype),
+      call.groups > 1,
+      has_bias,
+      goes_back ? out_channels : in_channels,
+      goes_back ? in_channels : out_channels,
+      weight[2],
+      weight[3]};
+  key.append(call.stride);
+  key.append(call.padding);
+  return key;
+}
+
+at::Tensor TritonConv::run(const Kernel& kernel, Result result, const Operands& operands) const {
+  const bool sums = result == Result::WeightGradient, swaps = sums && call.transposed;
+  const at::Tensor& source = swaps ? operands.other : operands.source;
+  const int64_t source_address = address_of(source);
+  const int64_t other_address = address_of(swaps ? operands.source : operands.other);
+  const int64_t bias_address = operands.bias ? address_of(*operands.bias) : 0;
+  if ((source_address | other_address | bias_address) % kVectorBytes != 0) {
+    return {};
+  }
+  const IntArrayRef windows = result == Result::InputGradient || swaps ? image : call.output_sizes;
+  // A position is a pixel; or a strip of them if the kernel is depthwise; or else, for a strided input's
+  // gradient, one for each phase.
+  const bool is_depthwise = call.groups > 1;
+  const bool is_phased = !is_depthwise && as_ordinary(call, result) == Result::InputGradient;
+  const int64_t down = is_phased ? call.stride[0] : 1, across = is_phased ? call.stride[1] : 1;
+  const int64_t positions =
+      windows[0] * divide_up(windows[2], is_depthwise ? kStripRows : down) * divide_up(windows[3], across);
+  const int64_t channels = windows[1];
+  const IntArrayRef sizes = sums ? weight : windows;
+  const int64_t bytes = c10::multiply_integers(sizes) * source.itemsize();
+  c10::Storage output = Queue::of(source.device()).buffers.allocate(bytes);
+
+  Arguments arguments{sums ? channels : positions, sums ? positions : channels};
+  arguments.append(operands.epilogue.begin(), operands.epilogue.end());
+  arguments.push_back(reinterpret_cast<int64_t>(output.data()));
+  if (!sums) {
+    arguments.push_back(channels);
+  }
+  arguments.append({source_address, source.size(1), other_address});
+  if (operands.bias) {
+    arguments.push_back(bias_address);
+  }
+  arguments.append({source.size(2), source.size(3), windows[2], windows[3]});
+  int64_t programs = divide_up(channels, sums ? kernel.x_block : kernel.r_block);
+  if (!sums) {
+    programs *= divide_up(positions, kernel.x_block) * down * across;
+  } else {
+    // Each takes a column of taps, or else one tap of a tile of the input's channels.
+    programs *= weight[3] * (is_depthwise ? 1 : weight[2] * divide_up(weight[1], kernel.x_block));
+  }
+  launch(kernel, {.x = programs * kernel.x_block, .r = positions}, arguments, source.device());
+  if (call.plan->launches_per_size > 0) {
+    --call.plan->shape_history.launches_left(image, call.plan->launches_per_size);
+  }
+  if (process.reporting) {
+    report("fusion", kernel.name, bytes);
+  }
+  return make_tensor(std::move(output), dtype, {sizes, channels_last_strides(sizes)}, 0);
+}
+
+} // namespace eagerlayout

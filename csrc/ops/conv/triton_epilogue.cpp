@@ -1,0 +1,133 @@
+#include "ops/conv/triton_epilogue.h"
+
+#include <ranges>
+
+#include "base/tensors.h"
+#include "device/kernel_cache.h"
+#include "eval/evaluate.h"
+
+namespace eagerlayout {
+namespace {
+
+// A norm with its casts, a residual add and an activation.
+constexpr size_t kMaxEpilogueOps = 8;
+
+// Mirrors eagerlayout.fusion.convolution.Operand.
+enum class Operand { Image, Channel, Single };
+
+Operand kind_of(const Node& input, const Node& user) {
+  return input.sizes == user.sizes ? Operand::Image : input.numel > 1 ? Operand::Channel : Operand::Single;
+}
+
+// What has yet to be stored gets a new allocation.
+bool starts_aligned(const NodePtr& node) {
+  const std::optional<Location> location = locate(*node);
+  if (!location) {
+    return true;
+  }
+  const auto start = reinterpret_cast<uintptr_t>(location->buffer->storage.data());
+  return (start + location->offset * c10::elementSize(node->dtype)) % kVectorBytes == 0;
+}
+
+// Whether a tail can read it with no pass that a pointwise kernel would have saved.
+bool is_at_hand(const NodePtr& node) {
+  const std::optional<Location> location = locate(*node);
+  return location ? starts_aligned(node) &&
+          same_layout(node->sizes, location->strides, channels_last_strides(node->sizes))
+                  : node->awaits_extern;
+}
+
+bool fits_epilogue(const Link& link) {
+  const Node& node = *link.node;
+  return std::ranges::all_of(node.inputs, [&](const NodePtr& input) {
+    return input->sizes == node.sizes ? is_at_hand(input)
+                                      : varies_only_by_channel(*input, node) && starts_aligned(input);
+  });
+}
+
+} // namespace
+
+size_t count_affine(Links epilogue) {
+  size_t count = 0;
+  for (const Link& link : std::views::reverse(epilogue)) {
+    if (is_affine(link)) {
+      ++count;
+    } else if (!link.node->has_role(Primitive::Role::Cast)) {
+      break;
+    }
+  }
+  return count;
+}
+
+TritonConv triton_conv_of(const ConvChain& chain) {
+  const Node& convolution = *chain.convolution;
+  return {chain.call, convolution.inputs[0]->sizes, convolution.inputs[1]->sizes, convolution.dtype};
+}
+
+const Kernel* generated_kernel(const ConvChain& chain, const Policy& policy) {
+  const Node& convolution = *chain.convolution;
+  const Links epilogue = chain.links;
+  if (!chain.call.generated || chain.top().dtype != convolution.dtype || epilogue.size() > kMaxEpilogueOps ||
+      !std::ranges::all_of(epilogue, fits_epilogue)) {
+    return nullptr;
+  }
+  const TritonConv triton = triton_conv_of(chain);
+  // A library takes in a bias and a ReLU, but a norm would cost it a pass over the result.
+  const bool saves_pass = chain.call.plan->generates_for_norm && count_affine(epilogue) > 0;
+  if (!(saves_pass || triton.wants_kernel(TritonConv::Result::Output)) ||
+      !std::ranges::all_of(convolution.inputs, starts_aligned)) {
+    return nullptr;
+  }
+  Key key = triton.key(TritonConv::Result::Output, convolution.inputs.size() > 2);
+  for (const auto& [node, operand] : std::views::reverse(epilogue)) {
+    key.append({node->primitive->id, static_cast<int64_t>(operand)});
+    for (size_t other = 0; other < node->inputs.size(); ++other) {
+      if (const Node& input = *node->inputs[other]; other != operand) {
+        key.append({static_cast<int64_t>(input.dtype), static_cast<int64_t>(kind_of(input, *node))});
+      }
+    }
+  }
+  return kernel_of(find_kernel_slot(key, convolution.device, policy), policy);
+}
+
+at::Tensor launch_generated(
+    const Kernel& kernel,
+    const ConvChain& chain,
+    const at::Tensor& input,
+    const at::Tensor& weight,
+    const NodePtr& bias,
+    const Policy& policy) {
+  Node& convolution = *chain.convolution;
+  c10::SmallVector<int64_t, 16> arguments;
+  c10::SmallVector<at::Tensor, kMaxEpilogueOps> others;
+  for (const auto& [node, operand] : std::views::reverse(chain.links)) {
+    for (size_t position = 0; position < node->inputs.size(); ++position) {
+      const NodePtr& other = node->inputs[position];
+      if (position == operand) {
+        continue;
+      }
+      if (kind_of(*other, *node) == Operand::Image) {
+        others.push_back(read_node_as(other, channels_last_strides(other->sizes), policy));
+        arguments.append({address_of(others.back()), node->sizes[1]});
+        convolution.pass = std::max(convolution.pass, other->pass);
+      } else {
+        const Dims strides = row_major_strides(other->sizes);
+        others.push_back(
+            read_node_as(cached_weight(other, strides, convolution.pass, policy), strides, policy));
+        arguments.push_back(address_of(others.back()));
+      }
+    }
+    for (size_t i = 0; i < node->scalars.size(); ++i) {
+      arguments.push_back(scalar_argument(node->scalars[i], node->primitive->scalar_types[i]));
+    }
+  }
+  if (std::ranges::any_of(
+          others, [](const at::Tensor& other) { return address_of(other) % kVectorBytes != 0; })) {
+    return {};
+  }
+  const at::Tensor addend = bias ? read_node_as(bias, 1, policy) : at::Tensor();
+  return triton_conv_of(chain).run(
+      kernel, TritonConv::Result::Output, {input, weight, bias ? &addend : nullptr, arguments});
+}
+
+} // namespace eagerlayout

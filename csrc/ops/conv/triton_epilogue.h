@@ -1,0 +1,27 @@
+// Pending convolutions as kernels of our own, which also run the pointwise ops after them:
+// the tail. Needs the Lock.
+#pragma once
+
+#include "ops/conv/affine.h"
+#include "ops/conv/triton_conv.h"
+
+namespace eagerlayout {
+
+TritonConv triton_conv_of(const ConvChain& chain);
+
+// How many ops scale or shift each channel of the convolution's result, before any other does anything to it.
+size_t count_affine(Links epilogue);
+
+// The kernel for the whole chain. Null while it is compiling, or if the chain does not suit one.
+const Kernel* generated_kernel(const ConvChain& chain, const Policy& policy);
+
+// The chain's result, channels-last. Undefined if an operand turns out not to be aligned.
+at::Tensor launch_generated(
+    const Kernel& kernel,
+    const ConvChain& chain,
+    const at::Tensor& input,
+    const at::Tensor& weight,
+    const NodePtr& bias,
+    const Policy& policy);
+
+} // namespace eagerlayout

@@ -1,0 +1,137 @@
+#include "ops/lowering_cache.h"
+
+#include "base/limits.h"
+#include "base/state.h"
+#include "ops/op_scope.h"
+#include "tensor/operands.h"
+
+namespace eagerlayout {
+namespace {
+
+// Longer lists would each be a structure of their own, and are too long to fuse.
+constexpr size_t kMaxTensors = 8;
+
+enum Tag : int64_t { kNone, kTensor, kBool, kInt, kFloat, kString, kList, kDevice };
+
+// Appends what recipes may depend on. False for a kind of value that none takes.
+bool add_structure(const Call& call, const c10::IValue& value, bool structural, Key& key) {
+  if (value.isTensor() && value.toTensor().defined()) {
+    const at::Tensor& tensor = value.toTensor();
+    const bool on_host = call.is_host_scalar(tensor);
+    const int64_t place = on_host ? 1 + tensor.unsafeGetTensorImpl()->is_wrapped_number() : 0;
+    key.push_back(
+        kTensor | static_cast<int64_t>(tensor.scalar_type()) << 8 | tensor.dim() << 16 | place << 24);
+    return is_representable(tensor) && (on_host || tensor.device() == call.device);
+  }
+  if (value.isNone() || value.isTensor()) {
+    key.push_back(kNone);
+  } else if (value.isBool()) {
+    key.append({kBool, structural && value.toBool()});
+  } else if (value.isInt()) {
+    key.append({kInt, structural ? value.toInt() : 0});
+  } else if (value.isDouble()) {
+    key.push_back(kFloat);
+  } else if (value.isString()) {
+    key.append({kString, static_cast<int64_t>(value.toStringView().size())});
+    key.append(value.toStringView().begin(), value.toStringView().end());
+  } else if (value.isDevice()) {
+    key.append({kDevice, value.toDevice() == call.device});
+  } else if (value.isList()) {
+    const c10::ArrayRef<c10::IValue> items = value.toListRef();
+    key.append({kList, static_cast<int64_t>(items.size())});
+    return std::all_of(
+        items.begin(), items.end(), [&](auto& item) { return add_structure(call, item, structural, key); });
+  } else {
+    return false;
+  }
+  return true;
+}
+
+// The same for Python: see eagerlayout.ops.trace.Trace.bind. It holds exactly what the key does.
+py::object describe(const Call& call, const c10::IValue& value, bool structural) {
+  if (value.isTensor() && value.toTensor().defined()) {
+    const at::Tensor& tensor = value.toTensor();
+    const bool wrapped = tensor.unsafeGetTensorImpl()->is_wrapped_number();
+    return py::make_tuple("tensor", tensor.scalar_type(), tensor.dim(), call.is_host_scalar(tensor), wrapped);
+  }
+  if (value.isList()) {
+    py::list items;
+    for (const c10::IValue& item : value.toListRef()) {
+      items.append(describe(call, item, structural));
+    }
+    return std::move(items);
+  }
+  if (value.isBool()) {
+    return structural ? py::cast(value.toBool()) : py::make_tuple("number", "bool");
+  }
+  if (value.isInt()) {
+    return structural ? py::cast(value.toInt()) : py::make_tuple("number", "int");
+  }
+  if (value.isDouble()) {
+    return py::make_tuple("number", "float");
+  }
+  if (value.isDevice()) {
+    return py::str(value.toDevice() == call.device ? "same" : "other");
+  }
+  return value.isString() ? py::cast(value.toStringRef()) : py::none();
+}
+
+std::shared_ptr<const Decision> ask_python(const Call& call, const Rule& rule) {
+  ++counters.python_calls;
+  PythonCall python;
+  py::list arguments;
+  for (size_t index = 0; index < call.count; ++index) {
+    arguments.append(
+        has_bit(rule.unread, index) ? py::none()
+                                    : describe(call, call.argument(index), has_bit(rule.structural, index)));
+  }
+  const c10::FunctionSchema& schema = call.op.schema();
+  const py::object answer =
+      rule.policy->rules.attr("decide")(schema.name(), schema.overload_name(), call.device, arguments);
+  auto decision = std::make_shared<Decision>();
+  decision->reason = answer.attr("reason").cast<std::string>();
+  for (py::handle steps : answer.attr("lowerings")) {
+    decision->lowerings.emplace_back(steps);
+  }
+  return decision;
+}
+
+} // namespace
+
+bool run_lowerings(const Call& call, const Rule& rule) {
+  if (call.tensors.empty() || call.tensors.size() > kMaxTensors) {
+    return false;
+  }
+  Key key{call.device.is_cuda(), static_cast<int64_t>(c10::get_default_dtype_as_scalartype())};
+  for (size_t index = 0; index < call.count; ++index) {
+    if (!has_bit(rule.unread, index) &&
+        !add_structure(call, call.argument(index), has_bit(rule.structural, index), key)) {
+      return false;
+    }
+  }
+  c10::SmallVector<at::Tensor, 4> results;
+  for (std::shared_ptr<const Decision> fresh;; fresh = ask_python(call, rule)) {
+    OpScope scope(call, rule);
+    if (fresh) {
+      rule.decisions.remember(key, fresh, limits.decisions_per_op);
+    }
+    const auto* found = rule.decisions.find(key);
+    if (!found) {
+      continue;
+    }
+    // Another thread may empty the cache while this one is paused.
+    const std::shared_ptr<const Decision> held = *found;
+    const Decision& decision = *held;
+    const auto applies = [&](const Lowering& lowering) { return lowering.run(call, *rule.policy, results); };
+    if (std::any_of(decision.lowerings.begin(), decision.lowerings.end(), applies)) {
+      scope.commit(results);
+      return true;
+    }
+    if (process.reporting && call.any_lazy) {
+      report("fallback", decision.reason, call.tensors[0]->nbytes());
+    }
+    return false;
+  }
+}
+
+} // namespace eagerlayout

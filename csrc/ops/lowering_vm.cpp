@@ -1,0 +1,407 @@
+#include "ops/lowering_vm.h"
+
+#include "base/tensors.h"
+#include "device/queue.h"
+#include "device/streams.h"
+#include "eval/evaluate.h"
+#include "ir/write_barrier.h"
+#include "ops/visible_strides.h"
+#include "tensor/lazy_tensor.h"
+#include "tensor/operands.h"
+
+namespace eagerlayout {
+namespace {
+
+Step::Op parse_op(const std::string& name) {
+#define EAGERLAYOUT_MATCH(op) \
+  if (name == #op) {          \
+    return Step::Op::op;      \
+  }
+  EAGERLAYOUT_STEPS(EAGERLAYOUT_MATCH)
+#undef EAGERLAYOUT_MATCH
+  TORCH_INTERNAL_ASSERT(false, "eagerlayout: unknown lowering step ", name);
+}
+
+bool share_storage(const at::Tensor& a, const at::Tensor& b) {
+  return a.unsafeGetTensorImpl()->unsafe_storage().is_alias_of(b.unsafeGetTensorImpl()->unsafe_storage());
+}
+
+bool have_same_elements(const at::Tensor& a, const at::Tensor& b) {
+  return a.sizes() == b.sizes() && a.strides() == b.strides() && a.storage_offset() == b.storage_offset() &&
+      a.dtype() == b.dtype();
+}
+
+// The node of a lazy tensor that covers its whole storage, or else null.
+const Node* whole_value(const at::Tensor& tensor) {
+  const LazyStorage* lazy = lazy_storage_of(tensor);
+  return lazy && covers_storage(tensor, *lazy) ? lazy->node.get() : nullptr;
+}
+
+// Eager's own mask, which depends on the layout, the dtype and the generator, but not on the values.
+NodePtr dropout_mask(const at::Tensor& like, double probability) {
+  const QueueScope on_queue(like.device());
+  return make_buffer(Queue::of(like.device()).submit(LibraryCall{[&] {
+    const at::Tensor blank = at::empty_strided(like.sizes(), like.strides(), like.options());
+    return std::get<1>(at::native_dropout(blank, probability, true));
+  }}));
+}
+
+void assert_on_device(const NodePtr& condition, const Policy& policy) {
+  const QueueScope on_queue(condition->device);
+  const at::Tensor holds = read_node_as(condition, {}, policy);
+  Queue::of(condition->device).submit(LibraryCall{[&] {
+    at::_assert_async(holds, "a target is out of range");
+  }});
+}
+
+// The state of one run.
+class Machine {
+ public:
+  Machine(const Call& call, const Policy& policy, size_t registers, c10::SmallVectorImpl<at::Tensor>& results)
+      : call_(call), policy_(policy), results_(results) {
+    numbers_.resize_for_overwrite(registers);
+    nodes_.resize(registers);
+  }
+
+  // False if the step is a guard that fails.
+  bool execute(const Step& step) {
+    operands_ = step.operands;
+    if (!perform(step)) {
+      return false;
+    }
+    for (int64_t index : step.last_uses) {
+      nodes_[index].reset();
+    }
+    return true;
+  }
+
+  // A result may not stay pending on memory whose writes cannot be seen. Small inputs are copied instead.
+  void settle() {
+    constexpr int64_t kSmallShare = 8;
+    if (const auto unprotectable = unprotectable_nodes(); !unprotectable.empty()) {
+      int64_t bytes = 0;
+      for (const NodePtr& node : unprotectable) {
+        bytes += node->bytes();
+      }
+      if (results_[0].defined() && kSmallShare * bytes <= static_cast<int64_t>(results_[0].nbytes())) {
+        copy_together(unprotectable);
+      } else {
+        evaluate_results();
+      }
+    }
+  }
+
+ private:
+  void evaluate_results() const {
+    for (const at::Tensor& result : results_) {
+      if (const LazyStorage* lazy = result.defined() ? lazy_storage_of(result) : nullptr) {
+        evaluate(lazy->node, std::nullopt, policy_);
+      }
+    }
+  }
+
+  // One launch copies all of a norm's vectors. protect_borrowed() would make one for each.
+  void copy_together(c10::ArrayRef<NodePtr> borrowed) const {
+    const auto is_alike = [&](const NodePtr& node) {
+      return node->device.is_cuda() && node->device == call_.device && node->sizes == borrowed[0]->sizes &&
+          is_dense(node->sizes, node->strides);
+    };
+    if (!policy_.compiles(call_.device) || !std::ranges::all_of(borrowed, is_alike)) {
+      return;
+    }
+    c10::SmallVector<Root, 4> copies;
+    for (const NodePtr& node : borrowed) {
+      copies.push_back({make_copy(node)});
+    }
+    evaluate({.roots = copies}, policy_);
+    for (size_t i = 0; i < copies.size(); ++i) {
+      if (borrowed[i]->borrowed) {
+        stop_borrowing(*borrowed[i]);
+        borrowed[i]->become(*copies[i].node);
+      }
+    }
+  }
+
+  const at::Tensor& tensor(size_t operand) const {
+    return *call_.tensors[operands_[operand]];
+  }
+  const Number& number(size_t operand) const {
+    return numbers_[operands_[operand]];
+  }
+  const NodePtr& node(size_t operand) const {
+    return nodes_[operands_[operand]];
+  }
+  Dims integers(size_t first, size_t end) const {
+    Dims values;
+    for (size_t i = first; i < end; ++i) {
+      values.push_back(number(i).integer);
+    }
+    return values;
+  }
+  c10::SmallVector<Number, 4> numbers(size_t first) const {
+    c10::SmallVector<Number, 4> values;
+    for (size_t i = first; i < operands_.size(); ++i) {
+      values.push_back(number(i));
+    }
+    return values;
+  }
+  c10::SmallVector<NodePtr, 4> nodes(size_t first, size_t end) const {
+    c10::SmallVector<NodePtr, 4> values;
+    for (size_t i = first; i < end; ++i) {
+      values.push_back(node(i));
+    }
+    return values;
+  }
+
+  // The switch has no default, so that the compiler reports a step that it lacks.
+  C10_ALWAYS_INLINE bool perform(const Step& step) {
+    using Op = Step::Op;
+    const size_t count = operands_.size();
+    const auto set_number = [&](auto value) {
+      numbers_[step.target] = Number::of(value);
+      return true;
+    };
+    const auto set_node = [&](NodePtr value) {
+      nodes_[step.target] = std::move(value);
+      return true;
+    };
+    // In integers, unless an operand is a float.
+    const auto combine = [&](auto operation) {
+      const Number &a = number(0), &b = number(1);
+      return a.type != Number::Type::Float && b.type != Number::Type::Float
+          ? set_number(operation(a.integer, b.integer))
+          : set_number(operation(a.real, b.real));
+    };
+    const auto add_result = [&](at::Tensor result) {
+      results_.push_back(std::move(result));
+      return true;
+    };
+    switch (step.op) {
+      // Numbers.
+      case Op::Literal:
+        numbers_[step.target] = step.literal;
+        return true;
+      case Op::Argument:
+        return set_number(call_.argument(operands_[0]).toScalar());
+      case Op::Item:
+        return set_number(call_.argument(operands_[0]).toListRef()[operands_[1]].toScalar());
+      case Op::HostValue:
+        return set_number(at::native::_local_scalar_dense_cpu(tensor(0)));
+      case Op::Size:
+        return set_number(tensor(0).sizes()[operands_[1]]);
+      case Op::Numel:
+        return set_number(tensor(0).numel());
+      case Op::NeedsGrad:
+        return set_number(call_.needs_grad);
+      case Op::Add:
+        return combine(std::plus());
+      case Op::Subtract:
+        return combine(std::minus());
+      case Op::Multiply:
+        return combine(std::multiplies());
+      case Op::Divide:
+        return set_number(number(0).real / number(1).real);
+      case Op::FloorDivide:
+        return set_number(number(1).integer == 0 ? 0 : number(0).integer / number(1).integer);
+      case Op::Equal:
+        return combine(std::equal_to());
+      case Op::Less:
+        return combine(std::less());
+      case Op::LessEqual:
+        return combine(std::less_equal());
+      case Op::And:
+        return set_number(number(0).integer && number(1).integer);
+      case Op::Or:
+        return set_number(number(0).integer || number(1).integer);
+      case Op::Not:
+        return set_number(number(0).integer == 0);
+
+      // Facts about tensors, and the guard that tests one.
+      case Op::IsHidden:
+        return set_number(is_hidden(tensor(0)));
+      case Op::IsPending:
+        return set_number(is_pending(tensor(0)));
+      case Op::IsLazy:
+        return set_number(lazy_storage_of(tensor(0)) != nullptr);
+      case Op::IsFoldable: {
+        const Node* whole = whole_value(tensor(0));
+        return set_number(whole && whole->foldable);
+      }
+      case Op::IsRebindable:
+        return set_number(whole_value(tensor(0)) != nullptr);
+      case Op::IsDense:
+        return set_number(tensor(0).is_non_overlapping_and_dense());
+      case Op::IsContiguous:
+        return set_number(tensor(0).is_contiguous());
+      case Op::IsChannelsLast:
+        return set_number(tensor(0).suggest_memory_format() != at::MemoryFormat::Contiguous);
+      case Op::Broadcast:
+        return set_number(broadcast_sizes().has_value());
+      case Op::BroadcastTo: {
+        const std::optional<Dims> sizes = broadcast_sizes();
+        return set_number(sizes && tensor(0).sizes().equals(*sizes));
+      }
+      case Op::Separate:
+        return set_number(!share_storage(tensor(0), tensor(1)) || have_same_elements(tensor(0), tensor(1)));
+      case Op::Disjoint:
+        return set_number(!share_storage(tensor(0), tensor(1)));
+      case Op::Require:
+        return number(0).integer != 0;
+
+      // Nodes.
+      case Op::Value:
+        return set_node(argument(value_of(tensor(0))));
+      case Op::Weight:
+        return set_node(argument(weight_of(tensor(0))));
+      case Op::Apply:
+        return set_node(apply(*step.primitive));
+      case Op::Reduce:
+        return set_node(make_reduction(*step.primitive, node(2), operands_[0], operands_[1], numbers(3)));
+      case Op::Reshape:
+        return set_node(make_reshape(node(0), integers(1, count)));
+      case Op::View: {
+        const size_t middle = 2 + (count - 2) / 2;
+        const Dims sizes = integers(2, middle), strides = integers(middle, count);
+        return set_node(
+            make_view(node(0), row_major_strides(node(0)->sizes), {sizes, strides}, number(1).integer));
+      }
+      case Op::Concat:
+        return set_node(make_concat(nodes(1, count), operands_[0]));
+      case Op::Constant:
+        return set_node(make_constant(number(0), integers(1, count), step.dtype, call_.device));
+      case Op::Iota:
+        return set_node(make_node(Node::Kind::Iota, integers(0, 1), at::kLong, call_.device));
+      case Op::DropoutMask:
+        return set_node(dropout_mask(tensor(0), number(1).real));
+
+      // Effects, which follow every guard.
+      case Op::Escape:
+        escape(tensor(0), "written in place");
+        // Trips a copy-on-write of torch's own.
+        tensor(0).mutable_data_ptr();
+        return true;
+      case Op::Evaluate:
+        evaluate_together();
+        return true;
+      case Op::Rebind:
+        lazy_storage_of(tensor(0))->write(node(1), tensor(0).strides(), policy_);
+        return true;
+      case Op::Assert:
+        assert_on_device(node(0), policy_);
+        return true;
+
+      // Results.
+      case Op::Return:
+        return add_result(make_lazy(node(0), result_strides(), policy_));
+      case Op::ReturnArgument:
+        return add_result(tensor(0));
+      case Op::ReturnEmpty:
+        return add_result(make_tensor(allocate_empty(), step.dtype, {0, 1}, 0));
+      case Op::ReturnNothing:
+        return add_result({});
+    }
+    TORCH_INTERNAL_ASSERT(false, "eagerlayout: unknown lowering step ", static_cast<int>(step.op));
+  }
+
+  // Of all the operands, if they broadcast.
+  std::optional<Dims> broadcast_sizes() const {
+    Dims sizes(tensor(0).sizes());
+    for (size_t i = 1; i < operands_.size(); ++i) {
+      if (!broadcast_into(sizes, tensor(i).sizes())) {
+        return std::nullopt;
+      }
+    }
+    return sizes;
+  }
+
+  NodePtr argument(NodePtr value) {
+    arguments_.push_back(value.get());
+    return value;
+  }
+
+  NodePtr apply(const Primitive& primitive) const {
+    const size_t input_count = operands_.size() - primitive.scalar_types.size();
+    const auto inputs = nodes(0, input_count);
+    Dims sizes = inputs[0]->sizes;
+    for (size_t i = 1; i < input_count; ++i) {
+      TORCH_INTERNAL_ASSERT(broadcast_into(sizes, inputs[i]->sizes), "eagerlayout: a lowering lacks a guard");
+    }
+    return make_pointwise(primitive, sizes, inputs, numbers(input_count));
+  }
+
+  void evaluate_together() {
+    const size_t stored = operands_[0], written = operands_[1];
+    c10::SmallVector<Root, 6> roots;
+    c10::SmallVector<Node*, 2> read_again;
+    size_t next = 2;
+    for (; roots.size() < stored; ++next) {
+      roots.push_back({node(next)});
+    }
+    for (; roots.size() < stored + written; next += 2) {
+      roots.push_back({node(next), std::nullopt, &tensor(next + 1)});
+    }
+    for (; next < operands_.size(); ++next) {
+      read_again.push_back(node(next).get());
+    }
+    evaluate({.roots = roots, .arguments = arguments_, .read_again = read_again}, policy_);
+  }
+
+  Dims result_strides() const {
+    c10::SmallVector<const at::Tensor*, 4> models;
+    for (size_t i = 2; i < operands_.size(); ++i) {
+      models.push_back(operands_[i] < 0 ? nullptr : &tensor(i));
+    }
+    return visible_strides(static_cast<VisibleRule>(operands_[1]), node(0)->sizes, models);
+  }
+
+  c10::Storage allocate_empty() const {
+    c10::Allocator* allocator = allocator_of(call_.device.type());
+    return {c10::Storage::use_byte_size_t(), 0, c10::DataPtr(nullptr, call_.device), allocator, true};
+  }
+
+  const Call& call_;
+  const Policy& policy_;
+  c10::SmallVectorImpl<at::Tensor>& results_;
+  IntArrayRef operands_;
+  c10::SmallVector<Number, 96> numbers_;
+  c10::SmallVector<Use, 96> nodes_;
+  // Compared, never followed.
+  c10::SmallVector<Node*, 8> arguments_;
+};
+
+} // namespace
+
+Lowering::Lowering(py::handle steps) {
+  for (py::handle item : steps) {
+    Step step{parse_op(item.attr("op").cast<std::string>()), item.attr("target").cast<int64_t>()};
+    const auto operands = item.attr("operands").cast<std::vector<int64_t>>();
+    const auto last_uses = item.attr("last_uses").cast<std::vector<int64_t>>();
+    step.operands.assign(operands.begin(), operands.end());
+    step.last_uses.assign(last_uses.begin(), last_uses.end());
+    const py::object payload = item.attr("payload");
+    if (step.op == Step::Op::Literal) {
+      step.literal = py::isinstance<py::bool_>(payload) ? Number::of(payload.cast<bool>())
+          : py::isinstance<py::int_>(payload)           ? Number::of(payload.cast<int64_t>())
+                                                        : Number::of(payload.cast<double>());
+    } else if (step.op == Step::Op::Apply || step.op == Step::Op::Reduce) {
+      step.primitive = payload.cast<const Primitive*>();
+    } else if (!payload.is_none()) {
+      step.dtype = payload.cast<ScalarType>();
+    }
+    registers_ = std::max<size_t>(registers_, step.target + 1);
+    steps_.push_back(std::move(step));
+  }
+}
+
+bool Lowering::run(const Call& call, const Policy& policy, c10::SmallVectorImpl<at::Tensor>& results) const {
+  Machine machine(call, policy, registers_, results);
+  for (const Step& step : steps_) {
+    if (!machine.execute(step)) {
+      return false;
+    }
+  }
+  machine.settle();
+  return true;
+}
+
+} // namespace eagerlayout

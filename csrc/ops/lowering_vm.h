@@ -1,0 +1,50 @@
+// A recipe stands for one op on arguments of one structure: a straight line of steps that test sizes, build
+// nodes and make the results. eagerlayout/ops/trace.py writes recipes and documents each step.
+#pragma once
+
+#include "base/policy.h"
+#include "ops/call.h"
+
+namespace eagerlayout {
+
+// clang-format off
+#define EAGERLAYOUT_STEPS(_)                                                                                \
+  _(Literal) _(Argument) _(Item) _(HostValue) _(Size) _(Numel) _(NeedsGrad)                                 \
+  _(Add) _(Subtract) _(Multiply) _(Divide) _(FloorDivide) _(Equal) _(Less) _(LessEqual) _(And) _(Or) _(Not) \
+  _(IsHidden) _(IsPending) _(IsFoldable) _(IsLazy) _(IsRebindable) _(IsDense) _(IsContiguous)               \
+  _(IsChannelsLast) _(Broadcast) _(BroadcastTo) _(Separate) _(Disjoint) _(Require)                          \
+  _(Escape) _(Value) _(Weight) _(Apply) _(Reduce) _(Reshape) _(View) _(Concat) _(Constant) _(Iota)          \
+  _(Evaluate) _(Rebind) _(DropoutMask) _(Assert)                                                            \
+  _(Return) _(ReturnArgument) _(ReturnNothing) _(ReturnEmpty)
+// clang-format on
+
+struct Step {
+#define EAGERLAYOUT_ENUMERATOR(name) name,
+  enum class Op { EAGERLAYOUT_STEPS(EAGERLAYOUT_ENUMERATOR) };
+#undef EAGERLAYOUT_ENUMERATOR
+
+  Op op;
+  // The register that takes the result.
+  int64_t target;
+  c10::SmallVector<int64_t, 6> operands;
+  // Node registers that no later step reads. Emptying them keeps the values from counting as live.
+  c10::SmallVector<int64_t, 3> last_uses;
+  Number literal;
+  const Primitive* primitive = nullptr;
+  ScalarType dtype = ScalarType::Undefined;
+};
+
+class Lowering {
+ public:
+  // Needs the GIL.
+  explicit Lowering(py::handle steps);
+
+  // False, with nothing done, if a guard fails. Needs an OpScope.
+  bool run(const Call& call, const Policy& policy, c10::SmallVectorImpl<at::Tensor>& results) const;
+
+ private:
+  std::vector<Step> steps_;
+  size_t registers_ = 0;
+};
+
+} // namespace eagerlayout

@@ -1,0 +1,150 @@
+#include "ops/matmul/padding.h"
+
+#include "base/limits.h"
+#include "eval/cached_weights.h"
+#include "eval/evaluate.h"
+#include "ir/weight_cache.h"
+#include "ops/op_scope.h"
+#include "tensor/lazy_tensor.h"
+#include "tensor/operands.h"
+
+namespace eagerlayout {
+namespace {
+
+constexpr int64_t kAlignment = 8;
+// Whole cache lines, which costs little more.
+constexpr int64_t kPaddedAlignment = 64;
+
+// Which dimension of a matrix runs along memory.
+int64_t inner_dim(IntArrayRef strides) {
+  return strides[0] == 1 && strides[1] != 1 ? 0 : 1;
+}
+
+bool is_aligned(IntArrayRef strides) {
+  const int64_t inner = inner_dim(strides);
+  return strides[inner] == 1 && strides[1 - inner] % kAlignment == 0 && strides[1 - inner] > 0;
+}
+
+Dims padded_strides(IntArrayRef sizes, int64_t inner) {
+  const int64_t length = sizes[inner];
+  Dims strides(2, length % kAlignment == 0 ? length : (length / kPaddedAlignment + 1) * kPaddedAlignment);
+  strides[inner] = 1;
+  return strides;
+}
+
+at::Tensor read_aligned(const at::Tensor& matrix, const Policy& policy) {
+  const NodePtr value = value_of(matrix);
+  const std::optional<Location> location = locate(*value);
+  if (location && is_aligned(location->strides) && location->buffer->is_private()) {
+    return tensor_at(*location, matrix.sizes());
+  }
+  if (is_aligned(matrix.strides())) {
+    return read_visible(matrix);
+  }
+  // The padded copy becomes the cell's value, for the other product of a backward pass.
+  if (LazyStorage* lazy = lazy_storage_of(matrix); lazy && covers_storage(matrix, *lazy) && !location) {
+    lazy->bind(value, matrix.strides());
+  }
+  return read_node_as(value, padded_strides(matrix.sizes(), inner_dim(matrix.strides())), policy);
+}
+
+// A stretch of one of the product's three dimensions.
+struct Span {
+  at::Tensor of(const at::Tensor& tensor, int64_t dim) const {
+    return tensor.narrow(dim, start, length);
+  }
+  int64_t start, length;
+};
+
+// The aligned part of a dimension that runs along memory, then its odd end.
+c10::SmallVector<Span, 2> cut(int64_t size, bool along_memory) {
+  const int64_t aligned = size / kAlignment * kAlignment;
+  if (!along_memory || aligned == size || aligned == 0) {
+    return {{0, size}};
+  }
+  return {{0, aligned}, {aligned, size - aligned}};
+}
+
+// The product, summed in float32 and left so. Undefined if the GPU cannot do that.
+at::Tensor widened_product(const at::Tensor& left, const at::Tensor& right) {
+  try {
+    return left.is_cuda() ? at::mm(left, right, at::kFloat)
+                          : at::mm(left.to(at::kFloat), right.to(at::kFloat));
+  } catch (const c10::Error&) {
+    return {};
+  }
+}
+
+// cuBLAS keeps its fast kernels for aligned sizes as well as aligned rows, so the odd ends get products of
+// their own. Where those are terms of one sum, it is rounded once, as in eager.
+void multiply_in_blocks(
+    const at::Tensor& product,
+    const at::Tensor& left,
+    const at::Tensor& right,
+    const at::Tensor& bias,
+    const at::Scalar& beta,
+    const at::Scalar& alpha) {
+  const bool left_by_rows = inner_dim(left.strides()) == 1, right_by_rows = inner_dim(right.strides()) == 1;
+  const auto depths = cut(left.size(1), left_by_rows || !right_by_rows);
+  for (Span rows : cut(left.size(0), !left_by_rows)) {
+    for (Span columns : cut(right.size(1), true)) {
+      const at::Tensor a = rows.of(left, 0), b = columns.of(right, 1);
+      const at::Tensor addend = bias.defined() ? columns.of(bias, 0) : bias;
+      at::Tensor block = columns.of(rows.of(product, 0), 1);
+      const at::Tensor sum =
+          depths.size() > 1 ? widened_product(depths[0].of(a, 1), depths[0].of(b, 0)) : at::Tensor();
+      if (sum.defined()) {
+        sum.addmm_(depths[1].of(a, 1).to(at::kFloat), depths[1].of(b, 0).to(at::kFloat), alpha, alpha);
+        block.copy_(addend.defined() && !beta.equal(0) ? sum.add_(addend, beta) : sum);
+      } else if (addend.defined()) {
+        at::addmm_out(block, addend, a, b, beta, alpha);
+      } else {
+        at::mm_out(block, a, b);
+      }
+    }
+  }
+}
+
+} // namespace
+
+bool run_aligned_matmul(const Call& call, const Rule& rule) {
+  const Policy& policy = *rule.policy;
+  if (call.tensors.size() < 2 || !call.op.schema().overload_name().empty()) {
+    return false;
+  }
+  const at::Tensor &left = *call.tensors.end()[-2], &right = *call.tensors.back();
+  const at::Tensor* bias = call.tensors.size() > 2 ? call.tensors[0] : nullptr;
+  if (left.dim() != 2 || right.dim() != 2 || !at::isReducedFloatingType(left.scalar_type()) ||
+      (is_aligned(left.strides()) && is_aligned(right.strides()) && right.size(1) % kAlignment == 0)) {
+    return false;
+  }
+  const auto usable = [&](const at::Tensor* tensor) {
+    return is_representable(*tensor) && tensor->device() == call.device && tensor->dtype() == left.dtype();
+  };
+  const Dims sizes{left.size(0), right.size(1)};
+  const int64_t shortest = std::min({sizes[0], sizes[1], left.size(1)});
+  if (!policy.compiles(call.device) || shortest < (policy.force ? 2 : limits.padded_matmul_extent) ||
+      forbids_split_k(left.scalar_type()) || left.size(1) != right.size(0) ||
+      !std::all_of(call.tensors.begin(), call.tensors.end(), usable) ||
+      (bias && !bias->sizes().equals(sizes[1]))) {
+    return false;
+  }
+  OpScope scope(call, rule);
+  Pass pass = call.pass();
+  if (LazyStorage* lazy = rule.weights != 0 && !call.needs_grad ? lazy_storage_of(right) : nullptr;
+      lazy && is_aligned(right.strides())) {
+    use_weight_cache(lazy->node, lazy->strides, Admit::SeenBefore, pass, policy);
+  }
+  const at::Tensor a = read_aligned(left, policy), b = read_aligned(right, policy);
+  const at::Tensor addend = bias ? read_visible(*bias) : at::Tensor();
+  const auto factor = [&](size_t index) { return bias ? call.argument(index).toScalar() : at::Scalar(1); };
+  const at::Tensor product = scope.submit_unlocked([&] {
+    at::Tensor padded = at::empty_strided(sizes, padded_strides(sizes, 1), a.options());
+    multiply_in_blocks(padded, a, b, addend, factor(3), factor(4));
+    return padded;
+  });
+  scope.commit(adopt(product, row_major_strides(sizes), pass, policy));
+  return true;
+}
+
+} // namespace eagerlayout

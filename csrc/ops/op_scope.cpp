@@ -1,0 +1,65 @@
+#include "ops/op_scope.h"
+
+#include "device/write_hook.h"
+#include "eval/evaluate.h"
+#include "ir/write_barrier.h"
+#include "tensor/lazy_tensor.h"
+#include "tensor/memory_pressure.h"
+#include "tensor/waiting_sums.h"
+
+namespace eagerlayout {
+
+OpScope::OpScope(const Call& call, const Rule& rule) : call_(call), rule_(rule) {
+  lock();
+}
+
+void OpScope::lock() {
+  lock_.emplace();
+  const auto is_shared = [&](const at::Tensor* tensor) {
+    if (!tensor->is_cpu()) {
+      return false;
+    }
+    const c10::Storage& storage = tensor->unsafeGetTensorImpl()->unsafe_storage();
+    return has_lazy_storage(*tensor)
+        ? is_another_threads(*tensor)
+        : rule_.written != 0 && storage && may_be_armed(*storage.unsafeGetStorageImpl());
+  };
+  if (std::ranges::none_of(call_.tensors, is_shared)) {
+    lock_->allow_pauses();
+    return;
+  }
+  lock_->make_exclusive();
+  for (const at::Tensor* tensor : call_.tensors) {
+    if (LazyStorage* lazy = lazy_storage_of(*tensor); lazy && lazy->belongs_to_another_thread()) {
+      evaluate(lazy->node, std::nullopt, *lazy->policy);
+      lazy->owner = this_thread();
+    }
+  }
+}
+
+void OpScope::unlock() {
+  protect_borrowed();
+  lock_.reset();
+}
+
+void OpScope::run_now() {
+  if (!std::exchange(runs_now_, true)) {
+    settle_waiting_sums();
+  }
+}
+
+void OpScope::commit() {
+  // First, since the calls below may pause and let another thread write.
+  protect_borrowed();
+  expire_waiting_sums();
+  ++lazy_storages.clock;
+  limit_retained_memory();
+  lock_.reset();
+}
+
+void OpScope::commit(std::span<at::Tensor> results) {
+  commit();
+  call_.finish(results);
+}
+
+} // namespace eagerlayout

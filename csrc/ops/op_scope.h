@@ -1,0 +1,53 @@
+// The protocol that every op handler follows, in one place. A handler opens a scope, reads its arguments as
+// nodes or tensors, and commits. A handler that declines just lets the scope end.
+#pragma once
+
+#include "base/calls.h"
+#include "device/queue.h"
+#include "ops/call.h"
+#include "ops/rule.h"
+
+namespace eagerlayout {
+
+class OpScope {
+ public:
+  // Takes the Lock, takes over any argument that belongs to another thread, and allows pauses.
+  OpScope(const Call& call, const Rule& rule);
+
+  // Says that the op issues device work now, so that the sums which wait for a kernel must go first. Call it
+  // after reading the arguments, whose kernels those sums may join.
+  void run_now();
+
+  // Submits a library call to the device's queue, without the Lock and with clean dispatch keys.
+  template <class Run>
+  auto submit_unlocked(Run run) {
+    run_now();
+    unlock();
+    auto result = [&] {
+      const CleanDispatch dispatch;
+      return Queue::of(call_.device).submit(LibraryCall{run});
+    }();
+    lock();
+    return result;
+  }
+
+  // Arms the write barrier on what the op borrowed, counts the op, bounds retained memory, and releases the
+  // Lock.
+  void commit();
+  // The same, and then replaces the call's arguments by `results`, which are moved.
+  void commit(std::span<at::Tensor> results);
+  void commit(at::Tensor result) {
+    commit(std::span(&result, 1));
+  }
+
+ private:
+  void lock();
+  void unlock();
+
+  const Call& call_;
+  const Rule& rule_;
+  std::optional<Lock> lock_;
+  bool runs_now_ = false;
+};
+
+} // namespace eagerlayout

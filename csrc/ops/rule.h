@@ -1,0 +1,53 @@
+// What Python has decided about one op under one policy.
+#pragma once
+
+#include "base/key_map.h"
+#include "base/policy.h"
+
+namespace eagerlayout {
+
+struct Decision;
+
+// Mirrors eagerlayout.ops.classify.Rule, which describes each kind. Immortal.
+struct Rule {
+  enum class Kind {
+    Opaque,
+    Composite,
+    Metadata,
+    View,
+    Detach,
+    Reads,
+    Convolution,
+    ConvolutionBackward,
+    Matmul
+  };
+  enum class Constraint { Eager, Follows, ChannelsLast, Dense, Contiguous };
+  enum class View { Other, Transpose, Permute, Reshape, Slice };
+  // Whether the host waits for the GPU in the op.
+  enum class Waits { Never, Always, InBlockingTransfer, WithAMask };
+
+  // Whether the op computes its results from its arguments' data, in a way that we know.
+  bool computes() const {
+    const Kind now = kind;
+    return now == Kind::Reads || now == Kind::Convolution || now == Kind::ConvolutionBackward ||
+        now == Kind::Matmul;
+  }
+
+  const Policy* policy;
+  int64_t generation;
+  // Becomes Opaque if the op turns out to return an alias that its schema does not declare.
+  mutable std::atomic<Kind> kind;
+  Constraint constraint;
+  View view;
+  Waits waits;
+  // Masks over the arguments: those that the op writes, those whose values select its lowering, its weights,
+  // and those that its lowerings do not look at.
+  uint64_t written, structural, weights, unread;
+  bool has_lowerings;
+  // By the structure of the arguments, under the Lock.
+  mutable KeyMap<std::shared_ptr<const Decision>> decisions = {};
+  // The same op's rule under another policy.
+  const Rule* next = nullptr;
+};
+
+} // namespace eagerlayout

@@ -1,0 +1,30 @@
+#include "tensor/flush.h"
+
+#include "tensor/memory_pressure.h"
+
+namespace eagerlayout {
+
+void flush(const char* reason, Whose whose) {
+  const Lock lock;
+  whose == Whose::AllThreads ? lock.make_exclusive() : lock.allow_pauses();
+  reset_recent_peak();
+  if (lazy_storages.pending) {
+    const std::exception_ptr error =
+        evaluate_each(find_pending([](const LazyStorage&) { return true; }, 0, whose), reason);
+    waiting_sums.clear();
+    if (error) {
+      std::rethrow_exception(error);
+    }
+  }
+}
+
+void materialise_all(const char* reason) {
+  const Lock lock;
+  lock.make_exclusive();
+  // A cell whose last tensor is being destroyed on another thread is still listed, and waits for the Lock.
+  while (LazyStorage* lazy = lazy_storages.pending ? lazy_storages.pending : lazy_storages.settled) {
+    lazy->materialise(reason);
+  }
+}
+
+} // namespace eagerlayout

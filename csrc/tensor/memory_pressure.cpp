@@ -1,0 +1,118 @@
+#include "tensor/memory_pressure.h"
+
+#include "base/limits.h"
+#include "device/queue.h"
+#include "ir/node.h"
+#include "ir/weight_cache.h"
+#include "ir/write_barrier.h"
+#include "tensor/lazy_tensor.h"
+#include "tensor/pending_values.h"
+
+namespace eagerlayout {
+namespace {
+
+// The level of unowned bytes above which growth counts. It includes short-lived buffers, so that a run of
+// them sets off one scan and no more. If it is not reached for longer than they live, it sinks to the least
+// since.
+class AcceptedBytes {
+ public:
+  int64_t level() const {
+    return level_;
+  }
+  void accept(int64_t bytes) {
+    level_ = least_ = bytes;
+    ops_below_ = 0;
+  }
+  void observe(int64_t bytes) {
+    least_ = std::min(least_, bytes);
+    if (bytes >= level_) {
+      accept(level_);
+    } else if (++ops_below_ == limits.young_ops) {
+      accept(least_);
+    }
+  }
+
+ private:
+  int64_t level_ = 0, least_ = 0, ops_below_ = 0;
+};
+
+constexpr int64_t kSweepsPerPeak = 32;
+
+struct MemoryPressure {
+  AcceptedBytes accepted;
+  // The most that tensors have held lately. Well below it, retained memory raises no peak.
+  int64_t recent_peak = 0;
+} pressure;
+
+// The buffers that only pending values keep alive.
+struct Retained {
+  void add(const Node& node) {
+    if (contains(visited, &node)) {
+      return;
+    }
+    visited.push_back(&node);
+    if (node.borrowed ? is_abandoned(node) : node.is_buffer() && node.holders == 0) {
+      total += node.storage.nbytes();
+      largest = std::max<int64_t>(largest, node.storage.nbytes());
+    }
+    for (const NodePtr& input : node.inputs) {
+      add(*input);
+    }
+  }
+
+  c10::SmallVector<const Node*, 32> visited;
+  int64_t total = 0, largest = 0;
+};
+
+// A young value is about to be fused, unless it is an accumulator that each step makes anew.
+bool retains_too_much(const LazyStorage& lazy) {
+  constexpr int64_t kBuffersWhileYoung = 4;
+  Retained retained;
+  retained.add(*lazy.node);
+  return lazy_storages.clock - lazy.bound_at > limits.young_ops
+      ? 2 * retained.total > 3 * lazy.node->bytes()
+      : retained.total > kBuffersWhileYoung * std::max(retained.largest, lazy.node->bytes());
+}
+
+} // namespace
+
+void limit_retained_memory() {
+  pressure.accepted.observe(buffer_bytes.unowned);
+  const bool due = lazy_storages.clock % limits.sweep_ops == 0;
+  const int64_t owned_bytes = buffer_bytes.total - buffer_bytes.unowned;
+  const bool peak_is_old = lazy_storages.clock % (kSweepsPerPeak * limits.sweep_ops) == 0;
+  pressure.recent_peak = peak_is_old ? owned_bytes : std::max(owned_bytes, pressure.recent_peak);
+  const int64_t allowance = std::max(limits.retained_bytes, (pressure.recent_peak - owned_bytes) / 2);
+  const bool grown = buffer_bytes.unowned >= pressure.accepted.level() + allowance;
+  if (!due && !grown) {
+    return;
+  }
+  sweep_weight_cache();
+  // The clock strikes at another point of each step. Cutting graphs that are still in use there would make
+  // every step need kernels of its own, so it takes only what has been left for a whole period.
+  const auto is_wanted = [&](const LazyStorage& lazy) {
+    return (grown || lazy_storages.clock - lazy.bound_at >= limits.sweep_ops) && retains_too_much(lazy);
+  };
+  // The op that got here has taken effect, so an error about some other value must not fail it.
+  evaluate_each(find_pending(is_wanted), "it kept larger inputs alive");
+  if (grown) {
+    pressure.accepted.accept(buffer_bytes.unowned);
+  }
+}
+
+void reset_recent_peak() {
+  pressure.recent_peak = 0;
+}
+
+void sweep(Sweep extent) {
+  // The garbage collector calls this on any thread, even one that the Lock's holder is waiting for.
+  if (const Lock lock(std::try_to_lock); lock.is_outermost()) {
+    extent == Sweep::Thorough ? sweep_borrowed_storages() : sweep_mirrors();
+    sweep_weight_cache();
+    if (extent == Sweep::Thorough) {
+      Queue::for_each([](Queue& queue) { queue.buffers.clear(); });
+    }
+  }
+}
+
+} // namespace eagerlayout

@@ -1,0 +1,163 @@
+#include "tensor/operands.h"
+
+#include "base/limits.h"
+#include "base/report.h"
+#include "base/state.h"
+#include "base/tensors.h"
+#include "eval/evaluate.h"
+#include "ir/write_barrier.h"
+
+namespace eagerlayout {
+namespace {
+
+bool has_geometry(const at::Tensor& tensor, const LazyStorage& lazy) {
+  return tensor.storage_offset() == 0 && tensor.sizes().equals(lazy.node->sizes) &&
+      same_layout(tensor.sizes(), tensor.strides(), lazy.strides);
+}
+
+} // namespace
+
+bool is_representable(const at::Tensor& tensor) {
+  if (!is_ordinary(tensor) || tensor.numel() == 0 || static_cast<size_t>(tensor.dim()) > kMaxRank) {
+    return false;
+  }
+  switch (tensor.scalar_type()) {
+    case at::kFloat:
+    case at::kBFloat16:
+    case at::kHalf:
+    case at::kDouble:
+    case at::kLong:
+    case at::kInt:
+    case at::kShort:
+    case at::kChar:
+    case at::kByte:
+    case at::kBool:
+      break;
+    default:
+      return false;
+  }
+  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  int64_t last = tensor.storage_offset();
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    last += (tensor.sizes()[dim] - 1) * tensor.strides()[dim];
+  }
+  return storage && static_cast<size_t>(last + 1) * tensor.itemsize() <= storage.nbytes();
+}
+
+NodePtr value_of(const at::Tensor& tensor) {
+  LazyStorage* lazy = lazy_storage_of(tensor);
+  if (!lazy) {
+    return borrow(tensor);
+  }
+  Node& node = *lazy->node;
+  if (node.depth >= limits.chain_depth) {
+    if (process.reporting) {
+      report("flush", "the chain reached its depth limit", node.bytes());
+    }
+    evaluate(lazy->node, std::nullopt, *lazy->policy);
+  }
+  if (tensor.numel() < node.numel && !node.inputs.empty() && ++node.slices > limits.fused_slices &&
+      !locate(node)) {
+    evaluate(lazy->node, std::nullopt, *lazy->policy);
+  }
+  if (node.is_buffer()) {
+    node.rearranged = is_in_other_layout(node, *lazy);
+  }
+  if (has_geometry(tensor, *lazy)) {
+    return lazy->node;
+  }
+  return make_view(lazy->node, lazy->strides, {tensor.sizes(), tensor.strides()}, tensor.storage_offset());
+}
+
+bool covers_storage(const at::Tensor& tensor, const LazyStorage& lazy) {
+  return tensor.numel() == lazy.node->numel && tensor.storage_offset() == 0 &&
+      tensor.is_non_overlapping_and_dense();
+}
+
+bool is_hidden(const at::Tensor& tensor) {
+  const LazyStorage* lazy = lazy_storage_of(tensor);
+  if (!lazy) {
+    return false;
+  }
+  const std::optional<Location> location = locate(*lazy->node);
+  return location ? !same_layout(lazy->node->sizes, location->strides, lazy->strides)
+                  : lazy->node->rearranged;
+}
+
+bool is_pending(const at::Tensor& tensor) {
+  const LazyStorage* lazy = lazy_storage_of(tensor);
+  return lazy && !locate(*lazy->node);
+}
+
+at::Tensor read_visible(const at::Tensor& tensor) {
+  LazyStorage* lazy = lazy_storage_of(tensor);
+  if (!lazy) {
+    return tensor;
+  }
+  Location location = store_visibly(*lazy, "the op needs eager's strides");
+  location.strides = Dims(tensor.strides());
+  location.offset += tensor.storage_offset();
+  return tensor_at(location, tensor.sizes());
+}
+
+NodePtr value_as(const at::Tensor& tensor, IntArrayRef strides, const Policy& policy) {
+  LazyStorage* lazy = lazy_storage_of(tensor);
+  if (lazy) {
+    if (const auto location = locate(*lazy->node); location && location->buffer->borrowed) {
+      evaluate(lazy->node, has_geometry(tensor, *lazy) ? std::optional(strides) : std::nullopt, policy);
+    }
+  }
+  if (!lazy || !covers_storage(tensor, *lazy)) {
+    return stored_as(value_of(tensor), strides, policy);
+  }
+  if (!has_geometry(tensor, *lazy)) {
+    NodePtr view = value_of(tensor);
+    if (locate_as(*view, strides)) {
+      return view;
+    }
+    // Store this view as the cell's value, so that no alias computes or converts it again.
+    lazy->bind(std::move(view), tensor.strides());
+  }
+  store_as(*lazy, strides);
+  return lazy->node;
+}
+
+at::Tensor read_as(const at::Tensor& tensor, IntArrayRef strides, const Policy& policy) {
+  return tensor_at(*locate_as(*value_as(tensor, strides, policy), strides), tensor.sizes());
+}
+
+at::Tensor read_dense(const at::Tensor& tensor, const Policy& policy) {
+  if (LazyStorage* lazy = lazy_storage_of(tensor); lazy && !locate(*lazy->node)) {
+    evaluate(lazy->node, std::nullopt, policy);
+  }
+  const std::optional<Location> location = locate(*value_of(tensor));
+  if (location && is_dense(tensor.sizes(), location->strides)) {
+    return read_as(tensor, location->strides, policy);
+  }
+  return read_as(tensor, preserved_strides({tensor.sizes(), tensor.strides()}), policy);
+}
+
+bool is_adoptable(const at::Tensor& result) {
+  if (!result.defined() || owners_of(*result.unsafeGetTensorImpl()) != 1 || !is_representable(result) ||
+      typeid(*result.unsafeGetTensorImpl()) != typeid(c10::TensorImpl)) {
+    return false;
+  }
+  const c10::Storage& storage = result.storage();
+  const c10::Allocator* allocator = allocator_of(storage.device_type());
+  return storage && owners_of(*storage.unsafeGetStorageImpl()) == 1 && storage.resizable() &&
+      storage.allocator() == allocator && storage.data_ptr().get_deleter() == allocator->raw_deleter() &&
+      storage.nbytes() == result.nbytes() && result.is_non_overlapping_and_dense() &&
+      !result.unsafeGetTensorImpl()->is_wrapped_number() && !result.requires_grad();
+}
+
+at::Tensor adopt(const at::Tensor& result, IntArrayRef strides, Pass pass, const Policy& policy) {
+  NodePtr node = make_buffer(result);
+  node->pass = pass;
+  return make_lazy(std::move(node), strides, policy);
+}
+
+NodePtr weight_of(const at::Tensor& tensor) {
+  return lazy_storage_of(tensor) ? value_of(tensor) : borrow_weight(tensor);
+}
+
+} // namespace eagerlayout

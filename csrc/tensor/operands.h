@@ -1,0 +1,42 @@
+// Between the program's tensors and the graph. Everything here needs the Lock.
+#pragma once
+
+#include "tensor/lazy_tensor.h"
+
+namespace eagerlayout {
+
+// Whether nodes can hold the tensor: ordinary, not empty, of a real dtype and with its memory in place.
+bool is_representable(const at::Tensor& tensor);
+
+// The tensor's present value. If the tensor is plain, the caller must run protect_borrowed() before it lets
+// go of the Lock, or drop the node.
+NodePtr value_of(const at::Tensor& tensor);
+
+// The same for a weight: see borrow_weight().
+NodePtr weight_of(const at::Tensor& tensor);
+
+// Whether the tensor's elements are exactly its cell's.
+bool covers_storage(const at::Tensor& tensor, const LazyStorage& lazy);
+
+// Whether the tensor's data is in a layout other than the visible one, or would be if it were computed now.
+bool is_hidden(const at::Tensor& tensor);
+
+// Whether the tensor's value has yet to be computed.
+bool is_pending(const at::Tensor& tensor);
+
+// Plain tensors for an op to read in place of `tensor`: with its visible strides, with the given dense
+// strides, or in whichever dense layout costs least.
+at::Tensor read_visible(const at::Tensor& tensor);
+at::Tensor read_as(const at::Tensor& tensor, IntArrayRef strides, const Policy& policy);
+at::Tensor read_dense(const at::Tensor& tensor, const Policy& policy);
+
+// The tensor's value as a node that is in memory with `strides`.
+NodePtr value_as(const at::Tensor& tensor, IntArrayRef strides, const Policy& policy);
+
+// Whether an op's result is the sole owner of an ordinary allocation, so that a node can take it over.
+bool is_adoptable(const at::Tensor& result);
+
+// A tensor for an adoptable result, which the program sees with `strides`.
+at::Tensor adopt(const at::Tensor& result, IntArrayRef strides, Pass pass, const Policy& policy);
+
+} // namespace eagerlayout
