@@ -171,7 +171,8 @@ void before_graph_replay() {
   wait_for_deferred_work();
 }
 
-// The program can now launch the graph unseen, and nothing says which memory it writes.
+// Once it has a CUDA graph's handle, the program can launch the graph unseen, and nothing says which memory
+// the graph writes.
 void before_graph_handle() {
   {
     const Lock lock;
@@ -181,7 +182,7 @@ void before_graph_handle() {
   finish_owed_waits();
 }
 
-// Torch's bindings for the stack take as long as several small ops.
+// Torch's own Python bindings for the mode stack take as long as several small ops.
 void push_mode(py::handle mode) {
   const Policy* policy = policy_of(mode.ptr());
   TORCH_INTERNAL_ASSERT(policy);
@@ -199,7 +200,7 @@ void end_block() {
   sweep(Sweep::Quick);
 }
 
-// Raises torch's own exception types.
+// Translates C++ errors into torch's own Python exception types.
 template <class Function>
 auto checked(Function function) {
   return torch::wrap_pybind_function(function);
@@ -279,7 +280,8 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
 
   module.def("flush", checked([](const std::string& reason) { flush(reason.c_str()); }));
   module.def("sweep", checked([] { sweep(Sweep::Thorough); }));
-  // Not Python, in which a Ctrl-C that lands during a collection would be raised and swallowed.
+  // This gc callback is in C++ because a Python one would raise, and swallow, a Ctrl-C that lands during a
+  // collection.
   module.def("on_collection", [](const std::string& phase, const py::dict& info) {
     if (phase == "stop" && info["generation"].cast<int>() > 0) {
       sweep(Sweep::Thorough);

@@ -24,8 +24,8 @@ bool has_hooks(autograd::Node& node) {
       node.tensor_post_acc_grad_hooks();
 }
 
-// Whether everything from `unvisited` down is torch's own code for one device, and made by this thread from
-// number `first_node` on.
+// Whether every autograd node from `unvisited` down is torch's own, has no hooks, runs on one device, and was
+// made by this thread with a sequence number of at least `first_node`.
 bool is_self_contained(std::vector<autograd::Node*> unvisited, uint64_t first_node) {
   const uint64_t thread = at::RecordFunction::currentThreadId();
   const c10::Device device = unvisited[0]->device();
@@ -56,13 +56,13 @@ bool is_tuple_of_tensors(py::handle tuple, Predicate wanted) {
   return py::isinstance<py::tuple>(tuple) && std::all_of(tuple.begin(), tuple.end(), is_fit);
 }
 
-// Where the pass starts. Empty if its arguments alone leave it to autograd's threads.
+// The nodes where the backward pass starts. Empty if the arguments alone rule out running it on this thread.
 std::vector<autograd::Node*> roots_of(const py::args& arguments) {
   enum { kOutputs, kGradients, kRetainGraph, kCreateGraph, kInputs, kCount };
   std::vector<autograd::Node*> roots;
   const auto add_root = [&](const at::Tensor& output) { return roots.emplace_back(output.grad_fn().get()); };
-  // The nodes that a pass creates take their order, and so that of later sums, from the thread. One that
-  // stops short of the leaves may be far smaller than the graph that we would walk.
+  // With `create_graph`, new nodes take their sequence numbers, and so the order of later sums, from the
+  // thread. A pass whose `inputs` are not leaves may be far smaller than the graph that we would walk.
   const bool is_usual = arguments.size() >= kCount && arguments[kCreateGraph].ptr() == Py_False &&
       is_tuple_of_tensors(arguments[kInputs], std::mem_fn(&at::Tensor::is_leaf)) &&
       is_tuple_of_tensors(arguments[kGradients], std::mem_fn(&at::Tensor::defined)) &&
@@ -83,8 +83,8 @@ bool runs_here(const py::args& arguments) {
     return last_ran_here = policy && policy->defers(device) && process.suspensions == 0 &&
         is_self_contained(roots, first_trusted_node);
   }
-  // cuBLAS sets each thread up on first use, which a capture forbids. So a capture follows the pass before
-  // it, which is its warm-up.
+  // cuBLAS initialises each thread on first use, which a CUDA graph capture forbids. So a captured pass runs
+  // on the same thread as the pass before it, which was its warm-up.
   return last_ran_here = last_ran_here && process.suspensions > 0 && is_self_contained(roots, 0);
 }
 
@@ -100,8 +100,8 @@ void drop_unfinished_tasks() {
 
 using c10::impl::TorchDispatchModeTLS;
 
-// Replaces the switch by the mode that it stands for, if any. Autograd's threads copy the stack, and cannot
-// tell which task started their pass.
+// For its lifetime, replaces the switch (see base/policy.h) by the mode that it currently selects, if any.
+// Autograd's threads copy the mode stack, and cannot tell which asyncio task or generator started their pass.
 class ResolvedSwitch {
  public:
   ResolvedSwitch();
@@ -165,7 +165,7 @@ py::object run_backward(const py::function& engine, const py::args& arguments, c
     return engine(*arguments, **keywords);
   }
   state.set_multithreading_enabled(false);
-  const auto materialise = c10::make_scope_exit([&] { state.set_multithreading_enabled(true); });
+  const auto reenable = c10::make_scope_exit([&] { state.set_multithreading_enabled(true); });
   try {
     return engine(*arguments, **keywords);
   } catch (const py::error_already_set&) {

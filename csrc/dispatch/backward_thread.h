@@ -1,6 +1,6 @@
-// Which thread runs a backward pass. Autograd hands a GPU's nodes to a thread of its own, in which a step's
-// records are all cache misses. The calling thread issues a training step a tenth sooner, so it takes the
-// passes in which none of the program's code runs that could tell.
+// Chooses the thread that runs a backward pass. Autograd normally hands GPU nodes to a worker thread, where
+// the data that forward recorded is cold in the CPU's caches. The calling thread issues a training step about
+// 10% sooner, so it runs every pass that contains no user code, which could notice the change of thread.
 #pragma once
 
 #include <torch/csrc/autograd/function.h>
@@ -9,11 +9,12 @@
 
 namespace eagerlayout {
 
-// Whether it is one of torch's own derivatives, rather than a custom function's.
+// Whether the node is one of torch's own derivatives, rather than a custom function's.
 bool is_built_in(const torch::autograd::Node& node);
 
-// Says that the autograd nodes which this thread has made so far may have saved a subclass, or saved a tensor
-// through hooks. A node does not show that, so only those made in the front's sight count as free of it.
+// Declares that the autograd nodes which this thread has made so far may run user code, because they saved a
+// subclass or saved a tensor through hooks. A node does not reveal that, so only nodes made while the
+// interceptor saw neither are trusted.
 void distrust_earlier_nodes();
 
 // Calls `engine`, which is torch.autograd._engine_run_backward.

@@ -12,7 +12,7 @@
 namespace eagerlayout {
 namespace {
 
-// Then no transform, tracer or autocast has yet to see the call.
+// Whether no functorch transform, tracer or autocast has yet to see the call.
 bool autograd_is_next(c10::DispatchKeySet keys) {
   const c10::DispatchKey next = keys.highestPriorityTypeId();
   return next == c10::DispatchKey::AutogradCUDA || next == c10::DispatchKey::AutogradCPU ||
@@ -36,14 +36,14 @@ bool is_differentiated(const at::Tensor& tensor) {
   return (c10::GradMode::is_enabled() && tensor.requires_grad()) || tensor._fw_grad(0).defined();
 }
 
-// One that autograd does not know of.
+// A view that autograd does not know of.
 at::Tensor untracked_view(const at::Tensor& base, Strided geometry) {
   const c10::Storage& storage = base.unsafeGetTensorImpl()->unsafe_storage();
   return has_lazy_storage(base) ? make_alias(base, geometry, base.storage_offset())
                                 : make_tensor(storage, base.scalar_type(), geometry, base.storage_offset());
 }
 
-// The product that torch would make, without its views' trips through the dispatcher.
+// The matmul that torch's `linear` would call, without dispatching the views around it.
 MaybeTensor linear_without_grad(const at::Tensor& input, const at::Tensor& weight, const MaybeTensor& bias) {
   const auto is_fit = [](const at::Tensor& tensor) {
     return is_representable(tensor) && !is_differentiated(tensor);
@@ -69,7 +69,7 @@ MaybeTensor linear_without_grad(const at::Tensor& input, const at::Tensor& weigh
 
 } // namespace
 
-// Autocast calls `linear` again after its casts.
+// A call under autocast is left alone, since autocast calls `linear` again after its casts.
 MaybeTensor intercept(
     at::_ops::linear op,
     c10::DispatchKeySet keys,
@@ -85,7 +85,7 @@ MaybeTensor intercept(
   if (!has_odd_bias) {
     return autograd_is_next(keys) ? linear_without_grad(input, weight, bias) : std::nullopt;
   }
-  // Under any mode the bias is added out of place, so it would promote or broadcast the result.
+  // Under any mode torch adds the bias out of place, so this bias would promote or broadcast the result.
   torch::jit::Stack stack{input, weight, bias};
   run_without_mode(
       c10::Dispatcher::singleton().findSchemaOrThrow(op.name, ""),
@@ -95,8 +95,9 @@ MaybeTensor intercept(
   return std::move(stack.back()).toTensor();
 }
 
-// Under any mode the backward of indexing checks its indices again, with six launches for each. What it adds
-// into is its own zeros, which unlike a hook's tensors have never been in Python.
+// Under any mode, the backward of indexing checks its indices again, with six launches for each. This skips
+// the check. That backward's `self` is a tensor of zeros which has no Python object, unlike the tensors in a
+// user's hook.
 MaybeTensor intercept(
     at::_ops::index_put,
     c10::DispatchKeySet keys,
@@ -119,8 +120,8 @@ MaybeTensor intercept(
   return at::_index_put_impl_(result, indices, values, accumulate, /*unsafe=*/true);
 }
 
-// Torch's way to native_batch_norm makes two more trips through the dispatcher, and an empty tensor, which
-// together take as long as recording the op.
+// Torch reaches native_batch_norm through two more dispatches and an empty tensor, which together take as
+// long as recording the op.
 MaybeTensor intercept(
     at::_ops::batch_norm,
     c10::DispatchKeySet keys,

@@ -1,5 +1,5 @@
-// Calls that torch would take down a wrong or a slow path under a mode. Each function has its op's arguments,
-// and returns the result, or nothing if the call should go on as usual.
+// Replacements for composite ops that take a wrong or slow path under any dispatch mode. Each function takes
+// its op's arguments, and returns the result, or nothing if the call should be dispatched as usual.
 #pragma once
 
 #include "base/common.h"
@@ -8,7 +8,7 @@ namespace eagerlayout {
 
 using MaybeTensor = std::optional<at::Tensor>;
 
-// `keys` are those below the dispatcher's entry.
+// `keys` are the dispatch keys below PythonTLSSnapshot.
 MaybeTensor intercept(
     at::_ops::linear,
     c10::DispatchKeySet keys,

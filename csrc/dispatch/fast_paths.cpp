@@ -19,13 +19,13 @@ using c10::DispatchKeySet;
 
 constexpr DispatchKey kEntryKey = DispatchKey::PythonTLSSnapshot;
 
-// When the front would only pass a call on, so that all of it may run as stock eager.
+// When a call may skip the interceptor, which would only pass it on, and run wholly as stock eager.
 enum class Bypass {
   Never,
-  // A view reads and writes no data.
+  // For a view, which reads and writes no data.
   IfPlain,
-  // Where ops are not deferred, for an op that neither prefers a layout nor takes a device. With grad its
-  // result must be cheap_to_save().
+  // For an op that neither prefers a layout nor takes a device, if the policy defers nothing on the CPU. With
+  // grad, the interceptor must make the result cheap_to_save().
   IfPlainOnCpuWithoutGrad,
   // For a factory, which on another stream must wait for deferred work.
   IfOnDefaultStream,

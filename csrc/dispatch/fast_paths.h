@@ -3,10 +3,9 @@
 
 namespace eagerlayout {
 
-// With any mode on, each call first passes torch's PythonTLSSnapshot fallback, which packs every argument
-// into a stack only for the next kernel to unpack it. This gives the commonest ops a kernel that does what
-// the fallback does and leaves the arguments as they are. A call that the front would only pass on runs
-// from here with the mode off.
+// With any mode on, each call first passes through torch's PythonTLSSnapshot fallback, which boxes every
+// argument only for the next kernel to unbox it. This registers unboxed kernels that do the same job for the
+// commonest ops. A call that the interceptor would only pass on runs from there with the mode off.
 void register_fast_paths();
 
 } // namespace eagerlayout

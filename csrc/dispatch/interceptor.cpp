@@ -99,7 +99,7 @@ class Interceptor final : public c10::OperatorKernel {
       escape_arguments(call, "another dispatch mode is on");
       return to_python(op, keys, stack);
     }
-    // The handler declines, and the subclass's own ops come back here.
+    // The mode's Python handler declines, so the subclass runs, and the ops that it calls come back here.
     if (call.any_subclass) {
       return to_python(op, keys, stack);
     }
@@ -116,8 +116,8 @@ class Interceptor final : public c10::OperatorKernel {
       join_side_streams(call);
       return run_on_plain_tensors(call, "the op is skipped");
     }
-    // A custom op with a derivative always runs inside a custom function, and keeps its registered
-    // constraint.
+    // Only ATen ops switch to the exact policy. A custom op with a derivative always runs inside a custom
+    // function, which looks like a checkpoint, and must keep its registered constraint.
     const bool is_recomputed =
         policy->exact && may_be_recomputed() && op.schema().name().starts_with("aten::");
     const Rule& rule = rule_for(op, is_recomputed ? *policy->exact : *policy);

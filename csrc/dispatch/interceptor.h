@@ -1,9 +1,10 @@
-// The front: a boxed kernel at the Python dispatch key that stands in for the mode's __torch_dispatch__.
+// The interceptor: a boxed kernel at the Python dispatch key that does the work of the mode's
+// __torch_dispatch__ in C++. It finds each op's rule, and passes the call to a handler in ops/.
 #pragma once
 
 namespace eagerlayout {
 
-// Registers the front for every op that exists and does not have it yet.
+// Registers the interceptor for every existing op that has no kernel at the Python key yet.
 void intercept_all_ops();
 
 // Makes each op ask Python for its rule again.

@@ -35,7 +35,7 @@ void release_written(const c10::OperatorHandle& op, c10::DispatchKeySet keys, to
   pass_on(op, keys, stack);
 }
 
-void expose_all(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+void escape_all(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   escape_arguments(Call(op, keys, *stack), "a collective");
   pass_on(op, keys, stack);
 }
@@ -61,7 +61,7 @@ void guard_ops(const char* space, Predicate wanted) {
 
 void register_op_guards() {
   guard_ops<&release_written>("aten", writes_unseen);
-  guard_ops<&expose_all>("c10d", [](const c10::FunctionSchema&) { return true; });
+  guard_ops<&escape_all>("c10d", [](const c10::FunctionSchema&) { return true; });
 }
 
 } // namespace eagerlayout

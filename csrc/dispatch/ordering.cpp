@@ -57,7 +57,7 @@ bool waits_for_gpu(const Call& call, Rule::Waits waits) {
   return false;
 }
 
-// Forwards to CUDA's own implementation.
+// Observes stream and event calls, and forwards everything to CUDA's own device guard.
 class WatchingGuard final : public c10::impl::DeviceGuardImplInterface {
  public:
   explicit WatchingGuard(const DeviceGuardImplInterface& real) : real_(real) {}
@@ -214,8 +214,9 @@ void before_raw_address(const at::Tensor& tensor, Address use) {
     return;
   }
   const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
-  // The program may have waited for the GPU through another library, unseen, and take this tensor for
-  // finished. Such a wait leaves the stream idle, so an idle stream is waited for, which costs little.
+  // The program may have waited for the GPU through another library, unseen by us, and assume that this
+  // tensor is ready. Such a wait leaves the stream idle. So if the stream is idle, the host waits for the
+  // deferred work, which costs little.
   const bool may_have_waited = use == Address::Kept && tensor.is_cuda() && process.suspensions == 0 &&
       (has_lazy_storage(tensor) || (storage && may_be_armed(*storage.unsafeGetStorageImpl()))) &&
       is_default_stream_idle(tensor.device());
@@ -264,7 +265,8 @@ bool join_side_streams(const Call& call) {
       }
     }
   }
-  // A factory or a transfer may be given memory that a deferred read has only just let go of.
+  // A factory or a transfer may be given memory that deferred work has freed, but is still reading on the
+  // default stream.
   for (size_t index = 0; index < call.count; ++index) {
     const c10::IValue& argument = call.argument(index);
     if (argument.isDevice() && names_side_stream(argument.toDevice())) {

@@ -10,7 +10,8 @@
 
 namespace eagerlayout {
 
-// Libraries bring checkpoints of their own, so this goes by how one must work and by no name.
+// Libraries have their own implementations of checkpointing, so this tests for the mechanisms that any of
+// them must use.
 bool may_be_recomputed() {
   // With `use_reentrant=False`, both runs save their tensors through hooks.
   if (!at::SavedTensorDefaultHooks::get_tls_state().stack.empty()) {

@@ -1,7 +1,8 @@
-// A checkpointed region must compute the same bits twice, or a router inside it sends its tokens elsewhere
-// the second time. In between, a kernel may finish compiling, an input may change its layout, and the program
-// may leave the block. Only what is bit-identical to eager survives all three, so both runs go as under
-// `exact=True`. The ops that compute the region's gradients run once, and are optimised as usual.
+// Activation checkpointing. A checkpointed function must compute the same bits twice, or a mixture-of-experts
+// router inside it sends its tokens elsewhere the second time. Between the runs, a kernel may finish
+// compiling, an input may change its layout, and the program may leave the block. Only results that are
+// bit-identical to eager's survive all three, so both runs use the `exact=True` policy. The ops that compute
+// the function's gradients run once, and are optimised as usual.
 #pragma once
 
 #include "ops/call.h"
@@ -9,7 +10,7 @@
 
 namespace eagerlayout {
 
-// Whether the op that this thread is calling may be in either run of such a region.
+// Whether the op that this thread is calling may be in either run of a checkpointed function.
 bool may_be_recomputed();
 
 // Computes the arguments that another policy left pending, so that both runs read one result.

@@ -13,7 +13,7 @@ namespace {
 
 namespace autograd = torch::autograd;
 
-// A hook is the only thing of ours that a node can carry without the GIL.
+// Marks a skipped op's autograd node. A hook is the only data that we can attach to a node without the GIL.
 struct SkipMark final : autograd::FunctionPreHook {
   autograd::variable_list operator()(const autograd::variable_list& gradients) override {
     return gradients;
@@ -26,7 +26,7 @@ bool has_skip_mark(autograd::Node& node) {
       node.pre_hooks(), [](const auto& hook) { return dynamic_cast<const SkipMark*>(hook.get()); });
 }
 
-// Marks the nodes from `node` down that this thread has made from number `first` on.
+// Marks the autograd nodes from `node` down that this thread made with a sequence number of at least `first`.
 void mark_skipped(autograd::Node* node, uint64_t first) {
   std::vector<autograd::Node*> unvisited{node};
   while (!unvisited.empty()) {
@@ -84,7 +84,7 @@ void skip_op(py::handle mode, const std::string& name, const std::string& overlo
   policy_of(mode.ptr())->skipped.insert(full_name);
   process.any_skips = true;
   const std::optional<c10::OperatorHandle> op = c10::Dispatcher::singleton().findOp(full_name);
-  // An op that has an entry kernel already is checked there.
+  // An op that already has a kernel at this key, such as one from fast_paths.cpp, is checked there.
   if (!op || !op->hasKernelForDispatchKey(entry)) {
     immortal<std::list<torch::Library>>()
         .emplace_back(torch::Library::IMPL, std::string(*full_name.getNamespace()), entry, __FILE__, __LINE__)

@@ -1,5 +1,6 @@
-// Ops that the program asked to leave alone. They are caught at the top of the dispatcher, before a composite
-// op is taken apart, and the autograd nodes that they make are marked.
+// The `skip` option: ops that the program asked to run as stock eager. They are caught at the top of the
+// dispatcher, before a composite op is decomposed. Their autograd nodes are marked, so that their backward is
+// skipped too.
 #pragma once
 
 #include "base/common.h"
@@ -9,7 +10,7 @@ namespace eagerlayout {
 // Whether our mode is alone on the stack, and skips the op.
 bool is_skipped(const c10::OperatorHandle& op);
 
-// Runs the op, and all that it calls, as stock eager. `keys` are those below the dispatcher's entry.
+// Runs the op, and all that it calls, as stock eager. `keys` are the dispatch keys below PythonTLSSnapshot.
 void run_skipped(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack);
 
 // Whether this thread is computing a skipped op's gradients.

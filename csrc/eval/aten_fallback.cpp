@@ -47,7 +47,7 @@ at::Tensor copy_as(const at::Tensor& source, IntArrayRef strides) {
   return copy;
 }
 
-// Our views may have any stride in a size-1 dimension, and a kernel for contiguous tensors may use it:
+// Our views may have any stride in a size-1 dimension. A kernel for contiguous tensors may trust that stride:
 // oneDNN's GELU then corrupts the heap.
 void regularise_strides(at::Tensor& tensor) {
   if (has_odd_contiguous_strides(tensor)) {
@@ -77,7 +77,7 @@ at::Tensor read_view(const Node& view) {
 
 bool can_overwrite_first_input(const Node& node) {
   const Node& input = *node.inputs[0];
-  // The storage's second owner is the tensor that is about to be passed.
+  // The storage's second reference is the tensor that is about to be passed to the op.
   return node.primitive->in_place && node.inputs[0]->owners == 1 && input.is_private() &&
       input.storage.use_count() == 2 && input.dtype == node.dtype && input.sizes == node.sizes &&
       is_dense(input.sizes, input.strides);
@@ -122,7 +122,8 @@ void compute_with_aten(Node& node, const std::optional<Dims>& strides) {
     value = copy_as(value, strides ? *strides : preserved_strides({value.sizes(), value.strides()}));
   }
   TORCH_INTERNAL_ASSERT(value.scalar_type() == node.dtype && value.sizes().equals(node.sizes));
-  // At once: if an input was overwritten, the expression no longer gives the value.
+  // Store the result before the copy below, which may throw: if an input was overwritten in place, the
+  // expression no longer gives the value.
   node.become_buffer(value.storage(), value.strides(), value.storage_offset());
   if (strides && !same_layout(node.sizes, node.strides, *strides)) {
     node.become_buffer(copy_as(value, *strides).storage(), *strides, 0);

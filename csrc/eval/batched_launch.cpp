@@ -47,11 +47,13 @@ void BatchedLaunch::upload_table(const Kernel& kernel) {
     words.insert(words.end(), arguments.begin(), arguments.end());
     owners.insert(owners.end(), across * down, row++);
   }
-  programs_ = std::ssize(owners);
+  thread_blocks_ = std::ssize(owners);
   owners_offset_ = std::ssize(words) * sizeof(int64_t);
-  words.resize(words.size() + divide_up(programs_, 2));
-  std::memcpy(words.data() + owners_offset_ / sizeof(int64_t), owners.data(), programs_ * sizeof(int32_t));
-  // CUDA has read pageable memory by the time that the copy returns.
+  words.resize(words.size() + divide_up(thread_blocks_, 2));
+  std::memcpy(
+      words.data() + owners_offset_ / sizeof(int64_t), owners.data(), thread_blocks_ * sizeof(int32_t));
+  // `words` may die on return: CUDA has read pageable memory by the time that even a non-blocking copy
+  // returns.
   const at::Tensor on_host = at::from_blob(words.data(), std::ssize(words), at::kLong);
   table_ = Queue::of(slot_->device).submit(LibraryCall{[&] {
     return at::empty(on_host.sizes(), at::dtype(at::kLong).device(slot_->device))
@@ -68,7 +70,7 @@ bool BatchedLaunch::run(const Policy& policy) {
     upload_table(*kernel);
   }
   Arguments arguments{address_of(table_), address_of(table_) + owners_offset_};
-  Queue::of(slot_->device).submit(KernelLaunch{*kernel, {programs_, 1}, arguments});
+  Queue::of(slot_->device).submit(KernelLaunch{*kernel, {thread_blocks_, 1}, arguments});
   if (process.reporting) {
     report("fusion", kernel->name, 0);
   }

@@ -1,5 +1,6 @@
-// Many launches of one kernel as a single launch, which reads their arguments from a table on the device.
-// eagerlayout/kernels/batch.py writes that kernel and documents the table. Needs the Lock.
+// Runs many launches of one kernel as a single launch, which reads their arguments from a table on the
+// device. eagerlayout/codegen/triton/weight_refresh.py generates the batched kernel and documents the table.
+// Needs the Lock.
 #pragma once
 
 #include "device/kernel_cache.h"
@@ -14,15 +15,16 @@ struct Launch {
   std::vector<int64_t> arguments;
 };
 
-// The one launch that would write a pending value into `destination`. None if it takes more.
+// The launch that would write a pending value into `destination`. Empty unless one pointwise kernel with one
+// output does all the work.
 std::optional<Launch> plan_launch(const NodePtr& value, const at::Tensor& destination, const Policy& policy);
 
 class BatchedLaunch {
  public:
-  // The launches have one plan, and none reads what another writes.
+  // The launches must share one kernel slot, and none may read what another writes.
   BatchedLaunch(std::vector<Launch> launches, const Policy& policy);
 
-  // False, with nothing done, while its kernel is compiling. Needs QueueScope.
+  // Returns false, with nothing done, while the batched kernel is compiling. Needs a QueueScope.
   bool run(const Policy& policy);
 
  private:
@@ -31,8 +33,8 @@ class BatchedLaunch {
   std::vector<Launch> launches_;
   std::shared_ptr<KernelSlot> slot_;
   at::Tensor table_;
-  int64_t programs_ = 0;
-  // Where in the table each program's row is named.
+  int64_t thread_blocks_ = 0;
+  // The byte offset in `table_` of the array that gives each thread block's row.
   int64_t owners_offset_ = 0;
 };
 

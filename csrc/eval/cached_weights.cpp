@@ -12,11 +12,12 @@ namespace {
 enum EntryType : int64_t { kHashedWeights, kRefreshedWeight };
 
 struct HashedWeights {
-  CachedWeights constant;
+  CachedWeights weights;
   uint64_t fingerprint;
 };
 
-// Triton's interpreter stands in for a GPU.
+// Whether cached weights are recomputed in each forward pass (see weight_refresh.h) instead of being checked
+// by a hash. Triton's interpreter counts as a GPU.
 bool refreshes(c10::Device device, const Policy& policy) {
   return device.is_cuda() || (policy.interprets && policy.compiles(device));
 }
@@ -33,7 +34,7 @@ uint64_t fingerprint(const WeightKey& key) {
   return hash;
 }
 
-// Null if the value is not worth keeping.
+// Finds or adds the key's cache entry. Null if the value is not worth caching.
 std::shared_ptr<RefreshedWeight>
 find_refreshed(WeightKey& key, Admit rule, Node& value, IntArrayRef strides, const Policy& policy) {
   key.add(int64_t{kRefreshedWeight});
@@ -44,9 +45,9 @@ find_refreshed(WeightKey& key, Admit rule, Node& value, IntArrayRef strides, con
   if (!key.admit(rule, value.bytes(), policy)) {
     return nullptr;
   }
-  auto derived = std::make_shared<RefreshedWeight>(value, strides);
-  key.insert(value.bytes(), derived);
-  return derived;
+  auto refreshed = std::make_shared<RefreshedWeight>(value, strides);
+  key.insert(value.bytes(), refreshed);
+  return refreshed;
 }
 
 } // namespace
@@ -66,21 +67,21 @@ std::optional<CachedWeights> find_or_make(
     if (const auto& cached = *static_cast<const HashedWeights*>(entry->value.get());
         cached.fingerprint == contents) {
       entry->used = true;
-      return cached.constant;
+      return cached.weights;
     }
     forget_weights_made_from(*key.leaves()[0]);
     if (!key.admit(rule, bytes, policy)) {
       return std::nullopt;
     }
   }
-  const CachedWeights constant = make();
-  // Another thread may be writing.
+  const CachedWeights weights = make();
+  // Another thread may have written to the sources during make().
   if (fingerprint(key) == contents) {
     key.insert(
-        constant.weight.defined() ? bytes : 0,
-        std::make_shared<HashedWeights>(HashedWeights{constant, contents}));
+        weights.weight.defined() ? bytes : 0,
+        std::make_shared<HashedWeights>(HashedWeights{weights, contents}));
   }
-  return constant;
+  return weights;
 }
 
 void use_weight_cache(
@@ -92,7 +93,7 @@ void use_weight_cache(
   if (const auto location = locate(*node); location && same_layout(node->sizes, location->strides, strides)) {
     return;
   }
-  // Without kernels, computing it again in each pass is what eager does.
+  // A refresh needs compiled kernels: through ATen it would only repeat the work that eager does.
   const bool is_refreshed = refreshes(node->device, policy);
   WeightKey key(/*by_contents=*/!is_refreshed);
   if (node->is_buffer() || (is_refreshed && !policy.compiles(node->device)) || !key.add(*node)) {
@@ -100,17 +101,18 @@ void use_weight_cache(
   }
   key.add(strides);
   if (is_refreshed) {
-    if (const std::shared_ptr<RefreshedWeight> derived = find_refreshed(key, rule, *node, strides, policy)) {
-      node->become_buffer(RefreshedWeight::use(derived, pass, policy).storage(), strides, 0);
+    if (const std::shared_ptr<RefreshedWeight> refreshed =
+            find_refreshed(key, rule, *node, strides, policy)) {
+      node->become_buffer(RefreshedWeight::use(refreshed, pass, policy).storage(), strides, 0);
     }
     return;
   }
-  const std::optional<CachedWeights> constant = find_or_make(key, rule, node->bytes(), policy, [&] {
+  const std::optional<CachedWeights> weights = find_or_make(key, rule, node->bytes(), policy, [&] {
     evaluate(node, strides, policy);
     return CachedWeights{tensor_at(*locate(*node), node->sizes), {}};
   });
-  if (constant && !node->is_buffer()) {
-    node->become_buffer(constant->weight.storage(), constant->weight.strides(), 0);
+  if (weights && !node->is_buffer()) {
+    node->become_buffer(weights->weight.storage(), weights->weight.strides(), 0);
   }
 }
 

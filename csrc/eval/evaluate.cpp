@@ -19,7 +19,7 @@ namespace {
 
 using Roots = c10::SmallVector<Root, 6>;
 
-// From a norm's parameter gradient down to the activation's backward.
+// The graph depth from a norm's parameter gradient down to the activation's backward.
 constexpr int kLevelsToActivation = 4;
 
 void write(const at::Tensor& destination, Node& value) {
@@ -27,7 +27,7 @@ void write(const at::Tensor& destination, Node& value) {
   Queue::of(value.device).submit(LibraryCall{[&] { destination.copy_(source); }});
 }
 
-// With no kernels to wait for, each node is simply computed in turn.
+// For roots that will never get a kernel: ATen computes and stores each node in turn.
 void run_roots_with_aten(const Roots& roots) {
   ++counters.replays;
   for (const Root& root : roots) {
@@ -40,7 +40,8 @@ void run_roots_with_aten(const Roots& roots) {
   }
 }
 
-// Stores just what the kernel would, in its layouts, so that later plans are those of a warm step.
+// For a plan whose kernel is not ready. Stores only what the kernel would, in the same layouts, so that later
+// fusion plans are the same as once every kernel is compiled.
 void run_plan_with_aten(const FusionPlan& plan, const Roots& roots, c10::ArrayRef<NodePtr> stored) {
   ++counters.replays;
   c10::SmallVector<NodePtr, 8> results;
@@ -100,7 +101,8 @@ void run(const FusionPlan& plan, const GraphKey& graph, const Roots& roots, cons
   for (int number : plan.computed) {
     ++graph[number].times_computed;
   }
-  // Autograd saves a ReLU's output, and the backward of the batch norm before it reads the source anyway.
+  // Autograd saves a ReLU's output, but the backward of the batch norm before it reads the norm's input
+  // (`source`) anyway. Keep the ReLU's expression, so that backward can recompute it instead of reading it.
   Node* source = plan.relu_source >= 0 ? &graph[plan.relu_source] : nullptr;
   NodePtr expression = source && source->holders > 0 ? make_twin(*stored[0]) : NodePtr();
   if (const Kernel* kernel = kernel_of(plan.slot, policy)) {
@@ -113,7 +115,7 @@ void run(const FusionPlan& plan, const GraphKey& graph, const Roots& roots, cons
   }
 }
 
-// Runs one kernel for the roots, or else returns what must be stored first.
+// Computes the roots with one kernel, or else returns the nodes that must be stored first.
 Roots attempt(const Demand& demand, const Roots& roots, const Policy& policy) {
   GraphKey graph(demand, policy);
   const std::shared_ptr<const FusionPlan> plan = find_plan(graph, demand, policy);
@@ -130,7 +132,8 @@ Roots attempt(const Demand& demand, const Roots& roots, const Policy& policy) {
   return prerequisites;
 }
 
-// Swaps stored values below `node` for their expressions in `sources`.
+// Rematerialisation: below `node`, replaces each buffer that can be recomputed from one of `sources` by its
+// pending form.
 void recompute_from(Node& node, c10::ArrayRef<Node*> sources, int levels) {
   for (Use& input : node.inputs) {
     if (input->source && contains(sources, input->source)) {
@@ -141,7 +144,7 @@ void recompute_from(Node& node, c10::ArrayRef<Node*> sources, int levels) {
   }
 }
 
-// Replaces the buffer that holds a node by one with `strides`, if it has others.
+// Moves a buffer node's data into new memory with `strides`, unless it has that layout already.
 void lay_out(Node& node, IntArrayRef strides, const Policy& policy) {
   if (same_layout(node.sizes, node.strides, strides)) {
     return;
@@ -160,7 +163,7 @@ void lay_out(Node& node, IntArrayRef strides, const Policy& policy) {
 void evaluate(const Demand& demand, const Policy& policy) {
   const c10::Device device = demand.roots[0].node->device;
   QueueScope on_queue(device);
-  // One root may lie below another, and must not be absorbed into it.
+  // Count each root as a use: one may lie below another, and an extern op must not absorb it.
   c10::SmallVector<Use, 6> wanted;
   for (const Root& root : demand.roots) {
     wanted.emplace_back(root.node);

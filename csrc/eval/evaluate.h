@@ -1,4 +1,5 @@
-// Computing pending values. Needs the Lock.
+// Evaluates pending nodes: by library calls for extern nodes, and by fused kernels or the ATen fallback for
+// the rest. Needs the Lock.
 #pragma once
 
 #include "base/policy.h"
@@ -9,14 +10,14 @@ namespace eagerlayout {
 void evaluate(const Demand& demand, const Policy& policy);
 void evaluate(const NodePtr& node, std::optional<IntArrayRef> strides, const Policy& policy);
 
-// Where the node lies in memory, if it does so with `strides`.
+// The node's location, if it is already in memory in the layout of `strides`.
 std::optional<Location> locate_as(Node& node, IntArrayRef strides);
 
-// The node itself, computed with `strides`; or a copy if it is a buffer in another layout, which its other
-// users keep.
+// A node with the same value that is in memory with `strides`. That is `node` itself, evaluated if need be,
+// or a copy if `node` is a buffer in another layout, which its other users keep.
 NodePtr stored_as(const NodePtr& node, IntArrayRef strides, const Policy& policy);
 
-// A plain tensor through which to read stored_as().
+// The result of stored_as() as a plain tensor, for reading only.
 at::Tensor read_node_as(const NodePtr& node, IntArrayRef strides, const Policy& policy);
 
 } // namespace eagerlayout

@@ -11,7 +11,7 @@ using ChainSoFar = c10::SmallVector<Link, 8>;
 // reaches. Returns whether one of them took it.
 bool offer_chains(Node& node, ChainSoFar& chain, bool is_root, const Policy& policy) {
   if (node.kind == Node::Kind::Extern) {
-    // The node drops its op when it is computed.
+    // Hold the op, since the node drops it on being computed.
     const std::shared_ptr<const ExternOp> op = node.extern_op;
     return op->run(node, chain, is_root, policy);
   }

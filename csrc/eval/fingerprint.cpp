@@ -6,7 +6,7 @@
 namespace eagerlayout {
 namespace {
 
-// Chunks are hashed apart, so that torch's threads can share them.
+// Chunks are hashed independently, so that torch's threads can share the work.
 constexpr int64_t kChunkBytes = 128 << 10;
 constexpr int64_t kLineBytes = 64;
 // The first digits of pi.
@@ -16,13 +16,14 @@ constexpr std::array<uint64_t, 4> kSalts{
     0xa4093822299f31d1,
     0x082efa98ec4e6c89};
 
-// Every bit of the result depends on every bit of both, and neither can cancel the other.
+// Every bit of the result depends on every bit of both arguments, and neither can cancel the other.
 uint64_t mix(uint64_t a, uint64_t b) {
   const auto product = static_cast<unsigned __int128>(a) * b;
   return static_cast<uint64_t>(product) + static_cast<uint64_t>(product >> 64) + a + std::rotl(b, 29);
 }
 
-// std::hash takes a word at a time, and so runs at a third of the speed of memory. This has four lanes.
+// std::hash takes one word at a time, and so runs at a third of memory bandwidth. This hash has four
+// independent lanes.
 uint64_t hash_bytes(const char* bytes, int64_t count, uint64_t seed) {
   std::array<uint64_t, 4> lanes;
   lanes.fill(mix(seed ^ kSalts[0], kSalts[1]));

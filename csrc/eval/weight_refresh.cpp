@@ -10,11 +10,12 @@
 namespace eagerlayout {
 namespace {
 
-// A weight that is computed ahead this many times in vain, as the head after a recurrent layer is, is
-// computed only on demand for its next uses.
+// A weight may be computed ahead for passes that do not use it, like the head after a recurrent layer. After
+// more than kMaxSurplus wasted computations, it is computed only on demand for its next kRefusals uses.
 constexpr int kMaxSurplus = 16;
 constexpr int kRefusals = 256;
-// Passes interleave, as a text encoder's and a time embedding's do in a U-Net. Older ones are over.
+// Passes interleave, as a text encoder's and a time embedding's do in a U-Net. This many of the newest stay
+// open.
 constexpr Pass kOpenPasses = 64;
 
 std::atomic<Pass> newest_pass = 0;
@@ -32,7 +33,8 @@ void for_each_buffer(const Node& node, Visit visit) {
 
 } // namespace
 
-// The weights that are computed when a pass begins with a certain one.
+// The weights that followed one leading weight in earlier passes. They are computed ahead, in batched
+// launches, whenever a pass begins with that weight.
 class RefreshedWeight::Followers {
  public:
   static std::weak_ptr<Followers>& of_pass(Pass pass) {
@@ -48,7 +50,7 @@ class RefreshedWeight::Followers {
   }
 
   void compute(Pass pass, const Policy& policy) {
-    // They are held until the end, since a finalizer may run in between.
+    // Hold the weights until the end, since a finalizer that drops them may run in between.
     std::vector<std::shared_ptr<RefreshedWeight>> weights;
     weights.reserve(members_.size());
     std::erase_if(members_, [&](const Member& member) {
@@ -116,14 +118,15 @@ class RefreshedWeight::Followers {
 
   std::vector<Member> members_;
   std::vector<Group> groups_;
-  // Whether `groups_` holds the members' present launches.
+  // Whether `groups_` matches the members' current launches.
   bool is_grouped_ = false;
 };
 
 RefreshedWeight::RefreshedWeight(Node& value, IntArrayRef strides)
     : expression_(GraphCopier().copy(value)), strides_(strides) {}
 
-// A tensor of the program's, or an op under way on another thread, may still hold the last result.
+// Allocates a new `result_` if there is none, or if a user's tensor or an op on another thread still holds
+// the last one. Returns whether it did.
 bool RefreshedWeight::make_result_private() {
   if (result_.defined() && result_.storage().use_count() == 1) {
     return false;

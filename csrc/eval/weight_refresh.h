@@ -1,22 +1,25 @@
-// Keeps cached weights current on a GPU, where their sources cannot be compared without a wait. The write
-// barrier will not do: it misses native code, and fires before a write that another stream may finish much
-// later. So each forward pass computes its cached weights again, in stream order and in a few launches.
+// Keeps cached weights current on a GPU, where checking their sources for changes would need a
+// synchronisation. The write barrier is not enough: it misses writes by native code, and fires before a write
+// that another stream may finish much later. So each forward pass recomputes its cached weights, in stream
+// order and in a few launches.
 //
 // A forward pass is a stretch of one thread's work in which each layer's input descends from an earlier
-// layer's output, no weight is used twice, and the program neither synchronises nor leaves a block. Its first
-// weight remembers which others followed, and they are computed along with it. Needs the Lock.
+// layer's output, no weight is used twice, and the program neither synchronises nor leaves a block. The first
+// weight of a pass remembers which others followed it, and the next pass computes them all together. Needs
+// the Lock.
 #pragma once
 
 #include "eval/batched_launch.h"
 
 namespace eagerlayout {
 
-// A pending value, which reads only weights, and memory that holds it as of some pass.
+// An expression that reads only weights, and a buffer with its value as of some forward pass.
 class RefreshedWeight {
  public:
   RefreshedWeight(Node& value, IntArrayRef strides);
 
-  // The value for a layer whose input descends from `pass`. If that one is over, `pass` becomes a new one.
+  // The current value, for a layer whose input descends from `pass`. If that pass has ended, begins a new one
+  // and assigns it to `pass`.
   static const at::Tensor&
   use(const std::shared_ptr<RefreshedWeight>& self, Pass& pass, const Policy& policy);
 
@@ -37,11 +40,11 @@ class RefreshedWeight {
   // Changes whenever `launch_` does.
   int64_t version_ = 0;
   Pass computed_in_ = 0, used_in_ = 0;
-  // How many more times it was computed ahead than it was used, lately.
+  // How many more times the weight was computed ahead than it was used, lately.
   int surplus_ = 0;
-  // How many more uses compute it on demand, after its surplus grew too large.
+  // How many more uses compute the weight on demand, after `surplus_` grew too large.
   int refusals_left_ = 0;
-  // Null unless a pass has begun with it.
+  // Null unless a pass has begun with this weight.
   std::shared_ptr<Followers> followers_;
 };
 

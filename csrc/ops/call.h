@@ -1,4 +1,4 @@
-// One call of an op in the interceptor.
+// One intercepted call of an op: its boxed arguments, and a summary of the tensors among them.
 #pragma once
 
 #include "fusion/kernel_graph.h"
@@ -32,11 +32,11 @@ struct Call {
   void redispatch() const;
   // Replaces the arguments by the results.
   void finish(at::Tensor result) const;
-  // Moves them.
+  // The same for several results, which are moved from.
   void finish(std::span<at::Tensor> results) const;
   // The newest forward pass that an argument descends from. Needs the Lock.
   Pass pass() const;
-  // A number on the host that takes part in an op on `device`.
+  // Whether the tensor acts as a scalar: a wrapped Python number, or a 0-dim CPU tensor in a GPU op.
   bool is_host_scalar(const at::Tensor& tensor) const {
     return tensor.dim() == 0 && tensor.is_cpu() &&
         (!device.is_cpu() || tensor.unsafeGetTensorImpl()->is_wrapped_number());
@@ -45,6 +45,7 @@ struct Call {
   const c10::OperatorHandle& op;
   const c10::DispatchKeySet keys;
   torch::jit::Stack& stack;
+  // The number of arguments, and the position of the first on the stack.
   const size_t count, base;
   // The defined tensors among the arguments, in order. They point into the stack.
   c10::SmallVector<const at::Tensor*, 8> tensors;

@@ -36,13 +36,15 @@ ChannelsLastLimits limits_of(const Call& call, const Rule& rule) {
              .clones_unless_positive = field("clones_unless_positive")};
 }
 
-// Some kernels lay out their result as a clone of the input, even in its size-1 dimensions.
+// Whether both the tensor and a clone of it are contiguous. Some kernels lay out their result as a clone of
+// the input, even in its size-1 dimensions.
 bool looks_row_major(Strided tensor) {
   return is_row_major(tensor.sizes, tensor.strides) &&
       preserved_strides(tensor) == row_major_strides(tensor.sizes);
 }
 
-// `amounts` go in pairs, from the last dimension. If none is positive, the result is a clone of a slice.
+// Whether constant_pad_nd gives a contiguous result in eager. `amounts` go in pairs, from the last dimension.
+// If none is positive, the result is a clone of a slice.
 bool pads_to_row_major(const at::Tensor& input, c10::ArrayRef<c10::IValue> amounts) {
   Dims sizes(input.sizes());
   if (sizes.empty() || amounts.size() > 2 * sizes.size() ||
@@ -70,8 +72,9 @@ bool meets_faulty_kernel(const Call& call, const ChannelsLastLimits& op) {
   return faulty;
 }
 
-// Images in one dtype, contiguous vectors in that or its wider one, and parameters all alike. Which other
-// operands batch norm rejects or misreads depends on the layout.
+// Whether the images share one dtype, the vectors are contiguous and of that dtype (or float32 beside half
+// precision), and the parameters share one dtype. Batch norm rejects or misreads other operands differently
+// in each layout.
 bool has_regular_operands(const Call& call, const ChannelsLastLimits& op) {
   const ScalarType own = call.tensors[0]->scalar_type();
   const ScalarType wide = at::isReducedFloatingType(own) ? at::kFloat : own;
@@ -99,7 +102,7 @@ bool may_run_channels_last(const Call& call, const Rule& rule) {
   if (rule.constraint != Rule::Constraint::Follows && rule.constraint != Rule::Constraint::ChannelsLast) {
     return false;
   }
-  // Beside images, ATen's ops take only vectors. Which of the others they reject depends on the layout.
+  // Besides images, these ATen ops take only vectors. Whether they reject other ranks depends on the layout.
   const auto is_malformed = [](const at::Tensor* tensor) { return tensor->dim() > 1 && !is_image(*tensor); };
   if (std::any_of(call.tensors.begin(), call.tensors.end(), is_malformed) &&
       call.op.schema().name().starts_with("aten::")) {

@@ -10,7 +10,8 @@ inline bool is_image(const at::Tensor& tensor) {
   return tensor.dim() == 4 || tensor.dim() == 5;
 }
 
-// The results are known to be contiguous in eager only if every image that the op reads looks contiguous.
+// Every image that the op reads must look contiguous to the program: only then do we know that eager's
+// results would be contiguous.
 bool may_run_channels_last(const Call& call, const Rule& rule);
 
 } // namespace eagerlayout

@@ -120,7 +120,7 @@ void run_on_aliases(const Call& call, const Rule& rule) {
           use_weight_cache(lazy->node, lazy->strides, Admit::SeenBefore, pass, *rule.policy);
         }
         at::Tensor other = read_only_alias(tensor, rule, channels_last);
-        // A convolution that has only now run may have begun a pass.
+        // Reading the argument may have run a deferred convolution, which may have begun a forward pass.
         if (const LazyStorage* lazy = other.defined() ? lazy_storage_of(tensor) : nullptr) {
           pass = std::max(pass, lazy->node->pass);
         }
@@ -136,7 +136,7 @@ void run_on_aliases(const Call& call, const Rule& rule) {
     scope.commit();
   }
   const bool functional = !call.op.schema().is_mutable();
-  // What the kernel consumes, should it have to run again.
+  // The kernel pops its arguments, so keep them in case it has to run again.
   c10::SmallVector<c10::IValue, 8> arguments;
   if (functional && !lent.empty()) {
     arguments.append(call.stack.begin() + call.base, call.stack.end());
@@ -153,8 +153,9 @@ void run_on_aliases(const Call& call, const Rule& rule) {
     arguments.clear();
     return wrap_results(call, *rule.policy, channels_last, pass);
   }
-  // The result is a view that the schema did not declare, and must be one of the program's own tensor.
-  // An op's recipes know when it returns one, and still serve its other calls.
+  // The result is a view that the schema did not declare. It must alias the program's tensor and not our
+  // read-only alias, so run the op again on the originals. An op with lowerings keeps its kind: they know
+  // when it returns a view, and still serve its other calls.
   if (!rule.has_lowerings) {
     rule.kind = Rule::Kind::Opaque;
   }

@@ -1,4 +1,4 @@
-// Running an op's own kernel, with as much left lazy as its rule allows.
+// The eager fallback: runs an op's own kernel, and leaves its arguments as lazy as its rule allows.
 #pragma once
 
 #include "ops/call.h"
@@ -12,8 +12,8 @@ void escape_arguments(const Call& call, const char* reason);
 // For an op that looks only at sizes, strides and dtypes.
 void run_on_metadata(const Call& call);
 
-// For an op that writes the arguments its rule says, only reads the others and keeps none. Lazy arguments are
-// replaced by plain stand-ins, in the layout that the rule's constraint allows.
+// For an op that writes the arguments in `rule.written`, only reads the others and keeps none. Lazy arguments
+// are replaced by plain read-only aliases, in a layout that the rule's constraint allows.
 void run_on_aliases(const Call& call, const Rule& rule);
 
 } // namespace eagerlayout

@@ -8,12 +8,13 @@
 namespace eagerlayout {
 namespace {
 
-// Longer lists would each be a structure of their own, and are too long to fuse.
+// Each length of a tensor list needs its own cache entry, and longer lists are too long to fuse anyway.
 constexpr size_t kMaxTensors = 8;
 
 enum Tag : int64_t { kNone, kTensor, kBool, kInt, kFloat, kString, kList, kDevice };
 
-// Appends what recipes may depend on. False for a kind of value that none takes.
+// Appends to `key` all that a lowering may depend on in this argument. Returns false for a kind of argument
+// that no lowering takes.
 bool add_structure(const Call& call, const c10::IValue& value, bool structural, Key& key) {
   if (value.isTensor() && value.toTensor().defined()) {
     const at::Tensor& tensor = value.toTensor();
@@ -47,7 +48,8 @@ bool add_structure(const Call& call, const c10::IValue& value, bool structural, 
   return true;
 }
 
-// The same for Python: see eagerlayout.ops.trace.Trace.bind. It holds exactly what the key does.
+// Describes an argument for eagerlayout.lowering.trace.Trace.bind, with exactly what add_structure() puts in
+// the key.
 py::object describe(const Call& call, const c10::IValue& value, bool structural) {
   if (value.isTensor() && value.toTensor().defined()) {
     const at::Tensor& tensor = value.toTensor();

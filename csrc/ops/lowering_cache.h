@@ -1,4 +1,5 @@
-// Looks up, by the structure of a call's arguments, the recipes that Python wrote for it.
+// Caches the lowerings that Python traced for an op, by the structure of its arguments: their dtypes, ranks
+// and options, but not their sizes.
 #pragma once
 
 #include "ops/lowering_vm.h"
@@ -9,11 +10,11 @@ namespace eagerlayout {
 struct Decision {
   // Tried in order, until one's guards hold.
   std::vector<Lowering> lowerings;
-  // Why there are none.
+  // Reported if no lowering applies.
   std::string reason;
 };
 
-// False if no recipe applies, in which case nothing has happened.
+// Returns false, with nothing done, if no lowering applies.
 bool run_lowerings(const Call& call, const Rule& rule);
 
 } // namespace eagerlayout

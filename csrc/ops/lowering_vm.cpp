@@ -37,7 +37,8 @@ const Node* whole_value(const at::Tensor& tensor) {
   return lazy && covers_storage(tensor, *lazy) ? lazy->node.get() : nullptr;
 }
 
-// Eager's own mask, which depends on the layout, the dtype and the generator, but not on the values.
+// The mask that eager would draw. It depends on the layout, the dtype and the generator, but not on the
+// values.
 NodePtr dropout_mask(const at::Tensor& like, double probability) {
   const QueueScope on_queue(like.device());
   return make_buffer(Queue::of(like.device()).submit(LibraryCall{[&] {
@@ -54,7 +55,7 @@ void assert_on_device(const NodePtr& condition, const Policy& policy) {
   }});
 }
 
-// The state of one run.
+// The registers for one run of a lowering.
 class Machine {
  public:
   Machine(const Call& call, const Policy& policy, size_t registers, c10::SmallVectorImpl<at::Tensor>& results)
@@ -75,7 +76,8 @@ class Machine {
     return true;
   }
 
-  // A result may not stay pending on memory whose writes cannot be seen. Small inputs are copied instead.
+  // A result must not stay pending on borrowed memory whose writes the barrier cannot see. Evaluates the
+  // results, or copies such inputs if they are much smaller.
   void settle() {
     constexpr int64_t kSmallShare = 8;
     if (const auto unprotectable = unprotectable_nodes(); !unprotectable.empty()) {
@@ -100,7 +102,8 @@ class Machine {
     }
   }
 
-  // One launch copies all of a norm's vectors. protect_borrowed() would make one for each.
+  // Copies all of a norm's vectors in one launch. If this declines, protect_borrowed() copies them with a
+  // launch for each.
   void copy_together(c10::ArrayRef<NodePtr> borrowed) const {
     const auto is_alike = [&](const NodePtr& node) {
       return node->device.is_cuda() && node->device == call_.device && node->sizes == borrowed[0]->sizes &&
@@ -165,7 +168,7 @@ class Machine {
       nodes_[step.target] = std::move(value);
       return true;
     };
-    // In integers, unless an operand is a float.
+    // Uses integer arithmetic, unless an operand is a float.
     const auto combine = [&](auto operation) {
       const Number &a = number(0), &b = number(1);
       return a.type != Number::Type::Float && b.type != Number::Type::Float
@@ -277,7 +280,7 @@ class Machine {
       // Effects, which follow every guard.
       case Op::Escape:
         escape(tensor(0), "written in place");
-        // Trips a copy-on-write of torch's own.
+        // Triggers torch's own copy-on-write, if the storage has one pending.
         tensor(0).mutable_data_ptr();
         return true;
       case Op::Evaluate:
@@ -303,7 +306,7 @@ class Machine {
     TORCH_INTERNAL_ASSERT(false, "eagerlayout: unknown lowering step ", static_cast<int>(step.op));
   }
 
-  // Of all the operands, if they broadcast.
+  // The shape that all the operands broadcast to, if there is one.
   std::optional<Dims> broadcast_sizes() const {
     Dims sizes(tensor(0).sizes());
     for (size_t i = 1; i < operands_.size(); ++i) {
@@ -365,7 +368,7 @@ class Machine {
   IntArrayRef operands_;
   c10::SmallVector<Number, 96> numbers_;
   c10::SmallVector<Use, 96> nodes_;
-  // Compared, never followed.
+  // Only compared by address, never dereferenced.
   c10::SmallVector<Node*, 8> arguments_;
 };
 

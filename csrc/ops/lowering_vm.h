@@ -1,5 +1,6 @@
-// A recipe stands for one op on arguments of one structure: a straight line of steps that test sizes, build
-// nodes and make the results. eagerlayout/ops/trace.py writes recipes and documents each step.
+// Runs lowerings. A lowering (a decomposition into primitives) implements one op for one structure of
+// arguments, as a straight line of steps that test guards, build nodes and make the results.
+// eagerlayout/lowering/trace.py records lowerings and documents each step.
 #pragma once
 
 #include "base/policy.h"

@@ -49,7 +49,7 @@ void OpScope::run_now() {
 }
 
 void OpScope::commit() {
-  // First, since the calls below may pause and let another thread write.
+  // This comes first, since the calls below may pause the Lock and let another thread write.
   protect_borrowed();
   expire_waiting_sums();
   ++lazy_storages.clock;

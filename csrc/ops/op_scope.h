@@ -11,11 +11,12 @@ namespace eagerlayout {
 
 class OpScope {
  public:
-  // Takes the Lock, takes over any argument that belongs to another thread, and allows pauses.
+  // Takes the Lock. If a CPU argument is shared with another thread, makes the Lock exclusive and takes the
+  // argument over; otherwise allows pauses. See base/lock.h.
   OpScope(const Call& call, const Rule& rule);
 
-  // Says that the op issues device work now, so that the sums which wait for a kernel must go first. Call it
-  // after reading the arguments, whose kernels those sums may join.
+  // Declares that the op issues device work now, and so evaluates the waiting sums. Call it after reading the
+  // arguments, whose kernels those sums may join.
   void run_now();
 
   // Submits a library call to the device's queue, without the Lock and with clean dispatch keys.

@@ -8,7 +8,7 @@ namespace eagerlayout {
 
 struct Decision;
 
-// Mirrors eagerlayout.ops.classify.Rule, which describes each kind. Immortal.
+// Mirrors eagerlayout.ops.classify.Rule, which describes each kind. Never freed.
 struct Rule {
   enum class Kind {
     Opaque,
@@ -40,13 +40,13 @@ struct Rule {
   Constraint constraint;
   View view;
   Waits waits;
-  // Masks over the arguments: those that the op writes, those whose values select its lowering, its weights,
-  // and those that its lowerings do not look at.
+  // Bit masks over the arguments. In order: those that the op writes, those whose values select its lowering,
+  // its weights, and those that its lowerings do not look at.
   uint64_t written, structural, weights, unread;
   bool has_lowerings;
-  // By the structure of the arguments, under the Lock.
+  // The op's lowerings, keyed by the structure of the arguments. Needs the Lock.
   mutable KeyMap<std::shared_ptr<const Decision>> decisions = {};
-  // The same op's rule under another policy.
+  // The same op's rule under another policy, or from an earlier generation.
   const Rule* next = nullptr;
 };
 

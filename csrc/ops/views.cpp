@@ -23,7 +23,8 @@ bool wrap_dimension(int64_t& dim, int64_t rank) {
   return dim >= 0 && dim < rank;
 }
 
-// Starts as the base's. Each way of changing it returns false to leave the call to the op's own kernel.
+// A view's geometry, which starts as the base's. Each method returns false to leave the call to the op's own
+// kernel.
 struct ViewGeometry {
   explicit ViewGeometry(const at::Tensor& base)
       : base(base), sizes(base.sizes()), strides(base.strides()), offset(base.storage_offset()) {}
@@ -53,7 +54,7 @@ struct ViewGeometry {
     return true;
   }
 
-  // By the two functions that the op's own kernel calls, the first of which raises its errors.
+  // Uses the same two functions as the op's own kernel. infer_size_dv() raises that kernel's errors.
   bool reshape(const c10::IValue& shape) {
     Dims wanted;
     if (!read_integers(shape, wanted)) {
@@ -69,7 +70,7 @@ struct ViewGeometry {
     return found.has_value();
   }
 
-  // Only a run of neighbours, counted from the front.
+  // Handles only non-empty slices with step 1 and non-negative bounds.
   bool slice(int64_t dim, const c10::IValue& start, const c10::IValue& end, const c10::IValue& step) {
     if (!start.isInt() || !end.isInt() || !step.isInt() || step.toInt() != 1 ||
         !wrap_dimension(dim, base.dim())) {

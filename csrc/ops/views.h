@@ -1,4 +1,4 @@
-// Views. They read no data, so a view of a lazy tensor is one more alias of its cell.
+// View ops. They read no data, so a view of a lazy tensor is one more alias of its lazy storage.
 #pragma once
 
 #include "ops/call.h"
@@ -6,12 +6,12 @@
 
 namespace eagerlayout {
 
-// For the commonest views of a lazy tensor, whose geometry is worked out here. It calls no op, so the mode
-// may stay on. False, with nothing done, for any other, and for arguments that the op's own kernel must
+// Computes the geometry of the commonest views of a lazy tensor directly. It calls no op, so the mode may
+// stay on. Returns false, with nothing done, for other views and for arguments that the op's own kernel must
 // reject.
 bool run_simple_view(const Call& call, Rule::View view);
 
-// For any view of its first argument, by way of the op's own kernel.
+// For any op that returns views of its first argument. Runs the op's own kernel on a metadata-only tensor.
 void run_view(const Call& call);
 
 } // namespace eagerlayout

@@ -21,7 +21,8 @@ void flush(const char* reason, Whose whose) {
 void materialise_all(const char* reason) {
   const Lock lock;
   lock.make_exclusive();
-  // A cell whose last tensor is being destroyed on another thread is still listed, and waits for the Lock.
+  // A lazy storage whose last tensor is being destroyed on another thread is still listed, since its
+  // destructor waits for the Lock.
   while (LazyStorage* lazy = lazy_storages.pending ? lazy_storages.pending : lazy_storages.settled) {
     lazy->materialise(reason);
   }

@@ -5,10 +5,10 @@
 
 namespace eagerlayout {
 
-// Computes pending values. Hidden layouts remain.
+// Evaluates pending values. Their tensors stay lazy, and keep their hidden layouts.
 void flush(const char* reason, Whose whose = Whose::ThisThreads);
 
-// Makes every tensor plain.
+// Makes every lazy tensor plain.
 void materialise_all(const char* reason);
 
 } // namespace eagerlayout

@@ -13,7 +13,7 @@ namespace {
 using LazyStoragePtr = c10::intrusive_ptr<LazyStorage>;
 using ImplPtr = c10::intrusive_ptr<c10::TensorImpl>;
 
-// Set while we copy a tensor's metadata ourselves, which is no reason to restore it.
+// Set while LazyImpl copies its own metadata to an alias. LazyStorage::clone() must not materialise then.
 thread_local bool copying_alias = false;
 
 void leave_list(LazyStorage& lazy) {
@@ -49,7 +49,8 @@ class LazyImpl final : public c10::TensorImpl, public Pooled<LazyImpl> {
       : TensorImpl(VIEW, c10::Storage(like.unsafe_storage()), like.key_set(), like.dtype()),
         lazy(std::move(shared)) {}
 
-  // set_() swaps the storage with no virtual call, so the cell counts only while it has the same one.
+  // set_() swaps the storage with no virtual call, so `lazy` applies only while the tensor still has its
+  // storage.
   bool is_lazy() const {
     return lazy && !lazy->plain.load(std::memory_order_acquire) &&
         storage_.unsafeGetStorageImpl() == identity;
@@ -97,7 +98,7 @@ class LazyImpl final : public c10::TensorImpl, public Pooled<LazyImpl> {
   }
 
   LazyStoragePtr lazy;
-  // The cell's storage, which the cell keeps alive for as long as this matters.
+  // The StorageImpl of `lazy`, which keeps it alive until it becomes plain.
   const c10::StorageImpl* identity = nullptr;
 
  private:
@@ -106,8 +107,8 @@ class LazyImpl final : public c10::TensorImpl, public Pooled<LazyImpl> {
       return;
     }
     lazy->materialise("raw access");
-    // The front takes the mode off the stack while an op runs, so with the mode on this is not an op's
-    // access.
+    // The interceptor takes the mode off the stack while an op runs. So if the mode is on, the caller is not
+    // an op, and may keep the address.
     if (active_policy()) {
       mark_escaped(storage_);
     }
@@ -124,7 +125,7 @@ const LazyImpl* lazy_impl(const at::Tensor& tensor) {
   return &typeid(*impl) == &typeid(LazyImpl) ? static_cast<const LazyImpl*>(impl) : nullptr;
 }
 
-// It has the keys of `like`.
+// An alias of `base` with the dispatch keys and dtype of `like`.
 at::Tensor alias_like(const at::Tensor& base, const at::Tensor& like, Strided geometry, int64_t offset) {
   auto impl = c10::make_intrusive<LazyImpl>(lazy_impl(base)->lazy, *like.unsafeGetTensorImpl());
   impl->set_sizes_and_strides(geometry.sizes, geometry.strides, offset);
@@ -136,8 +137,9 @@ c10::DispatchKeySet backend_keys(c10::Device device) {
   return c10::DispatchKeySet(device.is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
 }
 
-// An op reads a cell's memory without the Lock and may look at its offset and extent, so it must be just what
-// eager would have allocated: not borrowed, and not part of something larger.
+// Like locate_as(), but only for a buffer that is exactly what eager would have allocated: not borrowed, and
+// not part of something larger. An op reads this memory without the Lock, and may look at its offset and
+// extent.
 std::optional<Location> locate_own(Node& node, IntArrayRef strides) {
   std::optional<Location> location = locate_as(node, strides);
   const bool own = location && location->buffer->is_private() && location->offset == 0 &&
@@ -220,7 +222,8 @@ int64_t LazyStorage::fill_storage(const char* reason) {
   while (holder != &buffer && holder->inputs[0]->owners == 1) {
     holder = holder->inputs[0].get();
   }
-  // resize_() outside the front reaches the storage with no virtual call, and may have allocated.
+  // A resize_() that bypasses the interceptor reaches the storage with no virtual call, and may have
+  // allocated.
   const bool allocated = storage.data() != nullptr;
   if (!allocated && holder == &buffer && node->owners == 1 && buffer.is_private() &&
       buffer.storage.use_count() == 1 && location.offset == 0 &&
@@ -246,7 +249,8 @@ void LazyStorage::materialise(const char* reason) {
     if (!node) {
       return;
     }
-    // The program may take the tensor for finished, and use it on any stream without waiting.
+    // If the program synchronised after it wrote the tensor but before the data was ready, it may use the
+    // tensor on any stream without waiting. The host must then wait for it.
     if (std::max<int64_t>(fill_storage(reason), synchronisations.last_unflushed) > written_at) {
       awaited = node->device;
     }

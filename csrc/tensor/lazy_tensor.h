@@ -1,4 +1,5 @@
-// The read barrier: tensors whose bytes appear when something asks for them.
+// Lazy tensors and the read barrier. A lazy tensor has eager's sizes and strides, but its storage gets memory
+// only when something asks for the data. Until then a node holds the value, pending or in a hidden layout.
 #pragma once
 
 #include "base/policy.h"
@@ -6,11 +7,11 @@
 
 namespace eagerlayout {
 
-// What the aliases of one result share. It is a BackendMeta because `p.data = t` copies t's fields without a
-// virtual call on t, but does clone that.
+// The state that all aliases of one lazy tensor share. It is a BackendMeta because `p.data = t` copies t's
+// fields without a virtual call on t, but does call clone() on its BackendMeta.
 //
-// Invariant: while `node` is set, the program has never had `storage`'s memory, and the storage stands for
-// the node's value laid out densely with `strides`. Once `node` is null the cell is plain, for good.
+// Invariant: while `node` is set, the program has never had `storage`'s memory, and the storage represents
+// the node's value laid out densely with `strides`. Once `node` is null the storage is plain for good.
 struct LazyStorage final : c10::BackendMeta, ValueHolder, Pooled<LazyStorage> {
   LazyStorage(NodePtr value, IntArrayRef strides, const Policy& policy);
   ~LazyStorage() override;
@@ -19,23 +20,25 @@ struct LazyStorage final : c10::BackendMeta, ValueHolder, Pooled<LazyStorage> {
 
   // Gives the storage a new value, or describes the old one in another shape. Needs the Lock.
   void bind(NodePtr value, IntArrayRef value_strides);
-  // The same for a write by the program, which it has yet to synchronise with.
+  // Like bind(), for a write by the program. Records the policy, and that no synchronisation has followed
+  // yet.
   void write(NodePtr value, IntArrayRef value_strides, const Policy& writer);
-  // Makes the cell plain.
+  // Puts the data in `storage`, with the visible strides, and makes every alias plain.
   void materialise(const char* reason);
-  // Takes it off the list that flushes go through, until it is bound again. Needs the Lock.
+  // Moves this to the `settled` list, which flushes skip, until it is bound again. Needs the Lock.
   void settle();
 
   Dims strides;
   c10::Storage storage;
-  // Mirrors `node`, for a test without the Lock.
+  // Whether `node` is null, for a test without the Lock.
   std::atomic<bool> plain = false;
-  // That of the last write.
+  // The policy of the last write().
   const Policy* policy;
-  // Its place in one of the lists in `Cells`, unless it is plain.
+  // Links in one of the two lists of `lazy_storages`. A plain storage is in neither.
   LazyStorage** list = nullptr;
   LazyStorage* newer = nullptr;
   LazyStorage* older = nullptr;
+  // `lazy_storages.clock` at the last bind().
   int64_t bound_at = 0;
   // The count of `synchronisations` at the last write().
   int64_t written_at = 0;
@@ -46,31 +49,32 @@ struct LazyStorage final : c10::BackendMeta, ValueHolder, Pooled<LazyStorage> {
 };
 
 struct LazyStorages {
-  // Each list runs from the last cell bound to the first. A flush looks only at the first list, so that it
-  // costs the same however many results the program keeps.
+  // Each list runs from the most recently bound storage to the oldest. A flush walks only `pending`, so that
+  // it costs the same however many computed results the program keeps.
   LazyStorage* pending = nullptr;
   LazyStorage* settled = nullptr;
-  // Counts the ops that were recorded.
+  // The op clock: how many ops have committed an OpScope.
   int64_t clock = 0;
 };
 inline LazyStorages lazy_storages;
 
-// Whether the tensor has a cell that is not plain. Without the Lock, that may stop being so at any time.
+// Whether the tensor is still lazy. Without the Lock, it may become plain at any time.
 bool has_lazy_storage(const at::Tensor& tensor);
 
-// For a tensor that has a cell. Needs the Lock.
+// Whether a lazy tensor belongs to another thread: see base/lock.h. Needs the Lock.
 bool is_another_threads(const at::Tensor& tensor);
 
-// The tensor's cell, or null if it is plain. Needs the Lock.
+// The tensor's lazy storage, or null if the tensor is plain. Materialises one whose size or dtype has changed
+// behind our back. Needs the Lock.
 LazyStorage* lazy_storage_of(const at::Tensor& tensor);
 
 // A new tensor for `value`, which the program sees with `strides`. Needs the Lock.
 at::Tensor make_lazy(NodePtr value, IntArrayRef strides, const Policy& policy);
 
-// Another tensor that shares `base`'s cell.
+// Another tensor that shares `base`'s lazy storage.
 at::Tensor make_alias(const at::Tensor& base, Strided geometry, int64_t offset);
 
-// Turns `view`, a plain tensor on the storage of `base`'s cell, into an alias that shares the cell.
+// The same, with the geometry and dispatch keys of `view`, which is a view of metadata_only(base).
 at::Tensor make_alias(const at::Tensor& base, const at::Tensor& view);
 
 // A plain tensor with the same geometry and storage, which may have no memory: for ops that read metadata.
@@ -85,12 +89,12 @@ void escape(const at::Tensor& tensor, const char* reason);
 // Whether a buffer of the storage's value is in a layout other than the visible one.
 bool is_in_other_layout(const Node& buffer, const LazyStorage& lazy);
 
-// Puts the value in memory of its own with `strides`. The storage stays lazy. Needs the Lock.
+// Puts the value in a private buffer with `strides`. The storage stays lazy. Needs the Lock.
 Location store_as(LazyStorage& lazy, IntArrayRef strides);
-// Puts the cell's value in memory in the visible layout. The cell stays lazy.
+// The same with the visible strides. If that costs a copy, it is counted and reported with `reason`.
 Location store_visibly(LazyStorage& lazy, const char* reason);
 
-// Where it lies, if that would take no work.
+// What store_visibly() would return, if it has no work to do.
 std::optional<Location> locate_visibly(LazyStorage& lazy);
 
 } // namespace eagerlayout

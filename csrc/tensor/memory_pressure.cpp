@@ -11,10 +11,10 @@
 namespace eagerlayout {
 namespace {
 
-// The level of unowned bytes above which growth counts. It includes short-lived buffers, so that a run of
-// them sets off one scan and no more. If it is not reached for longer than they live, it sinks to the least
-// since.
-class AcceptedBytes {
+// The baseline of the bytes that only pending nodes keep alive. A scan starts when they exceed it by the
+// allowance. It includes short-lived buffers, so that a run of them sets off only one scan. After `young_ops`
+// ops below the baseline, it drops to the minimum seen.
+class Baseline {
  public:
   int64_t level() const {
     return level_;
@@ -39,8 +39,8 @@ class AcceptedBytes {
 constexpr int64_t kSweepsPerPeak = 32;
 
 struct MemoryPressure {
-  AcceptedBytes accepted;
-  // The most that tensors have held lately. Well below it, retained memory raises no peak.
+  Baseline baseline;
+  // The most bytes that tensors have held lately. While they hold far less, retained memory sets no new peak.
   int64_t recent_peak = 0;
 } pressure;
 
@@ -64,7 +64,8 @@ struct Retained {
   int64_t total = 0, largest = 0;
 };
 
-// A young value is about to be fused, unless it is an accumulator that each step makes anew.
+// A young value gets a looser limit, since it is probably about to be fused. That limit still catches an
+// accumulator, which each step replaces and so never grows old.
 bool retains_too_much(const LazyStorage& lazy) {
   constexpr int64_t kBuffersWhileYoung = 4;
   Retained retained;
@@ -77,26 +78,26 @@ bool retains_too_much(const LazyStorage& lazy) {
 } // namespace
 
 void limit_retained_memory() {
-  pressure.accepted.observe(buffer_bytes.unowned);
+  pressure.baseline.observe(buffer_bytes.unowned);
   const bool due = lazy_storages.clock % limits.sweep_ops == 0;
   const int64_t owned_bytes = buffer_bytes.total - buffer_bytes.unowned;
   const bool peak_is_old = lazy_storages.clock % (kSweepsPerPeak * limits.sweep_ops) == 0;
   pressure.recent_peak = peak_is_old ? owned_bytes : std::max(owned_bytes, pressure.recent_peak);
   const int64_t allowance = std::max(limits.retained_bytes, (pressure.recent_peak - owned_bytes) / 2);
-  const bool grown = buffer_bytes.unowned >= pressure.accepted.level() + allowance;
+  const bool grown = buffer_bytes.unowned >= pressure.baseline.level() + allowance;
   if (!due && !grown) {
     return;
   }
   sweep_weight_cache();
-  // The clock strikes at another point of each step. Cutting graphs that are still in use there would make
-  // every step need kernels of its own, so it takes only what has been left for a whole period.
+  // The periodic sweep falls on a different op in each iteration. Evaluating recent values there would cut
+  // the graph at new places and compile new kernels, so it takes only values older than one period.
   const auto is_wanted = [&](const LazyStorage& lazy) {
     return (grown || lazy_storages.clock - lazy.bound_at >= limits.sweep_ops) && retains_too_much(lazy);
   };
-  // The op that got here has taken effect, so an error about some other value must not fail it.
+  // Ignore errors: the current op has taken effect, and must not fail because of some other value.
   evaluate_each(find_pending(is_wanted), "it kept larger inputs alive");
   if (grown) {
-    pressure.accepted.accept(buffer_bytes.unowned);
+    pressure.baseline.accept(buffer_bytes.unowned);
   }
 }
 

@@ -10,7 +10,8 @@ void limit_retained_memory();
 // Forgets how much memory the program has held lately. Needs the Lock.
 void reset_recent_peak();
 
-// Frees what the runtime holds for tensors that have died. A quick sweep takes only what it kept for weights.
+// Frees what the runtime holds for tensors that have died. A quick sweep covers only cached weights and
+// private copies of weights.
 enum class Sweep { Quick, Thorough };
 void sweep(Sweep extent);
 

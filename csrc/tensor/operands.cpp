@@ -115,7 +115,7 @@ NodePtr value_as(const at::Tensor& tensor, IntArrayRef strides, const Policy& po
     if (locate_as(*view, strides)) {
       return view;
     }
-    // Store this view as the cell's value, so that no alias computes or converts it again.
+    // Make this view the lazy storage's value, so that no alias computes or converts it again.
     lazy->bind(std::move(view), tensor.strides());
   }
   store_as(*lazy, strides);

@@ -1,21 +1,22 @@
-// Between the program's tensors and the graph. Everything here needs the Lock.
+// Converts between the program's tensors and graph nodes. Everything here needs the Lock.
 #pragma once
 
 #include "tensor/lazy_tensor.h"
 
 namespace eagerlayout {
 
-// Whether nodes can hold the tensor: ordinary, not empty, of a real dtype and with its memory in place.
+// Whether a node can represent the tensor: ordinary, not empty, of a supported rank and dtype, and within the
+// bounds of its storage.
 bool is_representable(const at::Tensor& tensor);
 
-// The tensor's present value. If the tensor is plain, the caller must run protect_borrowed() before it lets
-// go of the Lock, or drop the node.
+// The tensor's current value as a node. If the tensor is plain, the caller must run protect_borrowed() before
+// it releases the Lock, or drop the node.
 NodePtr value_of(const at::Tensor& tensor);
 
 // The same for a weight: see borrow_weight().
 NodePtr weight_of(const at::Tensor& tensor);
 
-// Whether the tensor's elements are exactly its cell's.
+// Whether the tensor has each element of its lazy storage exactly once.
 bool covers_storage(const at::Tensor& tensor, const LazyStorage& lazy);
 
 // Whether the tensor's data is in a layout other than the visible one, or would be if it were computed now.
@@ -36,7 +37,7 @@ NodePtr value_as(const at::Tensor& tensor, IntArrayRef strides, const Policy& po
 // Whether an op's result is the sole owner of an ordinary allocation, so that a node can take it over.
 bool is_adoptable(const at::Tensor& result);
 
-// A tensor for an adoptable result, which the program sees with `strides`.
+// Wraps an adoptable result in a lazy tensor, which the program sees with `strides`.
 at::Tensor adopt(const at::Tensor& result, IntArrayRef strides, Pass pass, const Policy& policy);
 
 } // namespace eagerlayout

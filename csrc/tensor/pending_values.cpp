@@ -8,13 +8,15 @@
 namespace eagerlayout {
 namespace {
 
-// A view that is all of a private buffer is as good as stored.
+// Whether a flush can skip the node: it is a private buffer, or a view that is no smaller than its private
+// buffer.
 bool is_settled(Node& node) {
   const std::optional<Location> location = locate(node);
   return location && location->buffer->is_private() && location->buffer->numel <= node.numel;
 }
 
-// The next few values, which are to be computed anyway. Small ones have too little traffic to share.
+// The values after the first, as siblings for its kernel, since they are to be computed anyway. Small
+// pointwise values have too little memory traffic to be worth sharing.
 Siblings neighbours_of(c10::ArrayRef<Pending> values) {
   constexpr size_t kNeighbours = 6;
   constexpr int64_t kLargeElements = 1 << 16;
@@ -43,7 +45,7 @@ find_pending(c10::function_ref<bool(const LazyStorage&)> wanted, int64_t since, 
       found.push_back({lazy->node, lazy->policy});
     }
   }
-  // So that they get to join the others' kernels.
+  // Waiting sums go last, so that they can join the other values' kernels as siblings.
   std::stable_partition(found.begin(), found.end(), [](const Pending& value) { return !value.node->waits; });
   return found;
 }

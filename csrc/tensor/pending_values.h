@@ -5,7 +5,7 @@
 
 namespace eagerlayout {
 
-// Whose values on the CPU a flush takes. It takes every thread's on a GPU.
+// Which threads' pending CPU values a flush evaluates. GPU values are evaluated whichever thread made them.
 enum class Whose { ThisThreads, AllThreads };
 
 struct Pending {
@@ -13,15 +13,16 @@ struct Pending {
   const Policy* policy;
 };
 
-// Looks at the storages that were bound at op `since` or later. Whose::AllThreads needs an exclusive Lock.
+// The pending values that `wanted` accepts, newest first, among the storages bound when the op clock was
+// `since` or later. Whose::AllThreads needs an exclusive Lock.
 std::vector<Pending> find_pending(
     c10::function_ref<bool(const LazyStorage&)> wanted,
     int64_t since = 0,
     Whose whose = Whose::ThisThreads);
 
-// Computes the values newest first, so that one kernel stores a value and the live values that it came from.
-// A value that fails, for want of memory say, stays pending for whatever reads it and is not tried here
-// again. Returns the first error.
+// Evaluates the values in order. With the newest first, one kernel stores a value and the live values that it
+// came from. A value that fails, say by running out of memory, stays pending for whatever reads it and is not
+// tried here again. Returns the first error.
 std::exception_ptr evaluate_each(c10::ArrayRef<Pending> values, std::optional<const char*> flush_reason);
 
 } // namespace eagerlayout

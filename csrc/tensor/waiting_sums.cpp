@@ -10,7 +10,7 @@
 namespace eagerlayout {
 namespace {
 
-// For waiting sums this is their ordinary end, and no flush.
+// This is how waiting sums normally end, so it is not reported as a flush.
 void end_waiting(c10::function_ref<bool(const LazyStorage&)> wanted, int64_t ops_earlier) {
   if (waiting_sums.since != WaitingSums::kNever) {
     evaluate_each(find_pending(wanted, waiting_sums.since - ops_earlier), std::nullopt);
@@ -18,7 +18,8 @@ void end_waiting(c10::function_ref<bool(const LazyStorage&)> wanted, int64_t ops
   }
 }
 
-// No op may follow, and what is still pending then is a gradient that the program asked for.
+// Runs when a backward pass ends. There may be no further op, and what is still pending is a gradient that
+// the program asked for.
 void settle_after_backward() {
   Lock lock;
   const auto is_wanted = [](const LazyStorage& lazy) {
@@ -28,9 +29,9 @@ void settle_after_backward() {
 }
 
 void wait_for_end_of_backward() {
-  static int watched_pass = -1;
+  static int last_pass = -1;
   if (const int pass = torch::autograd::get_current_graph_task_id();
-      pass >= 0 && std::exchange(watched_pass, pass) != pass) {
+      pass >= 0 && std::exchange(last_pass, pass) != pass) {
     torch::autograd::Engine::get_default_engine().queue_callback(settle_after_backward);
   }
 }

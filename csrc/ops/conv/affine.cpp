@@ -15,14 +15,14 @@ NodePtr zeros(IntArrayRef sizes, ScalarType dtype, c10::Device device) {
   return make_constant(Number::of(0.0), sizes, dtype, device);
 }
 
-// Runs the chain on `value`, whose channels lie as in `channel_shape`. With `linear`, it leaves out the
-// shifts.
+// Applies the chain's ops to `value`, with their per-channel operands reshaped to `channel_shape`. With
+// `linear`, applies only the scales and leaves out the shifts.
 NodePtr apply_chain(const ConvChain& chain, NodePtr value, IntArrayRef channel_shape, bool linear) {
   for (const auto& [node, operand] : std::views::reverse(chain.links)) {
     const int addend = linear ? node->primitive->addends[operand] : -1;
     c10::SmallVector<NodePtr, 3> inputs;
     for (const NodePtr& input : node->inputs) {
-      // A 0-dim operand must stay one, since it takes no part in type promotion.
+      // A 0-dim operand must stay 0-dim, or it would change type promotion.
       const Dims shape = input->numel > 1 ? Dims(channel_shape) : Dims(!input->sizes.empty(), 1);
       inputs.push_back(
           inputs.size() == operand           ? value
@@ -38,7 +38,7 @@ NodePtr apply_chain(const ConvChain& chain, NodePtr value, IntArrayRef channel_s
   return value;
 }
 
-// A weight as (group, input channel or 1, output channel, the rest).
+// The weight's shape as (groups, input channels if transposed or else 1, output channels, the rest).
 Dims grouped_sizes(const ConvChain& chain) {
   const Node& convolution = *chain.convolution;
   const int64_t groups = chain.call.groups, channels = convolution.sizes[1];
@@ -65,20 +65,21 @@ NodePtr folded_bias(const ConvChain& chain) {
       false);
 }
 
-// A norm's results may differ from eager's in their last bits, whatever the convolution before it.
+// Whether the chain has a norm in it. A norm's results may differ from eager's in their last bits anyway, so
+// folding it need not preserve exact sums.
 bool normalises(const ConvChain& chain) {
   return std::ranges::any_of(chain.links, [](const Link& link) { return link.node->from_rsqrt; });
 }
 
 // Whether some filter's weights all have few significant bits, as a box filter's do. Eager may sum those
-// exactly, and the program may count on it. No learnt float32 filter leaves each weight's last byte empty.
+// exactly, and the program may count on it. No learnt float32 filter has a zero low byte in every weight.
 at::Tensor may_be_exact(const at::Tensor& filters) {
   const at::Tensor narrow = filters.to(at::kFloat).contiguous();
   const at::Tensor is_short = narrow.view(at::kInt).bitwise_and(0xff).eq(0) & narrow.eq(filters);
   return (is_short.all({1, 3}) & filters.ne(0).any({1, 3})).any();
 }
 
-// Whether the folded weight and bias differ from the chain by rounding alone, where eager rounds too.
+// Whether the folded weight and bias differ from the chain only by rounding, and only where eager rounds too.
 bool is_faithful(const ConvChain& chain, const at::Tensor& weight, const at::Tensor& bias) {
   const Dims sizes = grouped_sizes(chain);
   const at::Tensor filters = normalises(chain) ? at::Tensor() : evaluate_copy(*chain.convolution->inputs[1]);
@@ -87,7 +88,7 @@ bool is_faithful(const ConvChain& chain, const at::Tensor& weight, const at::Ten
     at::Tensor verdict = weight.isfinite().all() & bias.isfinite().all();
     if (filters.defined()) {
       verdict &= ~may_be_exact(filters.reshape(sizes));
-      // Eager's products with zero keep their signs.
+      // Reject a filter that folds to all zeros: eager's products with zero keep their signs.
       verdict &= weight.reshape(sizes).ne(0).any({1, 3}).all();
     }
     return verdict;
@@ -109,8 +110,8 @@ CachedWeights fold_on_cpu(const ConvChain& chain, Node& weight_node, Node& bias_
   }});
 }
 
-// A look at a GPU's weights costs a wait, so the verdict is kept until an op writes to them. A norm needs
-// none.
+// Reading the verdict from a GPU costs a synchronisation, so it is cached until an op writes to the weights.
+// A chain with a norm is not checked.
 bool may_fold_on_gpu(const ConvChain& chain, Node& weight, Node& bias, const Policy& policy) {
   if (normalises(chain)) {
     return true;

@@ -1,9 +1,9 @@
-// Finds the ops after a convolution that scale and shift each channel, and folds them into its weights. Needs
-// the Lock.
+// Conv-BN folding, for any ops after a convolution that scale and shift each channel: finds them, and folds
+// them into the weight and bias. Needs the Lock.
 //
 // Scaled weights must be rounded again. Each output then has the same error, which no pooling averages out,
 // and which an input with a large mean magnifies. In half precision that swamps eager's error, so only
-// float32 and float64 weights are scaled. A generated kernel applies the constants after its sums instead.
+// float32 and float64 weights are scaled. A Triton convolution applies the scales in its epilogue instead.
 #pragma once
 
 #include "eval/cached_weights.h"
@@ -32,8 +32,9 @@ bool is_affine(const Link& link);
 // Whether every link scales or shifts each channel, in a dtype whose weights may be scaled.
 bool can_fold(Links links);
 
-// The weight, with `strides`, and the bias that do the whole chain's work. None if they are not worth making,
-// or could change a result that eager computes exactly. `pass` is as for use_weight_cache().
+// The folded weight, with `strides`, and bias, which together do the whole chain's work. Empty if they are
+// not worth making, or could change a result that eager computes exactly. `pass` is as for
+// use_weight_cache().
 std::optional<CachedWeights>
 folded_weights(const ConvChain& chain, IntArrayRef strides, Pass& pass, const Policy& policy);
 

@@ -18,8 +18,9 @@
 namespace eagerlayout {
 namespace {
 
-// cuDNN lays out the gradients by what the strides of its operands suggest, once they are in the agreed
-// format. With size-1 dimensions an operand can be in one format already and yet suggest the other.
+// cuDNN lays out the gradients by its operands' suggest_memory_format(), after converting them to the format
+// that torch chose. With size-1 dimensions, an operand can need no conversion and yet suggest the other
+// format.
 bool may_suggest_another_format(const at::Tensor& operand, const ConvolutionCall& call) {
   if (operand.dim() == 3) {
     return has_odd_contiguous_strides(operand);
@@ -27,8 +28,8 @@ bool may_suggest_another_format(const at::Tensor& operand, const ConvolutionCall
   return operand.is_contiguous(call.visible_format) && operand.suggest_memory_format() != call.visible_format;
 }
 
-// By a generated kernel with no bias and no tail, as training needs. Undefined if the backend must make the
-// result. Needs the Lock.
+// Runs a Triton convolution with no bias and no epilogue, as training needs. Undefined if the library must
+// compute the result instead. Needs the Lock.
 at::Tensor run_bare(
     const TritonConv& triton,
     TritonConv::Result result,
@@ -66,7 +67,7 @@ NodePtr defer(
   }
   NodePtr node = make_extern(std::make_shared<DeferredConvolution>(conv), conv->output_sizes, inputs);
   node->rearranged = conv->hidden;
-  // Half-precision weights are not scaled, so only a kernel could take in what follows.
+  // Half-precision weights are never scaled, so only a Triton epilogue could absorb the ops that follow.
   node->foldable = policy.compiles(node->device) || !at::isReducedFloatingType(node->dtype);
   return node;
 }
@@ -140,7 +141,8 @@ bool run_convolution_backward(const Call& call, const Rule& rule) {
     operands[i] = conv.lift(read_as(*call.tensors[i], strides, policy));
   }
   scope.run_now();
-  // Unless that would borrow the gradient, the sum waits, and so takes in autocast's cast.
+  // The bias's gradient stays pending, so that it fuses with autocast's cast. It is evaluated now only if it
+  // would borrow a plain tensor.
   if (fuses_bias) {
     const uint32_t all_but_channels = ((1u << sizes.size()) - 1) & ~2u;
     NodePtr sum =
@@ -167,7 +169,8 @@ bool run_convolution_backward(const Call& call, const Rule& rule) {
     if (const at::Tensor& grad = generated[i].defined() ? generated[i] : grads[i]; grad.defined()) {
       const IntArrayRef shape = call.tensors[i + 1]->sizes();
       NodePtr node = result_node(grad, shape);
-      // A weight's gradient is bound to end up in eager's layout: that copy is planned, and no restore.
+      // A weight's gradient always ends up in eager's layout. Making that copy explicit keeps it out of the
+      // `restores` count.
       results[i] = make_lazy(
           i == 1 && conv.hidden ? make_copy(std::move(node)) : node,
           format_strides(shape, conv.visible_format),

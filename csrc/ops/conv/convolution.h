@@ -1,4 +1,4 @@
-// Convolutions, forward and backward, in the layout that Python routes them to.
+// The op handlers for convolution and convolution_backward, which follow the plan that Python chose.
 #pragma once
 
 #include "ops/call.h"

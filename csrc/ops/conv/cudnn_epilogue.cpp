@@ -30,8 +30,8 @@ at::Tensor run(
       input, weight, bias, call.stride, call.padding, call.dilation, call.groups);
 }
 
-// A library's ReLU may turn a NaN into zero, as oneDNN's does, and hide a diverged model. Nothing says which,
-// so each problem is tried once with a bias of NaN.
+// A library's fused ReLU may turn a NaN into zero, as oneDNN's does, and hide a diverged model. Which kernels
+// do is undocumented, so each configuration is tried once with a bias of NaN.
 bool keeps_nan(
     const ConvolutionCall& call,
     const at::Tensor& input,
@@ -41,7 +41,7 @@ bool keeps_nan(
   const auto misalignment = [](const at::Tensor& operand) {
     return static_cast<int64_t>(reinterpret_cast<uintptr_t>(operand.const_data_ptr()) % kAlignmentSeen);
   };
-  // The trial's bias is a fresh allocation.
+  // The trial's bias is a fresh, aligned allocation, so its verdict does not cover a misaligned one.
   if (misalignment(bias) != 0) {
     return false;
   }

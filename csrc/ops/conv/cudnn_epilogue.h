@@ -1,11 +1,12 @@
-// A convolution with its bias, a residual and a ReLU in the backend's own kernel. Needs the Lock.
+// A convolution with its bias, a residual add and a ReLU as one call to cuDNN or cuBLAS. Needs the Lock.
 #pragma once
 
 #include "ops/conv/params.h"
 
 namespace eagerlayout {
 
-// On lifted operands; `residual` may be undefined. Undefined if the backend's kernel cannot be trusted.
+// Takes lifted operands (see params.h); `residual` may be undefined. The result is undefined unless the
+// library's kernel is known to propagate NaN.
 at::Tensor convolve_with_relu(
     const ConvolutionCall& call,
     const at::Tensor& input,

@@ -17,12 +17,12 @@ namespace {
 using Kind = Node::Kind;
 using Role = Primitive::Role;
 
-// What the backend may do after the bias.
+// What the library's kernel is asked to do after the bias.
 struct LibraryEpilogue {
   // A ReLU or a hardtanh.
   const Node* activation = nullptr;
   NodePtr residual = {};
-  // Whether the result is wanted as it is, so that no fused kernel would add the bias for nothing.
+  // Whether no fused kernel follows, which could have added the bias for free.
   bool is_last = false;
 };
 
@@ -32,8 +32,8 @@ struct Weights {
   std::optional<CachedWeights> folded;
 };
 
-// None if the chain does not fold, which is then not tried again. The convolution's input must have run, so
-// that its pass is known.
+// The weight and bias with the chain folded in. Empty if the chain does not fold, which is then not tried
+// again. The convolution's input must have been computed, so that its forward pass is known.
 std::optional<Weights> weights_of(const ConvChain& chain, const Policy& policy) {
   Node& convolution = *chain.convolution;
   const Dims strides = triton_conv_of(chain).weight_strides();
@@ -53,8 +53,8 @@ std::optional<Weights> weights_of(const ConvChain& chain, const Policy& policy) 
   return std::nullopt;
 }
 
-// Makes `top` the output, plus `bias` if given. That drops the nodes in between, of which `folded` scale and
-// shift each channel.
+// Makes `top` hold `output`, plus `bias` if given, which drops the chain's nodes. `folded` is how many
+// per-channel ops were absorbed, for stats() and reports.
 void finish(Node& top, const ConvChain& chain, size_t folded, const at::Tensor& output, NodePtr bias) {
   const ConvolutionCall& call = chain.call;
   note_convolution(call, top.bytes());
@@ -68,8 +68,8 @@ void finish(Node& top, const ConvChain& chain, size_t folded, const at::Tensor& 
   top.become(*convolution_result(call, output, top.sizes, std::move(bias)));
 }
 
-// Makes `top` the result of the chain and the epilogue. False if the chain does not fold, or the backend's
-// epilogue will not do.
+// Computes `top` with one library call, from the folded chain and the epilogue. Returns false if the chain
+// does not fold, or the library's epilogue is not safe to use.
 bool run_chain(Node& top, const ConvChain& chain, const LibraryEpilogue& epilogue, const Policy& policy) {
   const Node& convolution = *chain.convolution;
   const ConvolutionCall& call = chain.call;
@@ -147,8 +147,8 @@ bool run_with_activation(const ConvChain& whole, const Policy& policy) {
   if (!can_fold(affine.links) || !affine.top().foldable || affine.top().dtype != activation.dtype) {
     return false;
   }
-  // cuDNN's fused calls read the global switches, and would add a bias of zeros to a convolution that has
-  // none.
+  // cuDNN's fused calls read the global flags, which must not have changed since the program's call. They
+  // would also add a bias of zeros to a convolution that has none.
   const bool by_cudnn = activation.has_role(Role::Relu) && call.plan->has_cudnn_epilogue &&
       (!affine.links.empty() || affine.convolution->inputs.size() > 2) &&
       call.flags == ConvolutionFlags::now();
@@ -179,7 +179,7 @@ bool DeferredConvolution::run(Node& self, Links links, bool is_root, const Polic
 }
 
 bool may_fold_later(const Node& node) {
-  // From an activation, through a batch norm and its casts.
+  // The graph depth from an activation, through a batch norm and its casts.
   constexpr int kLevelsSearched = 4;
   return node.awaits_extern && finds_held_convolution(node, kLevelsSearched);
 }

@@ -1,4 +1,4 @@
-// Runs deferred convolutions, with the constants that follow them folded into their weights.
+// Runs deferred convolutions, and absorbs the pointwise ops that follow them into the weights or an epilogue.
 #pragma once
 
 #include "ir/extern_op.h"
@@ -6,7 +6,8 @@
 
 namespace eagerlayout {
 
-// The inputs of its node are the image, the weight and perhaps the bias.
+// The extern op of a pending convolution. Its node's inputs are the image, the weight and optionally the
+// bias.
 class DeferredConvolution final : public ExternOp {
  public:
   explicit DeferredConvolution(std::shared_ptr<const ConvolutionCall> call) : call_(std::move(call)) {}
@@ -18,8 +19,10 @@ class DeferredConvolution final : public ExternOp {
   const std::shared_ptr<const ConvolutionCall> call_;
 };
 
-// Whether a convolution below could fold but for a tensor that holds its result, as a local variable does
-// until its function returns. Never if that convolution is itself waiting so, which keeps the GPU fed.
+// Folding needs a convolution's output to have no other use. Returns whether a convolution below `node` could
+// fold, except that a tensor still holds its output, as a Python local does until its function returns. The
+// caller then leaves `node` pending, in the hope that the local is freed. Only one convolution is delayed in
+// this way at a time, so that the GPU does not idle.
 bool may_fold_later(const Node& node);
 
 } // namespace eagerlayout

@@ -16,8 +16,8 @@ NodePtr pad(NodePtr value, int64_t dim, int64_t before, int64_t after) {
   return before + after == 0 ? value : make_concat({zeros(before), value, zeros(after)}, dim);
 }
 
-// From (N, C, H, W) to (N, C * width, H, windows), with `width` rounded up. Both operands get zeros there: a
-// zero weight beside a real pixel would spread that pixel's NaN.
+// From (N, C, H, W) to (N, C * width, H, windows), with `width` rounded up to kChannelAlignment. Both the
+// image and the weight are padded with zeros: a zero weight times a real pixel would spread that pixel's NaN.
 NodePtr unfold(NodePtr value, int64_t width, int64_t step) {
   const Dims sizes = value->sizes, strides = row_major_strides(sizes);
   const int64_t windows = (sizes[3] - width) / step + 1, spare = -width & (kChannelAlignment - 1);

@@ -1,5 +1,6 @@
-// Tensor cores take channels in eights, so cuDNN wastes most of its work on an image's three. Laying each
-// window's row along the channels fills them. Needs the Lock.
+// im2col along the width, for a convolution with few input channels. Tensor cores take channels in multiples
+// of eight, so cuDNN wastes most of its work on an RGB image. Moving each window's row into the channel
+// dimension fills them. Needs the Lock.
 #pragma once
 
 #include "ir/node.h"
@@ -7,7 +8,7 @@
 
 namespace eagerlayout {
 
-// A 2d convolution with the same result, whose kernel is one wide.
+// An equivalent 2d convolution whose filter has width 1.
 struct Im2col {
   Im2col(const ConvolutionCall& original, NodePtr image, NodePtr kernel);
 

@@ -7,8 +7,8 @@
 namespace eagerlayout {
 namespace {
 
-// Until a depthwise kernel of ours is compiled, eager's contiguous one stands in. cuDNN would compile a
-// channels-last one for each new shape, while the program waits.
+// While our depthwise kernel compiles, the fallback is eager's contiguous kernel. For channels-last, cuDNN
+// would compile a kernel for each new shape while the program waits.
 struct BackendLayout {
   explicit BackendLayout(const ConvolutionCall& call) : contiguous(call.is_generated_depthwise()) {}
 

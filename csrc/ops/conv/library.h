@@ -9,13 +9,13 @@ namespace eagerlayout {
 // Counts and reports a convolution that is about to run.
 void note_convolution(const ConvolutionCall& call, int64_t bytes);
 
-// A channels-last tensor as a matrix with one row, or one column, for each position; and the way back, to an
-// image with the positions of `like`.
+// as_rows() and as_columns() view a channels-last tensor as a matrix with one row, or one column, for each
+// pixel. as_image() undoes as_rows(), given the batch and spatial sizes in `like`.
 at::Tensor as_rows(const at::Tensor& image);
 at::Tensor as_columns(const at::Tensor& image);
 at::Tensor as_image(const at::Tensor& rows, IntArrayRef like);
 
-// The bare backend call on lifted operands. Needs no Lock.
+// The library's convolution on lifted operands (see params.h), with no epilogue but the bias. Needs no Lock.
 at::Tensor convolve(
     const ConvolutionCall& call,
     const at::Tensor& input,
@@ -26,10 +26,10 @@ at::Tensor convolve(
 std::array<at::Tensor, 3>
 convolve_backward(const ConvolutionCall& call, const at::Tensor (&operands)[3], std::array<bool, 3> wanted);
 
-// A buffer node of shape `sizes` for a backend's result, which may be lifted. Needs the Lock.
+// A buffer node of shape `sizes` for a library's result, which may be lifted. Needs the Lock.
 NodePtr result_node(const at::Tensor& result, IntArrayRef sizes);
 
-// A node of shape `sizes` for a backend's result, plus `bias` if given. Needs the Lock.
+// The same, with a pending add of `bias` if given. Needs the Lock.
 NodePtr
 convolution_result(const ConvolutionCall& call, const at::Tensor& result, IntArrayRef sizes, NodePtr bias);
 

@@ -6,9 +6,9 @@ namespace eagerlayout {
 namespace {
 
 constexpr double kUnknown = std::numeric_limits<double>::infinity();
-// Far enough below float32's largest that no order of summation, and no transform, overflows.
+// Far enough below float32's maximum that no order of summation, and no Winograd-style transform, overflows.
 constexpr double kSafeMagnitude = 0x1p100;
-// Covers the rounding of the weights' sums and of the convolution's.
+// A margin for rounding, both in the sums of the weights and in the convolution.
 constexpr double kSlack = 2;
 
 template <class... Arguments>
@@ -19,7 +19,7 @@ at::Tensor call_op(const char* name, Arguments&&... arguments) {
   return std::move(stack[0]).toTensor();
 }
 
-// NaN if any element is.
+// An upper bound on the elements' absolute values. NaN if any element is NaN.
 double measure(const at::Tensor& dense) {
   const auto [low, high] = at::aminmax(dense.as_strided({dense.numel()}, {1}));
   return std::abs(low.item<double>()) + std::abs(high.item<double>());
@@ -62,8 +62,9 @@ std::pair<at::Tensor, double> convolve_prepacked(
   const char* name = "none";
   c10::List<std::optional<at::Scalar>> scalars;
   if (activation) {
-    // oneDNN's activations turn a NaN into a number. Finite inputs that cannot overflow make none, and
-    // looking at the input costs less than a pass over an output that is no smaller.
+    // oneDNN's activations turn a NaN into a number, so we must prove that none arises. Finite inputs that
+    // cannot overflow make none. Scanning the input costs less than a separate activation over an output that
+    // is no smaller.
     if (boundable && magnitude == kUnknown && input.numel() <= activation->numel) {
       magnitude = bound(measure(input));
     }

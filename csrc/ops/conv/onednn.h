@@ -6,15 +6,15 @@
 
 namespace eagerlayout {
 
-// For a lifted weight.
+// Reorders a lifted weight (see params.h) into oneDNN's layout, and computes its `gain` and `offset`.
 CachedWeights prepack(
     const ConvolutionCall& call,
     const at::Tensor& weight,
     const at::Tensor& bias,
     IntArrayRef input_sizes);
 
-// The result and a bound on its magnitude, as in Node. `bias` is the constant's, or undefined. With an
-// `activation`, the result is undefined unless it pays to prove that the activation meets no NaN.
+// Returns the result and a bound on it, as in Node::magnitude. `bias` is `weights.bias`, or undefined. With
+// an `activation`, the result is undefined unless we can cheaply prove that the activation meets no NaN.
 std::pair<at::Tensor, double> convolve_prepacked(
     const ConvolutionCall& call,
     const at::Tensor& input,

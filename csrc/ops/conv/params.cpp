@@ -24,7 +24,7 @@ ConvolutionFlags ConvolutionFlags::now() {
 }
 
 bool ConvolutionCall::is_matmul() const {
-  // cuBLAS has conditions of its own for determinism, and switches that the program meant for its matmuls.
+  // cuBLAS has its own conditions for determinism, and flags that the program meant only for its matmuls.
   return plan->as_matmul && std::ranges::all_of(padding, [](int64_t amount) { return amount == 0; }) &&
       !flags.deterministic && !at::globalContext().allowFP16AccumulationCuBLAS() &&
       !forbids_split_k(at::kHalf) && !forbids_split_k(at::kBFloat16);

@@ -1,4 +1,4 @@
-// A convolution's arguments, and the strategy that Python chose for it.
+// A convolution's arguments, and the plan that Python chose for it.
 #pragma once
 
 #include "base/strides.h"
@@ -7,29 +7,30 @@
 
 namespace eagerlayout {
 
-// Mirrors eagerlayout.ops.convolution.Lowering.
+// How to run a convolution. Mirrors eagerlayout.ops.conv.plan.ConvPlan.
 struct ConvPlan {
   // Whether the convolution runs here at all, rather than as stock eager.
   bool managed;
   bool channels_last;
-  // Whether it waits, when it needs no gradient, for constants to fold.
+  // Whether a convolution that needs no gradient stays pending, so that later ops can fold into it.
   bool deferred;
-  // Whether an unpadded one and its gradients are run as matrix products, which cost the host less.
+  // Whether an unpadded 1x1 convolution and its gradients run as matmuls, which take less host time.
   bool as_matmul;
-  // Whether one that waits is run as im2col.h describes.
+  // Whether a deferred convolution is rewritten as im2col.h describes.
   bool im2col;
-  // Whether it is run by a kernel of our own: see triton_conv.h. The bias is then always left to fusion.
+  // Whether a Triton kernel (see triton_conv.h) runs the convolution, and whether one computes the weight's
+  // gradient. The library then never adds the bias.
   bool generated, generates_weight_gradient;
-  // If not zero, the library's kernel is the faster, and ours serves only as shape_history.h describes, or if
-  // this is negative, never.
+  // Zero: always use the Triton kernel. Otherwise the library's kernel is faster. Positive: the Triton kernel
+  // serves this many launches of each new size (see shape_history.h). Negative: it serves none.
   int64_t launches_per_size;
-  // Whether ours is the faster all the same where it takes in a norm.
+  // Whether the Triton kernel wins regardless when its epilogue absorbs a norm.
   bool generates_for_norm;
   // Whether cuDNN's fused call should take a ReLU and a residual.
   bool has_cudnn_epilogue;
   // Whether oneDNN runs it, with prepacked weights.
   bool prepacks;
-  // Where set, the bias and its gradient are left to fusion.
+  // If set, the bias is added, and its gradient summed, by these primitives, which can fuse with other ops.
   const Primitive* add_bias;
   const Primitive* sum_bias;
   std::string label;
@@ -37,7 +38,7 @@ struct ConvPlan {
   mutable ShapeHistory shape_history = {};
 };
 
-// The global switches that a convolution reads, as they were when the program called it.
+// The global flags that a convolution reads, as they were when the program called it.
 struct ConvolutionFlags {
   static ConvolutionFlags now();
   bool operator==(const ConvolutionFlags&) const = default;
@@ -47,13 +48,15 @@ struct ConvolutionFlags {
   bool benchmark, deterministic, cudnn, tf32, mkldnn;
 };
 
-// A 1d convolution is described, and run, as a 2d one of height 1.
+// One convolution's arguments and plan. A 1d convolution is described, and run, as a 2d one of height 1. An
+// operand with that dimension inserted is called "lifted".
 struct ConvolutionCall {
   // The strides that the backend wants for an operand of this shape.
   Dims layout(IntArrayRef sizes) const {
     return channels_last ? channels_last_strides(sizes) : row_major_strides(sizes);
   }
-  // An operand laid out so, as the backend takes it.
+  // The lifted form of an operand that has the strides of layout(). Other ranks than 3 are returned as they
+  // are.
   at::Tensor lift(const at::Tensor& operand) const;
   // Whether to run it as a matrix product now.
   bool is_matmul() const;
@@ -64,12 +67,12 @@ struct ConvolutionCall {
   Dims stride, padding, dilation, output_padding;
   bool transposed;
   int64_t groups;
-  // Whether it has, or is, a backward pass.
+  // Whether the call needs a gradient, or is itself a backward op.
   bool trains;
   ConvolutionFlags flags;
   Dims output_sizes;
   bool channels_last = false;
-  // Whether it is routed to a kernel of our own, and within that kernel's limits.
+  // Whether the plan chose a Triton kernel, and the call is within that kernel's limits.
   bool generated = false;
   // Whether eager would have used another layout.
   bool hidden = false;

@@ -1,7 +1,7 @@
-// cuDNN takes milliseconds to choose its kernels for each new size, and ours take no time but run slower. So
-// once a route's sizes are seen to change, ours serve each new one until they have lost about what that
-// choice would cost. A size that is rare never pays for it, and one that is common pays at most twice. Needs
-// the Lock.
+// Chooses between cuDNN and our Triton kernels when input sizes vary. cuDNN takes milliseconds to choose its
+// kernels for each new size; ours need no such time but run slower. So once a plan's sizes are seen to
+// change, our kernels serve each new size until they have lost about what cuDNN's choice would cost. A rare
+// size never pays for that choice, and a common one pays at most twice. Needs the Lock.
 #pragma once
 
 #include "base/key_map.h"
@@ -11,7 +11,7 @@ namespace eagerlayout {
 
 class ShapeHistory {
  public:
-  // The reference is good until the next call.
+  // How many more launches our kernel gets for this input size. The reference is valid until the next call.
   int64_t& launches_left(IntArrayRef image, int64_t allowance) {
     const Launches* left = by_image_.find(image);
     if (!left) {
@@ -21,7 +21,7 @@ class ShapeHistory {
   }
 
  private:
-  // A steady program has its batch, and the remainder at the end of an epoch.
+  // A program with fixed shapes has two sizes: the full batch, and the remainder at the end of an epoch.
   static constexpr int64_t kSteadySizes = 2;
 
   struct Launches {

@@ -14,7 +14,7 @@ namespace {
 
 using at::native::ConvBackend;
 
-// Under the Lock.
+// The caches of plans. Needs the Lock.
 struct ConvPlans {
   KeyMap<std::shared_ptr<const ConvPlan>> by_traits;
   KeyMap<std::shared_ptr<const ConvolutionCall>> by_exact_shapes;
@@ -139,7 +139,7 @@ std::shared_ptr<const ConvPlan> find_conv_plan(
   return by_traits.remember(key, std::move(fresh), limits.kernel_slots);
 }
 
-// Whatever would make the real op raise is left to it.
+// Returns false for any arguments that would make the real op raise, so that it does.
 bool read_arguments(
     const Call& call,
     size_t first,
@@ -173,7 +173,8 @@ bool read_arguments(
        (weight.is_contiguous() && !has_odd_contiguous_strides(weight) && !has_odd_contiguous_strides(input)));
 }
 
-// Finds the output's shape and the route.
+// Fills in the output's shape, eager's memory format and the plan. Returns false if the op should run as
+// stock eager.
 bool complete(
     ConvolutionCall& conv,
     const at::Tensor& input,
@@ -208,20 +209,21 @@ bool complete(
   if (*backend == ConvBackend::SlowTranspose3d && c10::multiply_integers(output_sizes) < input.numel()) {
     return false;
   }
-  // Torch runs these a group at a time, and a slice with odd strides may suggest a format that the whole does
-  // not.
+  // Torch runs these backends one group at a time, and a slice with odd strides may suggest a format that the
+  // whole tensor does not.
   if (conv.groups > 1 && loops_over_groups(*backend) && has_odd_contiguous_strides(input)) {
     return false;
   }
   conv.visible_format = at::native::_determine_backend_memory_format(seen_input, seen_weight, *backend);
-  // Such an operand may suggest channels-last until it is converted, and the backend then chooses again.
+  // An operand of shape (N, 1, 1, 1) may suggest channels-last only until it is converted, and the backend
+  // then chooses the format again.
   const auto is_column = [](const at::Tensor& operand) { return operand.numel() == operand.size(0); };
   if (conv.visible_format != at::MemoryFormat::Contiguous && (is_column(input) || is_column(weight))) {
     return false;
   }
   conv.plan = find_conv_plan(policy, conv, *backend, input, weight);
   conv.channels_last = conv.plan->channels_last;
-  // The backend stands in while a kernel compiles, and rounds differently.
+  // Not in deterministic mode: the library is the fallback while a kernel compiles, and rounds differently.
   conv.generated = conv.plan->generated && !conv.flags.deterministic &&
       TritonConv{conv, input.sizes(), weight.sizes(), input.scalar_type()}.fits_kernel();
   conv.hidden = conv.channels_last && conv.visible_format == at::MemoryFormat::Contiguous;

@@ -1,4 +1,4 @@
-// Describes a convolution, and finds the layout that Python routes it to.
+// Parses a convolution's arguments, and finds its plan: in a cache, or by asking Python.
 #pragma once
 
 #include "base/policy.h"
@@ -7,11 +7,11 @@
 
 namespace eagerlayout {
 
-// Torch's Python enum lacks some of these names.
+// The backend's name, as a string because torch's Python enum lacks some of the values.
 const char* backend_name(at::native::ConvBackend backend);
 
-// Reads the arguments from `stride` on, which forward and backward share and which begin at `first`. Null if
-// the op should run as stock eager.
+// `first` is the index of the `stride` argument; from there on, forward and backward take the same
+// parameters. Returns null if the op should run as stock eager.
 std::shared_ptr<const ConvolutionCall> plan_convolution(
     const Call& call,
     size_t first,

@@ -10,21 +10,23 @@ namespace {
 
 // Indices have 32 bits, and those of the last tile run past the end.
 constexpr double kMaxElements = 1 << 30;
-// A column of taps is unrolled, and a longer one runs out of registers.
+// The kernel unrolls a column of filter taps, and a longer column runs out of registers.
 constexpr int64_t kMaxKernelHeight = 7;
-// Each column of a weight's gradient takes counters from the workspace in kernel_cache.cpp.
+// Each filter column of a weight's gradient takes counters from the Workspace in device/queue.h.
 constexpr int64_t kMaxKernelWidth = 1 << 10;
-// Its partial sums must fit that workspace too.
+// The partial sums of that gradient must fit the Workspace too.
 constexpr int64_t kMaxDepthwiseWeights = 1 << 17;
-// STRIP_ROWS in eagerlayout/kernels/depthwise.py.
+// A depthwise kernel computes strips: columns of this many pixels. Must equal STRIP_ROWS in
+// eagerlayout/codegen/triton/conv_depthwise.py.
 constexpr int64_t kStripRows = 8;
-// A strip costs the same however few of its rows exist, which up to here is less than a library call.
+// A strip costs the same however few of its rows exist. Up to this output size, that waste costs less than a
+// library call.
 constexpr int64_t kMaxElementsInShortStrips = 1 << 20;
-// A dense kernel multiplies the taps that fall outside its image too. Where most do, as when a pixel is
-// transposed into a whole map, it may make only this many products.
+// A dense kernel also multiplies the taps that fall outside the image. Where most do, as in a transposed
+// convolution from one pixel to a whole map, it is limited to this many multiplications.
 constexpr double kMaxMostlyEmptyProducts = 1 << 30;
 
-// A transposed convolution is the input's gradient of an ordinary one, whose input is its output.
+// A transposed convolution is the input gradient of an ordinary one, with input and output swapped.
 TritonConv::Result as_ordinary(const ConvolutionCall& call, TritonConv::Result result) {
   using enum TritonConv::Result;
   return !call.transposed || result == WeightGradient ? result : result == Output ? InputGradient : Output;
@@ -99,8 +101,8 @@ at::Tensor TritonConv::run(const Kernel& kernel, Result result, const Operands& 
     return {};
   }
   const IntArrayRef windows = result == Result::InputGradient || swaps ? image : call.output_sizes;
-  // A position is a pixel; or a strip of them if the kernel is depthwise; or else, for a strided input's
-  // gradient, one for each phase.
+  // A position is one pixel. In a depthwise kernel it is a strip. In a dense kernel's strided input gradient
+  // it is a tile of stride x stride pixels, one for each phase (offset modulo the stride).
   const bool is_depthwise = call.groups > 1;
   const bool is_phased = !is_depthwise && as_ordinary(call, result) == Result::InputGradient;
   const int64_t down = is_phased ? call.stride[0] : 1, across = is_phased ? call.stride[1] : 1;
@@ -122,14 +124,14 @@ at::Tensor TritonConv::run(const Kernel& kernel, Result result, const Operands& 
     arguments.push_back(bias_address);
   }
   arguments.append({source.size(2), source.size(3), windows[2], windows[3]});
-  int64_t programs = divide_up(channels, sums ? kernel.x_block : kernel.r_block);
+  int64_t thread_blocks = divide_up(channels, sums ? kernel.x_block : kernel.r_block);
   if (!sums) {
-    programs *= divide_up(positions, kernel.x_block) * down * across;
+    thread_blocks *= divide_up(positions, kernel.x_block) * down * across;
   } else {
-    // Each takes a column of taps, or else one tap of a tile of the input's channels.
-    programs *= weight[3] * (is_depthwise ? 1 : weight[2] * divide_up(weight[1], kernel.x_block));
+    // Each thread block takes a column of taps if depthwise, or else one tap for a tile of input channels.
+    thread_blocks *= weight[3] * (is_depthwise ? 1 : weight[2] * divide_up(weight[1], kernel.x_block));
   }
-  launch(kernel, {.x = programs * kernel.x_block, .r = positions}, arguments, source.device());
+  launch(kernel, {.x = thread_blocks * kernel.x_block, .r = positions}, arguments, source.device());
   if (call.plan->launches_per_size > 0) {
     --call.plan->shape_history.launches_left(image, call.plan->launches_per_size);
   }

@@ -1,5 +1,5 @@
-// A convolution's shapes, and whether a kernel of our own runs it. dense.py and depthwise.py in
-// eagerlayout/kernels write those kernels.
+// Convolutions as our own Triton kernels: their limits, keys and launches. conv_dense.py and
+// conv_depthwise.py in eagerlayout/codegen/triton/ generate the kernels.
 #pragma once
 
 #include "device/kernel.h"
@@ -7,29 +7,30 @@
 
 namespace eagerlayout {
 
-// It borrows all that it refers to.
+// One convolution's shapes. It owns nothing that it refers to.
 struct TritonConv {
-  // Mirrors eagerlayout.fusion.convolution.Result.
+  // Mirrors eagerlayout.ir.convolution.Result.
   enum class Result { Output, InputGradient, WeightGradient };
 
-  // Whether it is within the limits of such a kernel.
+  // Whether the convolution is within the Triton kernels' limits.
   bool fits_kernel() const;
-  // Whether to launch it now, if it is compiled. Needs the Lock.
+  // Whether this call should use the Triton kernel, if that is compiled. Needs the Lock.
   bool wants_kernel(Result result) const;
-  // How that kernel, or else the backend, wants the weight.
+  // The weight's layout for the Triton kernel, or else for the library.
   Dims weight_strides() const;
-  // The start of a plan's key, which eagerlayout.fusion.convolution reads.
+  // The kernel slot's key, up to the epilogue. eagerlayout.ir.convolution.decode reads it.
   Key key(Result result, bool has_bias) const;
 
-  // `source` is the input, or for the input's gradient the output's. `other` is the weight as the kernel
-  // wants it, or for the weight's gradient the output's. Images are channels-last, and so is the result.
+  // By result, `source` and `other` are: for Output, the input and the weight; for InputGradient, the
+  // output's gradient and the weight; for WeightGradient, the input and the output's gradient. The weight has
+  // weight_strides(). Images are channels-last, and so is the result.
   struct Operands {
     const at::Tensor &source, &other;
     const at::Tensor* bias = nullptr;
     // The kernel's arguments for the ops after the convolution.
     IntArrayRef epilogue = {};
   };
-  // Undefined if an operand is not aligned. Needs the Lock and QueueScope.
+  // Undefined if an operand is not aligned. Needs the Lock and a QueueScope.
   at::Tensor run(const Kernel& kernel, Result result, const Operands& operands) const;
 
   const ConvolutionCall& call;

@@ -9,17 +9,17 @@
 namespace eagerlayout {
 namespace {
 
-// A norm with its casts, a residual add and an activation.
+// Enough for a norm with its casts, a residual add and an activation.
 constexpr size_t kMaxEpilogueOps = 8;
 
-// Mirrors eagerlayout.fusion.convolution.Operand.
+// Mirrors eagerlayout.ir.convolution.Operand.
 enum class Operand { Image, Channel, Single };
 
 Operand kind_of(const Node& input, const Node& user) {
   return input.sizes == user.sizes ? Operand::Image : input.numel > 1 ? Operand::Channel : Operand::Single;
 }
 
-// What has yet to be stored gets a new allocation.
+// A pending node counts as aligned, since it will get a new allocation.
 bool starts_aligned(const NodePtr& node) {
   const std::optional<Location> location = locate(*node);
   if (!location) {
@@ -29,7 +29,8 @@ bool starts_aligned(const NodePtr& node) {
   return (start + location->offset * c10::elementSize(node->dtype)) % kVectorBytes == 0;
 }
 
-// Whether a tail can read it with no pass that a pointwise kernel would have saved.
+// Whether an epilogue can read the node without an extra pass over memory, which a separate pointwise kernel
+// would have avoided.
 bool is_at_hand(const NodePtr& node) {
   const std::optional<Location> location = locate(*node);
   return location ? starts_aligned(node) &&
@@ -72,7 +73,7 @@ const Kernel* generated_kernel(const ConvChain& chain, const Policy& policy) {
     return nullptr;
   }
   const TritonConv triton = triton_conv_of(chain);
-  // A library takes in a bias and a ReLU, but a norm would cost it a pass over the result.
+  // A library can fuse a bias and a ReLU, but a norm would cost it another pass over the result.
   const bool saves_pass = chain.call.plan->generates_for_norm && count_affine(epilogue) > 0;
   if (!(saves_pass || triton.wants_kernel(TritonConv::Result::Output)) ||
       !std::ranges::all_of(convolution.inputs, starts_aligned)) {

@@ -1,5 +1,5 @@
-// Pending convolutions as kernels of our own, which also run the pointwise ops after them:
-// the tail. Needs the Lock.
+// Runs a pending convolution as a Triton kernel, with the pointwise ops after it as the epilogue. Needs the
+// Lock.
 #pragma once
 
 #include "ops/conv/affine.h"
@@ -9,7 +9,7 @@ namespace eagerlayout {
 
 TritonConv triton_conv_of(const ConvChain& chain);
 
-// How many ops scale or shift each channel of the convolution's result, before any other does anything to it.
+// How many per-channel scales and shifts the epilogue begins with. Casts are skipped.
 size_t count_affine(Links epilogue);
 
 // The kernel for the whole chain. Null while it is compiling, or if the chain does not suit one.

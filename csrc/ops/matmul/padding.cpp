@@ -11,11 +11,12 @@
 namespace eagerlayout {
 namespace {
 
+// Tensor cores need rows that start at multiples of this many elements.
 constexpr int64_t kAlignment = 8;
-// Whole cache lines, which costs little more.
+// Padded rows fill whole cache lines, which costs little more.
 constexpr int64_t kPaddedAlignment = 64;
 
-// Which dimension of a matrix runs along memory.
+// The dimension of a matrix that is contiguous in memory.
 int64_t inner_dim(IntArrayRef strides) {
   return strides[0] == 1 && strides[1] != 1 ? 0 : 1;
 }
@@ -41,14 +42,14 @@ at::Tensor read_aligned(const at::Tensor& matrix, const Policy& policy) {
   if (is_aligned(matrix.strides())) {
     return read_visible(matrix);
   }
-  // The padded copy becomes the cell's value, for the other product of a backward pass.
+  // The padded copy becomes the lazy storage's value, so that the second matmul of a backward pass reuses it.
   if (LazyStorage* lazy = lazy_storage_of(matrix); lazy && covers_storage(matrix, *lazy) && !location) {
     lazy->bind(value, matrix.strides());
   }
   return read_node_as(value, padded_strides(matrix.sizes(), inner_dim(matrix.strides())), policy);
 }
 
-// A stretch of one of the product's three dimensions.
+// A range of one of the matmul's three dimensions.
 struct Span {
   at::Tensor of(const at::Tensor& tensor, int64_t dim) const {
     return tensor.narrow(dim, start, length);
@@ -56,7 +57,8 @@ struct Span {
   int64_t start, length;
 };
 
-// The aligned part of a dimension that runs along memory, then its odd end.
+// Splits a dimension that is contiguous in memory into an aligned part and a remainder. Other dimensions stay
+// whole.
 c10::SmallVector<Span, 2> cut(int64_t size, bool along_memory) {
   const int64_t aligned = size / kAlignment * kAlignment;
   if (!along_memory || aligned == size || aligned == 0) {
@@ -65,7 +67,7 @@ c10::SmallVector<Span, 2> cut(int64_t size, bool along_memory) {
   return {{0, aligned}, {aligned, size - aligned}};
 }
 
-// The product, summed in float32 and left so. Undefined if the GPU cannot do that.
+// The product, accumulated and returned in float32. Undefined if the GPU cannot do that.
 at::Tensor widened_product(const at::Tensor& left, const at::Tensor& right) {
   try {
     return left.is_cuda() ? at::mm(left, right, at::kFloat)
@@ -75,8 +77,8 @@ at::Tensor widened_product(const at::Tensor& left, const at::Tensor& right) {
   }
 }
 
-// cuBLAS keeps its fast kernels for aligned sizes as well as aligned rows, so the odd ends get products of
-// their own. Where those are terms of one sum, it is rounded once, as in eager.
+// cuBLAS's fast kernels need aligned sizes as well as aligned rows, so each remainder gets a matmul of its
+// own. When K is split, the two partial sums are added in float32 and rounded once, as in eager.
 void multiply_in_blocks(
     const at::Tensor& product,
     const at::Tensor& left,

@@ -1,4 +1,5 @@
-// Matrix products whose rows miss the alignment that tensor cores need run on operands with padded rows.
+// Runs half-precision matmuls on operands with padded rows, when the original rows lack the alignment that
+// tensor cores need.
 #pragma once
 
 #include "ops/call.h"
@@ -6,8 +7,8 @@
 
 namespace eagerlayout {
 
-// Whether the program wants each half-precision product summed in one order, whatever its size. cuBLAS then
-// rejects the calls that cuBLASLt does not take.
+// Whether the program has turned split-K off for this dtype, so that each sum has one order whatever the
+// sizes. cuBLAS then rejects the calls that cuBLASLt does not take.
 inline bool forbids_split_k(ScalarType dtype) {
   const at::Context& context = at::globalContext();
   return (dtype == at::kHalf ? context.allowFP16ReductionCuBLAS() : context.allowBF16ReductionCuBLAS()) ==
