@@ -6,7 +6,7 @@ namespace {
 using c10::DispatchKey;
 using c10::DispatchKeySet;
 
-// Under the GIL.
+// Protected by the GIL.
 int python_calls_under_way = 0;
 bool was_collecting = false;
 

@@ -14,8 +14,9 @@ class CleanDispatch {
   c10::impl::ForceDispatchKeyGuard keys_;
 };
 
-// Holds the GIL for a call into the package. The garbage collector is off meanwhile, so that the program's
-// finalizers do not run in the middle of ours, and so is torch.compile's hook, which would trace our frames.
+// Holds the GIL for a call into the Python package. Meanwhile it turns off the garbage collector, so that the
+// program's finalizers do not run inside the runtime, and torch.compile's frame hook, which would trace the
+// package's own functions.
 class PythonCall {
  public:
   PythonCall();
@@ -27,7 +28,8 @@ class PythonCall {
   py::object frame_hook_;
 };
 
-// The package's side of the runtime: an eagerlayout.native.interface.Host.
+// What the runtime calls in Python. `object` is an eagerlayout.native.interface.Host, and `set_eval_frame`
+// swaps torch.compile's frame hook.
 struct Host {
   py::object object, set_eval_frame;
 };

@@ -17,13 +17,15 @@ T& immortal() {
   return *instance;
 }
 
-// The owners of a tensor or a storage, not counting a Python object that lives on only for its sake.
+// The reference count of a TensorImpl or StorageImpl, not counting a Python wrapper that only the impl itself
+// keeps alive.
 template <class Impl>
 int64_t owners_of(Impl& impl) {
   return c10::raw::intrusive_ptr::use_count(&impl) - impl.pyobj_slot()->has_unique_reference();
 }
 
-// The one that torch's factories use. c10::GetAllocator() does not follow a program that plugs in its own.
+// The allocator that torch's factory functions use. c10::GetAllocator() misses a CUDA allocator that the
+// program plugs in.
 inline c10::Allocator* allocator_of(c10::DeviceType type) {
   return type == c10::kCUDA ? at::detail::getCUDAHooks().getCUDADeviceAllocator() : c10::GetAllocator(type);
 }

@@ -1,4 +1,4 @@
-// Shared ownership without atomics, for objects that only the Lock's holder touches.
+// An intrusive shared pointer with a non-atomic count, for objects that are only touched under the Lock.
 #pragma once
 
 #include "base/common.h"
@@ -18,7 +18,7 @@ class Counted {
   }
   Counted(const Counted& other) : Counted(other.target_) {}
   Counted(Counted&& other) noexcept : target_(std::exchange(other.target_, nullptr)) {}
-  // The old target dies last, since it may own `other`'s source.
+  // Releases the old target last, since it may own the pointer that is being assigned from.
   Counted& operator=(Counted other) noexcept {
     std::swap(target_, other.target_);
     return *this;

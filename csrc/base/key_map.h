@@ -1,4 +1,4 @@
-// The runtime's caches, each from a flattened structure to what was decided about it.
+// The hash map behind the runtime's caches. A key is a structure, such as a graph, flattened to integers.
 #pragma once
 
 #include "base/common.h"
@@ -7,22 +7,23 @@ namespace eagerlayout {
 
 using Key = c10::SmallVector<int64_t, 128>;
 
-// A step touches each entry once, so a lookup costs its cache misses. This one takes two: the slot and the
-// key's words. Pointers to values are good until the next change.
+// A model's step looks each entry up only once, so CPU cache misses dominate the cost of a lookup. This map
+// takes two: one for the slot and one for the key's words. Pointers to values are valid until the map
+// changes.
 template <class Value>
 class KeyMap {
  public:
   const Value* find(IntArrayRef key) const {
-    const auto found = slots_.find(Name{hash_of(key), key});
+    const auto found = slots_.find(HashedKey{hash_of(key), key});
     return found == slots_.end() ? nullptr : &found->second;
   }
 
-  // Keeps an entry that is there already.
+  // Does not overwrite an existing entry.
   const Value& insert(IntArrayRef key, Value value) {
     auto words = std::make_unique<int64_t[]>(key.size());
     std::ranges::copy(key, words.get());
-    Name name{hash_of(key), {words.get(), key.size()}, std::move(words)};
-    return slots_.emplace(std::move(name), std::move(value)).first->second;
+    HashedKey hashed{hash_of(key), {words.get(), key.size()}, std::move(words)};
+    return slots_.emplace(std::move(hashed), std::move(value)).first->second;
   }
 
   // Like insert(), but first empties a cache that has reached its limit.
@@ -33,7 +34,8 @@ class KeyMap {
     return insert(key, std::move(value));
   }
 
-  // The values die in the caller's hands, so their destructors may use the map.
+  // Removes the matching values and returns them. The caller destroys them, so their destructors may use the
+  // map.
   template <class Predicate>
   std::vector<Value> extract_if(Predicate wanted) {
     std::vector<Value> extracted;
@@ -49,19 +51,19 @@ class KeyMap {
   }
 
  private:
-  struct Name {
-    bool operator==(const Name& other) const {
+  struct HashedKey {
+    bool operator==(const HashedKey& other) const {
       return hash == other.hash && words.equals(other.words);
     }
 
     size_t hash;
     IntArrayRef words;
-    // Null in a name that is only looked up.
+    // Owns `words`. Null in a key that is only used for a lookup.
     std::unique_ptr<int64_t[]> owned = nullptr;
   };
-  struct HashOfName {
-    size_t operator()(const Name& name) const {
-      return name.hash;
+  struct StoredHash {
+    size_t operator()(const HashedKey& hashed) const {
+      return hashed.hash;
     }
   };
 
@@ -73,7 +75,7 @@ class KeyMap {
     return hash ^ (hash >> 32);
   }
 
-  ska::flat_hash_map<Name, Value, HashOfName> slots_;
+  ska::flat_hash_map<HashedKey, Value, StoredHash> slots_;
 };
 
 } // namespace eagerlayout

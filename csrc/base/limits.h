@@ -1,4 +1,5 @@
-// The thresholds that eagerlayout/config/limits.py sets once and explains.
+// The runtime's thresholds. Their values and meanings are in eagerlayout/config/limits.py, and are copied
+// here once.
 #pragma once
 
 #include "base/common.h"

@@ -3,9 +3,10 @@
 namespace eagerlayout {
 namespace {
 
-// A shorter kernel takes less time than handing the lock to a waiting thread and back.
+// A kernel that touches fewer bytes takes less time than handing the Lock to a waiting thread and back.
 constexpr int64_t kMinPausedBytes = 16 << 10;
 
+// One thread's hold on the Lock.
 struct Holder {
   int depth = 0;
   bool may_pause = false, is_paused = false, is_exclusive = false;
@@ -13,7 +14,8 @@ struct Holder {
 thread_local Holder holder;
 
 std::mutex mutex;
-// Under the mutex. While any thread wants to be exclusive no new pause starts, so that it is not starved.
+// Protected by the mutex. No new pause starts while a thread waits in make_exclusive(), so that the waiting
+// thread is not starved.
 int paused_threads = 0, threads_wanting_exclusion = 0;
 std::condition_variable& none_paused = *new std::condition_variable;
 bool forked = false;
@@ -52,7 +54,7 @@ void exclude_others() {
   --threads_wanting_exclusion;
 }
 
-// A child inherits hidden tensors, so it must inherit them in a consistent state.
+// A forked child inherits lazy tensors, so no other thread may be changing them during the fork.
 [[maybe_unused]] const int fork_handlers = pthread_atfork(
     [] {
       take_lock();
@@ -111,7 +113,8 @@ void run_paused(c10::Device device, int64_t bytes, c10::function_ref<void()> ker
       none_paused.notify_all();
     }
   };
-  // The GIL comes back before the mutex: at exit Python stops a daemon thread there, for good.
+  // Retake the GIL before the mutex: at exit, Python stops a daemon thread for good when it asks for the GIL,
+  // and the thread must not hold the mutex then.
   try {
     wait_without_gil(kernel);
   } catch (...) {

@@ -1,18 +1,20 @@
-// The one lock, and the way to run a CPU kernel outside it.
+// The runtime's global lock, and a way to release it while a CPU kernel runs.
 #pragma once
 
 #include "base/common.h"
 
 namespace eagerlayout {
 
-// Guards every node, cell, watch and cache. Recursive.
+// Protects every node, lazy storage, borrowed storage and cache. Recursive.
 //
-// Lock order: this lock, then the GIL. A thread that must wait for it gives up the GIL meanwhile, so the
-// holder may drop a tensor or call Python. It is never held around an op that the program itself asked for.
+// Lock order: this lock, then the GIL. A thread releases the GIL while it waits for this lock, so the holder
+// may free a tensor or call Python. The lock is held while deferred work runs, but never around an op that
+// the program calls and that is not deferred.
 //
-// A holder that evaluates a graph on the CPU may pause, and let other threads in while a kernel runs. Each
-// CPU cell therefore belongs to one thread, and threads share no pending node. Whoever must change another
-// thread's cell, or a buffer that its graph may read, first calls make_exclusive().
+// A thread that evaluates a graph on the CPU may "pause": it releases the lock while a kernel runs. To make
+// that safe, each lazy storage on the CPU belongs to one thread, and threads share no pending node. A thread
+// must call make_exclusive() before it changes another thread's lazy storage, or a buffer that another
+// thread's graph may read.
 class Lock {
  public:
   Lock();
@@ -22,14 +24,14 @@ class Lock {
   Lock(const Lock&) = delete;
   Lock& operator=(const Lock&) = delete;
 
-  // Whether this thread is inside the runtime already, say in a finalizer that the runtime set off.
+  // Whether this thread is inside the runtime already, for example in a finalizer that the runtime triggered.
   static bool held();
   bool is_outermost() const;
 
-  // Lets this thread pause until the outermost Lock ends. Does nothing in a nested one.
+  // Lets run_paused() release the lock until the outermost Lock ends. Does nothing on a nested Lock.
   void allow_pauses() const;
-  // Waits until no other thread is paused, and keeps them all out until the outermost Lock ends. Other
-  // threads run during the wait, so call it before reading any shared state.
+  // Waits until no other thread is paused, and keeps all other threads out until the outermost Lock ends.
+  // Other threads run during the wait, so call this before reading any shared state.
   void make_exclusive() const;
 
  private:
@@ -55,15 +57,15 @@ void wait_without_gil(Wait wait) {
   }
 }
 
-// Runs `kernel`, which touches `bytes` of tensors on `device`, and no node but this thread's pending ones. If
-// that keeps the host busy, and the Lock allows it, the thread pauses: it gives up the Lock and the GIL, as
-// eager's ops do.
+// Runs `kernel`, which touches `bytes` of tensor data on `device`, and no nodes except this thread's pending
+// ones. If it is a large CPU kernel and pauses are allowed, the thread releases the Lock meanwhile, and also
+// the GIL, as stock eager's ops do.
 void run_paused(c10::Device device, int64_t bytes, c10::function_ref<void()> kernel);
 
-// Names the calling thread for as long as it lives.
+// An identifier of the calling thread, unique while that thread lives.
 const void* this_thread();
 
-// True in the child of a fork, where the front is off.
+// True in the child of a fork, where the interceptor is off.
 bool in_forked_child();
 
 } // namespace eagerlayout

@@ -8,24 +8,26 @@ namespace {
 
 using c10::impl::TorchDispatchModeTLS;
 
-// Grows at the head, under the GIL, and is read with no lock.
+// A linked list of all policies. It grows at the head, under the GIL, and is read with no lock.
 std::atomic<const Policy*> policies = nullptr;
 
 const PyObject* object_of(const c10::impl::PyObject_TorchDispatchMode& mode) {
   return mode.ptr(&mode.pyinterpreter());
 }
 
+// Like policy_at(), but does not resolve a switch mode.
 const Policy* own_policy_at(int64_t position) {
   const auto& mode = TorchDispatchModeTLS::get_stack_at(position);
   const Policy* newest = policies.load(std::memory_order_acquire);
   return newest && newest->mode == mode ? newest : policy_of(object_of(*mode));
 }
 
-// Goes up when a block begins or ends under a switch, on any thread.
+// Incremented when a block begins or ends under a switch mode, on any thread.
 std::atomic<uint64_t> block_changes = 1;
 
-// A choice, and what it depends on. Only its own thread writes these parts of a thread's state, so reading
-// them needs no GIL.
+// The last result of `Policy::choose` on a thread, and the state that it depends on: the open blocks, the
+// contextvars context and the running generators. A PyThreadState's own thread is the only writer of the
+// fields read here, so reading them needs no GIL.
 struct Choice {
   bool holds_for(const PyThreadState& state) const {
     if (changes != block_changes.load(std::memory_order_relaxed) || context != state.context_ver) {

@@ -1,34 +1,38 @@
-// The decisions that Python has made under one set of switches, cached.
+// A policy is one combination of the user's settings, and the dispatch mode that applies it. This file finds
+// the policy in effect on the calling thread.
 #pragma once
 
 #include "base/common.h"
 
 namespace eagerlayout {
 
-// Immortal. Each has one dispatch mode object, by which the front recognises it.
+// Never destroyed. Each policy has one dispatch mode object, by which the interceptor recognises it.
 struct Policy {
-  // Whether a device's pending graphs become kernels.
+  // Whether pending graphs on the device are planned as fused kernels. If not, ATen computes them node by
+  // node.
   bool compiles(c10::Device device) const {
     return device.is_cuda() ? compiles_cuda : compiles_cpu;
   }
-  // Whether ops on plain tensors are deferred. If not, only those on lazy ones are.
+  // Whether ops on plain tensors are deferred. If not, only ops on lazy tensors are.
   bool defers(c10::Device device) const {
     return force || compiles(device);
   }
 
-  // As the dispatcher's stack holds it.
+  // The mode object, in the form that the dispatch mode stack holds.
   std::shared_ptr<c10::impl::PyObject_TorchDispatchMode> mode;
-  // An eagerlayout.rules.Rules, which answers misses.
+  // An eagerlayout.runtime.rules.Rules, which the runtime asks when a decision is not cached yet.
   py::object rules;
+  // `force` is the setting that ignores profitability thresholds and compiles synchronously.
   bool force, compiles_cpu, compiles_cuda;
-  // Whether kernels for the CPU run under Triton's interpreter. If not, its plans replay through ATen.
+  // Whether fused kernels for the CPU run under Triton's interpreter. If not, they take the ATen fallback.
   bool interprets;
-  // The same switches with `exact` on. Null if that changes nothing.
+  // The policy for the same settings with `exact` on. Null if that changes nothing.
   const Policy* exact;
-  // These two are set before the mode is first pushed.
+  // The ops in the `skip` setting. It and `choose` are set before the mode is first pushed.
   mutable std::unordered_set<c10::OperatorName> skipped = {};
-  // Only the switch has it. It returns the mode of the running code, or None.
+  // Set only for the switch mode: see chosen_policy(). Returns the mode of the running code, or None.
   mutable py::object choose = {};
+  // The next in the list of registered policies.
   const Policy* next = nullptr;
 };
 
@@ -37,24 +41,27 @@ void register_policy(Policy* policy);
 // The policy of a dispatch mode, or null if the mode is not ours.
 const Policy* policy_of(const PyObject* mode);
 
-// The policy that the dispatch mode at this position of this thread's stack stands for, or null if the mode
-// is not ours.
+// The policy of the dispatch mode at this position of this thread's stack, or null if the mode is not ours. A
+// switch mode resolves to its chosen_policy().
 const Policy* policy_at(int64_t position);
 
-// The policy of our mode anywhere on this thread's stack, be it the switch. Never calls Python.
+// The policy of our topmost mode on this thread's stack, or null. Does not resolve a switch mode, and so
+// never calls Python.
 const Policy* active_policy();
 
 // Our policy, if its mode is alone on the stack.
 const Policy* only_our_mode();
 
-// When blocks overlap on one thread, in tasks or generators, the thread's stack holds a switch: a mode that
-// stands for the policy of whichever code is running. eagerlayout/runtime/blocks.py makes the choice. Outside
-// every block, the switch stands for its own policy, which optimises nothing.
+// The program's `with` blocks can overlap on one thread without nesting, in asyncio tasks or generators. The
+// thread's stack then holds a "switch" mode, which stands for the policy of whichever code is running. This
+// returns that policy, as chosen by eagerlayout/runtime/blocks.py. Outside every block it returns the switch
+// mode's own policy, which optimises nothing.
 const Policy* chosen_policy(const Policy& the_switch);
-// Called when a block begins or ends under a switch.
+// Invalidates every thread's cached choice. Called when a block begins or ends under a switch mode.
 void forget_choices();
 
-// Takes the top mode off the stack. Unlike a Python handler, this leaves every other dispatch key as it was.
+// Pops the top dispatch mode for a scope. Unlike a call to `__torch_dispatch__`, it leaves every other
+// dispatch key as it was.
 class ModeOff {
  public:
   ModeOff() : mode_(c10::impl::TorchDispatchModeTLS::pop_stack()) {}

@@ -1,17 +1,18 @@
-// Memory for the small objects that every op makes. A step leaves thousands alive until its backward pass,
-// so what each costs is its cache and TLB misses: these lie together on huge pages, and are fetched ahead.
+// A pool allocator for the small objects that every op creates. A training step keeps thousands alive until
+// its backward pass, so cache and TLB misses dominate their cost. The pool packs them on huge pages, and
+// prefetches the next free block.
 #pragma once
 
 #include "base/common.h"
 
 namespace eagerlayout {
 
-// One region of fixed size, which is handed out once and never given back.
+// A bump allocator over one mapping of fixed size. It never takes memory back.
 class Arena {
  public:
   static constexpr size_t kLineBytes = 64;
 
-  // Null once the region is used up.
+  // Returns null once the arena is full.
   static void* take(size_t bytes);
   static size_t bytes_taken() {
     return std::min<size_t>(used_, kBytes);
@@ -23,15 +24,17 @@ class Arena {
  private:
   static constexpr size_t kBytes = 8 << 20;
   static uintptr_t map();
-  // Zero if there is no region.
+  // Zero if mmap failed.
   static inline const uintptr_t start_ = map();
   static inline std::atomic<size_t> used_ = 0;
 };
 
+// Who may allocate and free a type: any thread, or only the holder of the Lock.
 enum class Threads { Any, UnderLock };
 
-// A base for a final class `T`. It never waits: a thread that finds the free list in use goes to the heap,
-// and so does the child of a fork that happened just then.
+// A CRTP base that gives the final class `T` a free list of arena memory. It never blocks: a thread that
+// finds the list in use allocates from the heap, and so does a child process that was forked while it was in
+// use.
 template <class T, Threads threads = Threads::Any>
 class Pooled {
 #ifndef __SANITIZE_ADDRESS__
@@ -52,8 +55,8 @@ class Pooled {
       first_ = new (memory) Block{first_};
       leave();
     } else {
-      Block* block = new (memory) Block{left_at_door_.load()};
-      while (!left_at_door_.compare_exchange_weak(block->next, block)) {
+      Block* block = new (memory) Block{freed_while_busy_.load()};
+      while (!freed_while_busy_.compare_exchange_weak(block->next, block)) {
       }
     }
   }
@@ -73,7 +76,7 @@ class Pooled {
   }
 
   static void* take() {
-    Block* block = first_ ? first_ : left_at_door_.exchange(nullptr);
+    Block* block = first_ ? first_ : freed_while_busy_.exchange(nullptr);
     if (!block) {
       return Arena::take(sizeof(T));
     }
@@ -87,7 +90,7 @@ class Pooled {
   static inline std::atomic_flag in_use_;
   static inline Block* first_ = nullptr;
   // Blocks that were freed while the list was in use.
-  static inline std::atomic<Block*> left_at_door_ = nullptr;
+  static inline std::atomic<Block*> freed_while_busy_ = nullptr;
 #endif
 };
 

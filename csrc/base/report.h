@@ -17,7 +17,7 @@ struct Counters {
 };
 inline Counters counters;
 
-// Records one decision. Call it only while `process.reporting` is set.
+// Reports one decision to explain() and the log. Call it only while `process.reporting` is set.
 void report(const char* kind, const std::string& detail, int64_t bytes);
 
 } // namespace eagerlayout

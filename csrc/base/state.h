@@ -13,7 +13,7 @@ struct ProcessState {
   std::atomic<bool> verifying = false;
   // Whether any policy has a `skip` list.
   std::atomic<bool> any_skips = false;
-  // Set when the program may have registered or removed an op's kernel. The next op has Python check.
+  // Set when the program may have registered or removed an op's kernel. The next op asks Python to check.
   std::atomic<bool> kernels_may_have_changed = true;
   // While positive, every op runs as stock eager: a CUDA graph is being captured, or allocations go to one
   // of the program's memory pools.

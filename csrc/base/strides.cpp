@@ -175,7 +175,8 @@ bool place(Strided view, int64_t offset, Strided base, Placement& placement) {
       placement.offsets[dim] = offset / base.strides[dim] % base.sizes[dim];
     }
   }
-  // The highest index reached along each base dimension. One past its end would carry into the next.
+  // The highest index that the view reaches along each base dimension. An index beyond the dimension's size
+  // would carry into the next dimension.
   Dims reach = placement.offsets;
   for (size_t i = 0; i < view.sizes.size(); ++i) {
     const int64_t size = view.sizes[i], stride = view.strides[i];
@@ -210,7 +211,7 @@ bool relocate(IntArrayRef sizes, Dims& strides, int64_t& offset, Strided base, I
   if (same_layout(base.sizes, base.strides, physical)) {
     return true;
   }
-  // Dimensions that are neighbours in both layouts act as one, which a view may cut up as it likes.
+  // Merge dimensions that are adjacent in both layouts into runs. A view may split a run in any way.
   Dims run_sizes, run_strides, run_physical;
   for (int64_t dim : by_stride(base.sizes, base.strides)) {
     if (!run_sizes.empty() && physical[dim] == run_physical.back() * run_sizes.back()) {

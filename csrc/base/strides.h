@@ -1,8 +1,8 @@
 // Stride arithmetic. Pure: no tensors and no state.
 //
-// Callers never pass an empty shape. The stride of a size-1 dimension addresses nothing, so it is ignored
-// when layouts are compared, yet it is reproduced exactly in visible strides, where the program can see it.
-// A broadcast dimension has stride 0.
+// Callers never pass a shape with zero elements. The stride of a size-1 dimension addresses nothing, so it is
+// ignored when layouts are compared, but it is reproduced exactly in the strides that the program sees. A
+// broadcast dimension has stride 0.
 #pragma once
 
 #include "base/common.h"
@@ -23,10 +23,10 @@ Dims format_strides(IntArrayRef sizes, at::MemoryFormat format);
 // Whether two sets of strides address the same elements.
 bool same_layout(IntArrayRef sizes, IntArrayRef a, IntArrayRef b);
 
-// Whether the elements fill a block of memory, each once.
+// Whether the layout is non-overlapping and dense.
 bool is_dense(IntArrayRef sizes, IntArrayRef strides);
 
-// Whether the dimensions lie in memory from first to last, gaps and broadcasts allowed.
+// Whether strides decrease from the first dimension to the last. Gaps and broadcast dimensions are allowed.
 bool is_row_major(IntArrayRef sizes, IntArrayRef strides);
 
 // The strides of empty_like() and clone().
@@ -38,22 +38,23 @@ Dims iterator_strides(IntArrayRef sizes, c10::ArrayRef<Strided> operands);
 // Widens `sizes` to broadcast with `other`; false if they do not broadcast.
 bool broadcast_into(Dims& sizes, IntArrayRef other);
 
-// Where the dimensions of a view lie in its dense base: view dimension i moves `steps[i]` along base
-// dimension `dims[i]` (-1: it moves nowhere), starting at index `offsets`.
+// How a view indexes its dense base. The view starts at the base index `offsets`. One step along view
+// dimension i is `steps[i]` along base dimension `dims[i]`, which is -1 for a size-1 or broadcast dimension.
 struct Placement {
   Dims dims, steps, offsets;
-  // When placing fails because view dimension `split_dim` spans several base dimensions, splitting off an
-  // inner factor of `split_size` would help.
+  // Set if place() fails because view dimension `split_dim` spans several base dimensions, and splitting off
+  // an inner factor of `split_size` would help.
   int64_t split_dim = -1, split_size = 0;
 };
+// Fills `placement`. Returns false unless each view dimension lies within one base dimension.
 bool place(Strided view, int64_t offset, Strided base, Placement& placement);
 
-// Rewrites a view of a base with dense strides `base.strides` as a view of the same base laid out with
-// `physical` strides. False if strides cannot express that.
+// Rewrites the `strides` and `offset` of a view, whose base has the dense strides `base.strides`, for the
+// same base laid out with `physical` strides. Returns false if strides cannot express the result.
 bool relocate(IntArrayRef sizes, Dims& strides, int64_t& offset, Strided base, IntArrayRef physical);
 
 // Sorts `order`, which lists dimensions from innermost to outermost, as TensorIterator does. `compare(a, b)`
-// is positive if a belongs outside b, negative if inside, and zero if nothing says.
+// is positive if a belongs outside b, negative if inside, and zero if it is ambiguous.
 template <class Order, class Compare>
 void sort_dimensions(Order& order, Compare compare) {
   for (size_t next = 1; next < order.size(); ++next) {

@@ -10,7 +10,7 @@ using c10::DispatchKeySet;
 } // namespace
 
 bool is_ordinary(const at::Tensor& tensor) {
-  // Masks, because subtracting key sets does not treat functionality and backend bits alike.
+  // Uses raw bit masks, because subtracting key sets does not treat functionality and backend bits alike.
   static const uint64_t incidental =
       (c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset).raw_repr() &
       ~c10::full_backend_mask;

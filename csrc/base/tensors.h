@@ -5,18 +5,20 @@
 
 namespace eagerlayout {
 
-// A strided CPU or CUDA tensor with no lazy bit, names, wrapper or subclass.
+// Whether this is a strided CPU or CUDA tensor with no conjugate or negative bit, names, wrapper or
+// dispatching subclass. Our lazy tensors can be ordinary too.
 bool is_ordinary(const at::Tensor& tensor);
 
 at::Tensor make_tensor(c10::Storage storage, ScalarType dtype, Strided geometry, int64_t offset);
 
 at::Tensor restride(const at::Tensor& tensor, IntArrayRef sizes, IntArrayRef strides);
 
-// Contiguous, but with a stride in a size-1 dimension that a backend could misread or take for another
-// format.
+// Whether the tensor is contiguous, but has a non-canonical stride in a size-1 dimension, which a backend
+// could misread or take for another memory format.
 bool has_odd_contiguous_strides(const at::Tensor& tensor);
 
-// The same memory without its write barrier, for an op that only reads but might ask for a writable pointer.
+// An alias of the storage's memory that has no write hook, for an op that only reads but might ask for a
+// writable pointer.
 c10::Storage unguarded(const c10::Storage& storage);
 
 inline int64_t address_of(const at::Tensor& tensor) {

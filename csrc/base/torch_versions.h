@@ -12,7 +12,7 @@ constexpr bool torch_is_at_least(int major, int minor) {
 // Whether `linear` of a batch of matrices, with a bias, returns a view that autograd knows of.
 constexpr bool kBiasedLinearReturnsView = !torch_is_at_least(2, 15);
 
-// Whether growing a storage takes its tripwire off without tripping it.
+// Whether growing a storage removes its write hook without firing it.
 constexpr bool kResizeDisarms = torch_is_at_least(2, 15);
 
 #if __has_include(<c10/core/StorageMaterializer.h>)

@@ -11,15 +11,15 @@ constexpr size_t kMaxSpareBytes = 0;
 #else
 constexpr size_t kMaxSpareBytes = 64 << 10;
 #endif
-// The least that torch's GPU allocator hands out.
+// The smallest block that torch's CUDA caching allocator hands out.
 constexpr size_t kBlockBytes = 512;
 
-// The type tells that BufferCache::allocate() made it.
+// A distinct type, which marks the storages that BufferCache::allocate() made.
 struct BufferStorage final : c10::StorageImpl, Pooled<BufferStorage> {
   using StorageImpl::StorageImpl;
 };
 
-// A cell that becomes plain takes the memory out of its buffer.
+// The storage may have no data: materialising a lazy storage moves the memory out of its buffer.
 bool is_reusable(const c10::Storage& storage) {
   const c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
   return &typeid(impl) == &typeid(BufferStorage) && impl.nbytes() <= kMaxSpareBytes &&

@@ -1,5 +1,6 @@
-// Memory for the values that the runtime computes. A norm's kernel has four or five small results, and a trip
-// to torch's allocator and back costs half a launch, so small buffers are kept as spares. Needs the Lock.
+// Allocates the buffers that fused kernels write. A norm's kernel has four or five small outputs, and an
+// allocation and a free in torch's allocator cost half a launch, so freed small buffers are kept for reuse as
+// "spares". Needs the Lock.
 //
 // Invariant: a spare was only ever used on the stream of the queue that owns the cache, and nothing else
 // refers to it.

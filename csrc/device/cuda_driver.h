@@ -11,13 +11,13 @@ bool has_driver();
 
 bool is_capturing(void* stream);
 
-// Whether this thread has made a context current that is not its GPU's primary one, such as a green context.
-// The default stream is then another stream.
+// Whether this thread's current context is not its GPU's primary context: a green context, for example. Such
+// a context has a default stream of its own.
 bool in_foreign_context();
 
 struct Function {
   void* handle = nullptr;
-  // How many programs one multiprocessor can run at once.
+  // How many thread blocks one multiprocessor can run at once.
   int occupancy = 0;
 };
 
@@ -35,10 +35,11 @@ class Gpu {
       int warps,
       int shared_bytes,
       void** parameters);
-  // Zeroed memory outside torch's allocator, which could place it in a pool of the program's.
+  // Allocates zeroed memory that is never freed. It bypasses torch's allocator, which could place it in one
+  // of the program's memory pools.
   uintptr_t allocate(size_t bytes);
 
-  // Makes the context current for a while.
+  // Makes the primary context current for a scope.
   class Current {
    public:
     explicit Current(const Gpu& gpu);

@@ -6,7 +6,9 @@
 
 namespace eagerlayout {
 
-// The first word of a kernel's key, which selects its code generator.
+// The first word of a kernel's key, which selects its code generator. Flat and Tiled are pointwise; Tiled is
+// for operands in different layouts. Rows reduces along the innermost axis in memory, and Columns along outer
+// axes. Batch is a multi-tensor kernel that refreshes cached weights.
 enum class KernelKind { Flat, Tiled, Rows, Columns, Convolution, Batch };
 
 // Addresses that are multiples of this allow the widest loads.
@@ -15,37 +17,45 @@ constexpr int64_t kVectorBytes = 16;
 // A kernel's parameters, eight bytes each.
 using Arguments = c10::SmallVector<int64_t, 96>;
 
+// The sizes of a kernel's two flat loops. A reduction runs over r: see fusion/loop_nest.h.
 struct Extents {
   int64_t x = 1, r = 1;
 };
 
 using Grid = std::array<int64_t, 2>;
 
-// Made by eagerlayout/kernels/service.py. Immortal, and shared by the plans whose source is the same.
+// Made by eagerlayout/compile/service.py. Never destroyed, and shared by the kernel slots whose generated
+// source is the same.
 struct Kernel {
   std::string name;
   // Empty if the kernel is interpreted, by `interpreter(grid, arguments)`.
   std::string cubin;
   py::object interpreter;
+  // `extra_pointers` is how many null pointers Triton expects after the kernel's own parameters.
   int warps, shared_bytes, extra_pointers;
+  // The tile size along x and along r.
   int64_t x_block, r_block;
-  // How many programs to aim for on each multiprocessor; 0 for one program for each block of x. They cut r
-  // into chunks, or, if the kernel `sums_rows`, share out the blocks of x.
+  // How many thread blocks to aim for on each multiprocessor, or 0 for one thread block for each tile of x.
+  // The thread blocks split r into chunks or, if the kernel `sums_rows`, divide the tiles of x among
+  // themselves.
   int64_t programs_per_multiprocessor;
+  // Whether the kernel also sums over x, with a SumOfRows instruction.
   bool sums_rows;
-  // How many partial results each program leaves: for each x, or, if it `sums_rows`, for each r.
+  // How many partial results each thread block writes to the workspace: for each x or, if the kernel
+  // `sums_rows`, for each r.
   int64_t partials;
+  // What each launch adds to the `fused_ops` counter.
   int64_t ops;
   // How many parameters the generated source declares. Each launch must pass as many arguments.
   int64_t parameters;
   // The loaded function, by device.
   mutable c10::SmallVector<Function, 8> functions = {};
-  // How often loading it has failed, and how many more launches ATen takes before the next try.
+  // How often loading has failed, and how many launches take the ATen fallback before the next try.
   mutable int failures = 0;
   mutable int64_t launches_until_retry = 0;
 };
 
-// A scalar as a kernel's parameter of `type`.
+// The bits of a scalar, as a kernel argument of `type`.
 inline int64_t scalar_argument(const Number& number, ScalarType type) {
   if (type == at::kFloat) {
     const float value = number.type == Number::Type::Float ? static_cast<float>(number.real)

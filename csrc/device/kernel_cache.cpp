@@ -9,13 +9,14 @@
 namespace eagerlayout {
 namespace {
 
-// The wait before a failed load is tried again doubles this many times.
+// The delay before a failed load is retried doubles at most this many times.
 constexpr int kMaxLoadBackoff = 16;
 
 struct KernelCache {
   KeyMap<std::shared_ptr<KernelSlot>> by_key;
 
-  // Has a mutex of its own, so that the compiling thread never needs the Lock.
+  // The slots that await compilation. They have a mutex of their own, so that the compiling thread never
+  // needs the Lock.
   std::mutex queue_mutex;
   std::condition_variable queue_changed;
   std::vector<std::shared_ptr<KernelSlot>> queue;
@@ -25,8 +26,9 @@ bool compiles_synchronously(c10::Device device, const Policy& policy) {
   return policy.force || device.is_cpu() || at::globalContext().deterministicAlgorithms();
 }
 
-// The module and the workspace lie outside torch's allocator, which may hold all of the GPU's memory. The
-// program's own op would still have found room there.
+// Loads the kernel on a GPU. The module and the workspace are allocated outside torch's allocator, which may
+// have reserved all of the GPU's memory. Stock eager would still have found room in that reserve, so a
+// failure returns false instead of throwing.
 bool load(const Kernel& kernel, c10::Device device) {
   const c10::DeviceIndex index = device.index();
   if (kernel.functions.size() <= static_cast<size_t>(index)) {

@@ -5,7 +5,8 @@
 
 namespace eagerlayout {
 
-// The grid for one launch. Appends the arguments that go with it. Needs the Lock.
+// Returns the grid for one launch, and appends the arguments that go with it: the chunk length and the
+// workspace's addresses, if the kernel takes them. Needs the Lock.
 Grid choose_grid(const Kernel& kernel, Extents extents, Arguments& arguments, c10::Device device);
 
 // Submits `kernel` to the device's queue with that grid. Needs a QueueScope.

@@ -50,7 +50,7 @@ void Queue::submit(const KernelLaunch& command) {
     kernel.interpreter(py::make_tuple(grid[0], grid[1]), IntArrayRef(arguments).vec());
   } else {
     arguments.append(kernel.extra_pointers, 0);
-    // A 32-bit parameter reads the low half of its slot.
+    // A 32-bit parameter reads the low half of its 64-bit argument.
     static_assert(std::endian::native == std::endian::little);
     c10::SmallVector<void*, 96> parameters;
     for (int64_t& argument : arguments) {

@@ -16,19 +16,21 @@ struct KernelLaunch {
   Arguments& arguments;
 };
 
-// `run` issues its work on the current stream, which must be the queue's.
+// A call into ATen or another library. `run` issues its work on the current stream, which must be the
+// queue's.
 template <class Run>
 struct LibraryCall {
   Run run;
-  // The size of the tensors that the call reads and writes. Given it, a large CPU call may release the Lock
-  // while it runs, on the terms of run_paused().
+  // The size of the tensors that the call reads and writes. If it is set, a large CPU call may release the
+  // Lock while it runs: see run_paused().
   int64_t bytes = 0;
 };
 template <class Run>
 LibraryCall(Run, int64_t = 0) -> LibraryCall<Run>;
 
-// Where the thread blocks of a split reduction meet: a counter for each x block, which every kernel leaves
-// at zero, and the partial results. Launches on one stream do not overlap, so they can share it.
+// Scratch memory in which the thread blocks of a split reduction combine their partial results. It also has a
+// counter for each tile of x, which every kernel leaves at zero. Launches on one stream do not overlap, so
+// they can share one workspace.
 struct Workspace {
   static constexpr int64_t kCounters = 1 << 15;
   static constexpr int64_t kCounterBytes = kCounters * sizeof(int32_t);
@@ -40,7 +42,8 @@ struct Workspace {
 
 class Queue {
  public:
-  // A device has one queue, for its default stream. Queues are immortal, and finding one needs no Lock.
+  // A device has one queue, for its default stream. Queues are never destroyed, and finding one needs no
+  // Lock.
   static Queue& of(c10::Device device);
   static void for_each(c10::function_ref<void(Queue&)> visit);
 
@@ -65,13 +68,13 @@ class Queue {
   const c10::Stream stream;
   // Needs the Lock.
   BufferCache buffers;
-  // Whether a QueueScope has ever been opened for it, so that other streams may have work to wait for.
+  // Whether a QueueScope has ever been opened for this queue. If so, other streams may have work to wait for.
   std::atomic<bool> has_deferred_work = false;
 
  private:
   explicit Queue(c10::Device device);
 
-  // The driver's name for `stream`.
+  // `stream` as a CUstream.
   void* const handle_;
   Workspace workspace_;
 };

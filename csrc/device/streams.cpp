@@ -7,12 +7,13 @@ namespace eagerlayout {
 namespace {
 
 struct Progress {
-  // Counts scopes of deferred work on any GPU.
+  // Counts the QueueScopes opened on any GPU.
   std::atomic<int64_t> epoch = 0;
+  // The epoch at which each stream last waited for the default stream.
   std::unordered_map<c10::Stream, int64_t> waited_for;
 };
 
-// The GPU that this thread waits for when its op ends.
+// The GPU that finish_owed_waits() will wait for, when this thread's op ends.
 thread_local std::optional<c10::Device> owed;
 
 const c10::impl::DeviceGuardImplInterface& cuda() {
@@ -39,8 +40,9 @@ void for_each_gpu_used(Visit visit) {
   }
 }
 
-// The Lock tells ordering.cpp that the event is not the program's. The caller makes the device current, or
-// the event would go back to another GPU and create a context there.
+// Records an event on the default stream. Holding the Lock tells dispatch/ordering.cpp that the event is not
+// the program's. The caller must make `device` current, or recording would switch back to another GPU and
+// create a context there.
 c10::Event end_of_default_stream(c10::Device device) {
   const Lock lock;
   std::optional<Gpu::Current> primary;
@@ -58,14 +60,16 @@ void wait_for_default_stream(c10::Device device) {
   wait_without_gil([&] { done.synchronize(); });
 }
 
+// Makes `stream` wait for the deferred work that has been submitted so far.
 void catch_up(c10::Stream stream) {
   Progress& progress = immortal<Progress>();
-  // Each context has a default stream of its own, under one name.
+  // Every context's default stream has id 0, so `waited_for` cannot tell them apart.
   const bool is_named = stream.id() != 0;
   if (is_named && progress.waited_for[stream] == progress.epoch) {
     return;
   }
-  // A capture starts with nothing deferred and the device idle, and may not wait for outside work.
+  // A CUDA graph capture starts with nothing deferred and the device idle, and must not wait for outside
+  // work.
   if (has_driver() ? is_capturing(stream.native_handle()) : process.suspensions > 0) {
     return;
   }
@@ -81,7 +85,7 @@ bool on_default_stream(c10::Device device) {
 }
 
 bool names_side_stream(c10::Device device) {
-  // The call itself reports a GPU that does not exist.
+  // If the GPU does not exist, leave the error to the op itself.
   return device.is_cuda() && immortal<Progress>().epoch > 0 && device.index() < gpu_count() &&
       !on_default_stream(device);
 }
@@ -93,7 +97,8 @@ QueueScope::QueueScope(c10::Device device) {
   Queue& queue = Queue::of(device);
   ++immortal<Progress>().epoch;
   queue.has_deferred_work.store(true, std::memory_order_relaxed);
-  // getDevice() will not do: it can name a GPU that torch has yet to tell CUDA about.
+  // getDevice() is not enough: torch sets devices lazily, so it can name a GPU that is not yet current in
+  // CUDA.
   if (const c10::Device previous = gpu_count() > 1 ? cuda().exchangeDevice(device) : device;
       previous != device) {
     previous_device_ = previous;
@@ -113,7 +118,7 @@ QueueScope::~QueueScope() {
     try {
       catch_up(*previous_stream_);
     } catch (const c10::Error&) {
-      // The device has failed, which the program's next call reports.
+      // The device has failed. The program's next CUDA call reports that.
     }
   }
   if (previous_device_) {

@@ -1,4 +1,5 @@
-// All deferred work runs on a device's default stream. These keep other streams in order with it.
+// All deferred work runs on a device's default stream. These functions order other streams, and the host,
+// after that work.
 #pragma once
 
 #include "base/calls.h"
@@ -6,14 +7,15 @@
 
 namespace eagerlayout {
 
-// True on the CPU. False under a context of the program's own.
+// Whether the current stream is the one that deferred work runs on. True on the CPU. False while the program
+// has made a CUDA context of its own current.
 bool on_default_stream(c10::Device device);
 
-// Whether a call that names this device would allocate on a stream that deferred work does not run on.
+// Whether an op with this `device` argument would allocate on a stream that deferred work does not run on.
 bool names_side_stream(c10::Device device);
 
-// The scope of deferred work: the value's device, its default stream and clean dispatch keys. On the way out,
-// the caller's stream waits for that work. Needs the Lock.
+// The scope in which deferred work is submitted. It makes the device and its default stream current, and is a
+// CleanDispatch. When it ends, the caller's stream waits for that work. Needs the Lock.
 class QueueScope {
  public:
   explicit QueueScope(c10::Device device);
@@ -26,26 +28,28 @@ class QueueScope {
   std::optional<Gpu::Current> primary_context_;
 };
 
-// Makes the current stream wait for deferred work that it has not waited for yet. The program ordered its
-// streams when the op was called, which may be before the work ran. Needs the Lock.
+// Makes the current stream wait for deferred work that it has not waited for yet. The program's own stream
+// waits are not enough: they may have been issued after an op was called but before its deferred work was
+// submitted. Needs the Lock.
 void wait_for_deferred_work(c10::Device device);
-// On every GPU.
+// The same on every GPU.
 void wait_for_deferred_work();
 
-// Makes the host wait, for readers and writers whose streams are unknown. Under the Lock the wait is put off
-// until finish_owed_waits(): the GPU may be waiting for a collective that another thread has yet to issue.
+// Blocks the host until deferred work has finished, for readers and writers whose streams are unknown. Under
+// the Lock, the wait is postponed until finish_owed_waits(), since it could deadlock: the GPU may be waiting
+// for a collective that another thread has yet to issue.
 void finish_deferred_work(c10::Device device);
 void finish_deferred_work();
-// The front calls this after each op.
+// Does the postponed wait, if this thread no longer holds the Lock. The interceptor calls this after each op.
 void finish_owed_waits();
 
-// As `flag.item<bool>()`, but the wait is no error under torch.cuda.set_sync_debug_mode().
+// Like `flag.item<bool>()`, but does not trigger torch.cuda.set_sync_debug_mode().
 bool read_flag(const at::Tensor& flag);
 
 bool is_default_stream_idle(c10::Device device);
 
-// The points at which the program waited for the GPU or recorded an event. After such a point it may touch,
-// on any stream, whatever its earlier ops read and wrote.
+// Counts the points at which the program waited for the GPU or recorded an event. After such a point the
+// program may touch, on any stream, whatever its earlier ops read and wrote.
 struct Synchronisations {
   std::atomic<int64_t> count = 0;
   // The count after the last such point that left values pending.

@@ -23,10 +23,10 @@ const c10::Allocator* real_allocator(const c10::StorageImpl& storage) {
 
 void arm(c10::StorageImpl& storage, WriteCallback callback) {
   on_write = callback;
-  storage.set_materializer([](c10::StorageImpl* tripped) {
+  storage.set_materializer([](c10::StorageImpl* written) {
     const Lock lock;
     lock.make_exclusive();
-    on_write(*tripped);
+    on_write(*written);
   });
 }
 
@@ -38,18 +38,20 @@ void disarm(c10::StorageImpl& storage) {
 
 #else
 
-// Before torch 2.13 the only hook on a write is copy-on-write. An armed storage shares its memory with a
-// crowd of pretended owners, so that a write asks the storage's allocator for a copy. That allocator is a
-// Tripwire, which runs the callback and hands back the very same memory.
+// Before torch 2.13, the only hook on a write is copy-on-write (COW). Arming makes the storage COW and
+// inflates the reference count of its COW context with pretended owners, so that a write asks the storage's
+// allocator for a copy. That allocator is a WriteHook, which runs the callback and returns the same memory. A
+// "share" below is one count of that reference count.
 namespace {
 
 using c10::impl::cow::COWDeleterContext;
 using Memory = std::unique_ptr<void, c10::DeleterFnPtr>;
 
-// Each writer gives up one share before it asks, so there must be more than there can be threads.
+// Each writer gives up one share before it calls the allocator, so the shares must outnumber the threads.
 constexpr int64_t kPretendedOwners = 1 << 20;
-// How many wires arm() looks at for one whose storage has died. More than one, so that the pool shrinks back.
-constexpr int kWiresExamined = 4;
+// How many hooks arm() examines to find one whose storage has died. More than one, so that dead hooks are
+// reused before the pool grows further.
+constexpr int kHooksExamined = 4;
 
 // The context's fields are private, but an explicit instantiation may name them.
 std::atomic<int64_t>& shares_of(COWDeleterContext& context);
@@ -65,11 +67,12 @@ struct Fields {
 };
 template struct Fields<&COWDeleterContext::refcount_, &COWDeleterContext::data_>;
 
-// Torch copies a storage's allocator pointer into other storages, so a Tripwire is never destroyed, always
-// forwards to the same real allocator, and takes a call from a stranger as a harmless false alarm.
+// Torch copies allocator pointers between storages, so a WriteHook is never freed, never changes its real
+// allocator, and may be called for another storage. Such a call causes a needless snapshot at worst, and then
+// forwards to the real allocator.
 //
-// A writer on another thread may be anywhere in torch's copy-on-write code, holding the context's lock and
-// waiting for ours. So a wire keeps its storage and its context for as long as that storage lives.
+// A writer on another thread may be anywhere in torch's COW code, holding the context's lock and waiting for
+// the Lock. So a hook keeps its storage and its context for as long as that storage lives.
 struct WriteHook final : c10::Allocator {
   explicit WriteHook(c10::Allocator* real) : real(real) {}
 
@@ -79,17 +82,19 @@ struct WriteHook final : c10::Allocator {
       real->copy_data(destination, source, bytes);
     }
   }
-  // Writers that have given up their share and have yet to call allocate(), which gives it back. Each lazy
-  // clone adds a share, and so makes this negative.
+  // How many writers have given up their share and have yet to call allocate(), which gives it back. Each
+  // `torch._lazy_clone` of the storage adds a share, and so makes this negative.
   int64_t writers_waiting() const {
     return kPretendedOwners + 1 - shares_of(*context);
   }
-  // Torch lets go of the pointer that it replaces without freeing it, so every writer may get an owning one.
+  // Returns an owning pointer to the armed memory. Torch releases the pointer that it replaces without
+  // freeing it, so it is safe to give one to every writer.
   c10::DataPtr hand_over() {
     static_cast<void>(memory_of(*context).release());
     return {address, address, real->raw_deleter(), device};
   }
-  // Leaves the context, which holds memory, to torch: a lazy clone shares it, or the storage is moving on.
+  // Removes the pretended owners and leaves the context, which still owns the memory, to torch. Used when a
+  // lazy clone shares the memory, or the storage gets new memory.
   void abandon_context();
 
   c10::Allocator* const real;
@@ -101,7 +106,7 @@ struct WriteHook final : c10::Allocator {
 };
 
 struct WriteHooks {
-  // Every wire, by its real allocator. The least recently examined comes first.
+  // Every hook, by its real allocator. The least recently examined comes first.
   ska::flat_hash_map<c10::Allocator*, std::deque<WriteHook*>> all;
 };
 
@@ -112,21 +117,22 @@ WriteHook* hook_of(const c10::StorageImpl& storage) {
       : nullptr;
 }
 
+// The storage's hook, unless torch only copied the allocator pointer from another storage.
 WriteHook* own_hook_of(const c10::StorageImpl& storage) {
   WriteHook* hook = hook_of(storage);
   return hook && hook->storage->_unsafe_get_target() == &storage ? hook : nullptr;
 }
 
 WriteHook* unused_hook(c10::Allocator* real) {
-  std::deque<WriteHook*>& wires = immortal<WriteHooks>().all[real];
-  for (int examined = 0; examined < kWiresExamined && !wires.empty(); ++examined) {
-    wires.push_back(wires.front());
-    wires.pop_front();
-    if (wires.back()->storage->expired()) {
-      return wires.back();
+  std::deque<WriteHook*>& hooks = immortal<WriteHooks>().all[real];
+  for (int examined = 0; examined < kHooksExamined && !hooks.empty(); ++examined) {
+    hooks.push_back(hooks.front());
+    hooks.pop_front();
+    if (hooks.back()->storage->expired()) {
+      return hooks.back();
     }
   }
-  return wires.emplace_back(new WriteHook(real));
+  return hooks.emplace_back(new WriteHook(real));
 }
 
 void WriteHook::abandon_context() {
@@ -138,7 +144,8 @@ c10::DataPtr WriteHook::allocate(size_t bytes) {
   const Lock lock;
   lock.make_exclusive();
   const auto alive = context ? storage->lock() : nullptr;
-  // A resize needs new memory. It asks before it gives up its share, and so is not taken for a writer.
+  // A resize needs new memory. It calls allocate() before it gives up its share, and so is not taken for a
+  // writer.
   const bool copying = alive && writers_waiting() > 0 && alive->data() == address && alive->nbytes() == bytes;
   if (copying) {
     ++shares_of(*context);

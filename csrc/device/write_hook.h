@@ -1,4 +1,5 @@
-// A one-shot callback before anyone gets a writable pointer to a storage.
+// The write hook: a one-shot callback that fires before anyone gets a writable pointer to a storage. A
+// storage whose hook has yet to fire is "armed".
 #pragma once
 
 #include "base/common.h"
@@ -14,10 +15,10 @@ bool may_be_armed(const c10::StorageImpl& storage);
 // The allocator that the storage had before it was ever armed.
 const c10::Allocator* real_allocator(const c10::StorageImpl& storage);
 
-// The rest need the Lock. `arm` needs an unarmed storage from the device's own allocator, and
-// the same callback each time.
+// arm() and disarm() need the Lock. arm() needs an unarmed storage from the device's own allocator, and the
+// same callback each time.
 void arm(c10::StorageImpl& storage, WriteCallback callback);
-// Does nothing to a storage that has tripped.
+// Does nothing if the hook has fired already.
 void disarm(c10::StorageImpl& storage);
 
 } // namespace eagerlayout

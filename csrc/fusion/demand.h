@@ -1,4 +1,4 @@
-// A request to compute pending values.
+// A demand: a request to evaluate some pending nodes, its roots.
 #pragma once
 
 #include "ir/node.h"
@@ -7,24 +7,26 @@ namespace eagerlayout {
 
 struct Root {
   NodePtr node;
-  // The strides to store it with; by default it follows its inputs. A request, which a node that turns
-  // out to be a buffer already does not meet.
+  // The strides to store the node with; by default they follow its inputs' layout. They are ignored if the
+  // node turns out to be a buffer already.
   std::optional<Dims> strides = std::nullopt;
-  // A plain tensor to write it into instead, which no pending node reads except at the same index. The node
-  // stays pending.
+  // A plain tensor to write the value into, instead of a new buffer. The node then stays pending. A pending
+  // node may read this tensor only at the index that is being written.
   const at::Tensor* destination = nullptr;
 };
 
 struct Demand {
-  // Of one shape and one device.
+  // All roots have the same shape and device.
   c10::ArrayRef<Root> roots;
-  // The arguments of the op that asks. They are alive now, which says nothing about later.
+  // The arguments of the op that makes the demand. Their tensors are alive during the call, so that use is no
+  // sign that they will be needed later.
   c10::ArrayRef<Node*> arguments = {};
   // Values that the next kernel reads anyway, so that recomputing from them costs no traffic.
   c10::ArrayRef<Node*> read_again = {};
-  // Pending values to store too, if they read what the roots do. The sums that wait are always tried.
+  // Pending values to store in the same kernel if they share an input with the roots: see siblings.h.
+  // evaluate() always adds the waiting sums.
   c10::ArrayRef<NodePtr> siblings = {};
-  // Store every value on the way that a tensor holds, however cheap it would be to recompute.
+  // Whether to store every intermediate that a lazy storage holds, however cheap it would be to recompute.
   bool store_live = false;
 };
 

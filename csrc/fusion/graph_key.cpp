@@ -7,7 +7,7 @@ namespace eagerlayout {
 namespace {
 
 constexpr size_t kMaxDescribedNodes = 512;
-// More users than a kernel has instructions are as good as any other number.
+// Use counts are clamped to this. It is more than a kernel has instructions, so larger counts plan alike.
 constexpr uint64_t kManyUsers = 1023;
 
 uint64_t graphs_made = 0;
@@ -36,7 +36,7 @@ GraphKey::GraphKey(const Demand& demand, const Policy& policy) : identity_(++gra
   for (const NodePtr& sibling : demand.siblings) {
     add(number_of(*sibling));
   }
-  // Describing a node numbers its inputs.
+  // describe() numbers a node's inputs, so `nodes_` grows during this loop.
   for (size_t next = 0; next < nodes_.size(); ++next) {
     if (next == kMaxDescribedNodes) {
       return;

@@ -1,4 +1,5 @@
-// The nodes under a demand, numbered, and a key that describes them exactly. Needs the Lock.
+// The key of the fusion plan cache. It numbers the nodes below a demand's roots, and describes them with
+// their exact sizes. Needs the Lock.
 #pragma once
 
 #include "base/policy.h"
@@ -6,13 +7,13 @@
 
 namespace eagerlayout {
 
-// Invariant: two demands with equal keys differ only in addresses and scalars, so one's task serves the
-// other. Whatever a Region or a Schedule decides by must therefore be in the key.
+// Invariant: two demands with equal keys differ only in addresses and scalars, so they can share a fusion
+// plan. Everything that plan_region() or LoopNest bases a decision on must therefore be in the key.
 class GraphKey {
  public:
   GraphKey(const Demand& demand, const Policy& policy);
 
-  // Good until the next Graph is made.
+  // The number is valid until the next GraphKey is made.
   int number_of(Node& node);
   Node& operator[](int number) const {
     return *nodes_[number];
@@ -23,7 +24,7 @@ class GraphKey {
 
  private:
   void describe(Node& node, const Demand& demand);
-  // Most numbers are small, and a short key is a fast one: each takes as many digits as it needs.
+  // Appends a varint with 15 bits to a digit. Most numbers are small, and a short key is faster to look up.
   C10_ALWAYS_INLINE void add(uint64_t number) {
     constexpr uint64_t kMore = 1 << 15;
     for (; number >= kMore; number /= kMore) {

@@ -51,7 +51,7 @@ bool KernelGraph::covers(const Visit& visit) const {
     if (axes[axis].reduced) {
       any_reduced |= moves;
       all_reduced &= moves;
-    } else if (!moves && !instructions[visit.value].after_rows) {
+    } else if (!moves && !instructions[visit.instruction].after_rows) {
       return false;
     }
   }

@@ -1,18 +1,20 @@
 // The instructions, loads and stores of one fused kernel.
 //
-// A kernel loops over axes. Views and broadcasts have become the way in which each axis moves through each
-// node, so every load and store has a stride for every axis. Sizes are concrete here; loop_nest.h then drops
-// them from the kernel's key.
+// A kernel loops over axes. Views and broadcasts are not instructions: they only change how the axes index
+// each node, so every load and store has a stride for every axis. Sizes are concrete here; loop_nest.h then
+// drops them from the kernel's key.
 #pragma once
 
 #include "fusion/demand.h"
 
 namespace eagerlayout {
 
-// A value is stored at its third computation, however cheap: chains that long cost arithmetic too.
+// A value is computed at most this often without being stored. The next kernel stores it even if that saves
+// no memory traffic, since recomputing also costs arithmetic.
 constexpr int kFreeRecomputations = 2;
 
-// One that is larger than the reads it would spare waits for its fifth: storing it adds traffic and memory.
+// The same limit for a value that is larger than its inputs, such as an upcast. Storing it adds both traffic
+// and memory.
 constexpr int kFreeExpansions = 4;
 
 constexpr size_t kMaxAxes = 10;
@@ -23,8 +25,9 @@ struct Axis {
   bool reduced;
 };
 
-// Axis a moves `steps[a]` along the node's dimension `dims[a]`, or nowhere if that is -1. Under a guard the
-// index may leave the node, where the guard is false.
+// How the kernel's axes index a node. The index starts at `offsets`. One step along axis a is `steps[a]`
+// along the node's dimension `dims[a]`, or no move if that is -1. In a piece of a concatenation, the index
+// may be out of bounds wherever the piece's guard is false.
 struct Access {
   Access() {
     dims.fill(-1);
@@ -36,76 +39,83 @@ struct Access {
   std::array<int64_t, kMaxRank> offsets{};
 };
 
-// One instruction. The opcodes are those of eagerlayout/fusion/program.py.
+// One instruction of a kernel, which others refer to by its index. The opcodes must match those in
+// eagerlayout/ir/program.py.
+//
+// Apply is a pointwise primitive. Reduce runs over the reduced axes, and SumOfRows over the others. A
+// concatenation becomes an Iota for the index, a Within (a range test) as the guard of each piece, and
+// Selects.
 struct Instruction {
   enum class Op { Load, Iota, Constant, Apply, Reduce, Within, Select, SumOfRows };
 
   Op op;
-  // Null for what a concatenation adds: an Index, a Within and all but the last Select.
+  // The node that the instruction computes or loads. Null for the Iota, Within and Select of a concatenation.
   Node* node = nullptr;
-  // Apply, Reduce, SumOfRows: the operands. Within: an Index. Select: a Within and the two choices.
+  // Apply, Reduce, SumOfRows: the operands. Within: an Iota. Select: a Within and the two choices.
   c10::SmallVector<int, 3> inputs = {};
-  // The Within that must hold for a Load to be made or for this Within to hold, or -1.
+  // The Within that masks this Load, or that must also hold for this Within to hold. -1 if there is none.
   int guard = -1;
-  // Load, Index: the address, in elements.
+  // Load: the address, in elements. Iota: the value, by the same formula.
   AxisStrides strides{};
   int64_t offset = 0;
   // Within: low <= index < high.
   int64_t low = 0, high = 0;
-  // Whether it is, or reads, a SumOfRows: a sum along the axes that the region does not reduce.
+  // Whether the instruction is a SumOfRows or depends on one.
   bool after_rows = false;
 };
 
 struct Store {
   NodePtr node;
-  int value;
+  int instruction;
   Access access;
   // The node's strides in memory.
   Dims strides;
   const at::Tensor* destination = nullptr;
-  // Which of the demand's roots it is, if any.
+  // The node's index among the demand's roots, or -1.
   int root = -1;
 };
 
-// A node as one access sees it, and the instruction that computes it there.
+// A node under one access and guard, and the instruction that computes it there. A node that the kernel
+// indexes in several ways has several visits.
 struct Visit {
   Node* node;
   Access access;
   int guard;
-  int value;
+  int instruction;
 };
 
 struct KernelGraph {
   AxisStrides address_strides(const Access& access, IntArrayRef strides) const;
-  // The product of the reduced axes, or of the others.
+  // The product of the sizes of the reduced axes, or of the other axes.
   int64_t extent(bool reduced) const;
   int64_t elements_read(const Instruction& load) const;
-  // Whether the visit moves along any reduced axis, or else along any of the others.
+  // Whether the visit's index depends on any reduced axis or, if `reduced_axes` is false, on any other axis.
   bool moves_along(const Visit& visit, bool reduced_axes) const;
-  // Whether the kernel meets each of the node's elements exactly once, and so could store it.
+  // Whether the kernel computes each of the node's elements exactly once, and so could store the node.
   bool covers(const Visit& visit) const;
-  // The dense strides that a store of the node would write in the order of the loops.
+  // The dense strides that follow the order of the loops, so that a store of the node is coalesced.
   Dims natural_strides(const Node& node, const Access& access) const;
 
-  // Whether the kernel leaves the node a buffer.
+  // Whether the kernel turns the node into a buffer. A write to a root's destination does not count.
   bool is_stored(const Node* node) const;
   // How many edges lead to the node from nodes that the kernel computes.
   int readers_of(const Node& node) const;
-  // The computed nodes that outlive the kernel without being stored, and all that they then hold.
+  // The nodes that the kernel computes but leaves pending for other uses, and the nodes that those keep
+  // alive.
   c10::SmallVector<const Node*, 32> survivors() const;
 
   // Set by RegionBuilder.
   c10::SmallVector<Axis, kMaxAxes> axes;
   bool reduces = false;
-  // Each after its inputs.
+  // In topological order.
   c10::SmallVector<Instruction, 48> instructions;
   c10::SmallVector<Visit, 48> visits;
   Access root_access;
-  c10::SmallVector<int, 4> root_values;
-  // The siblings that the kernel computes. Only if there are any may it sum rows.
+  c10::SmallVector<int, 4> root_instructions;
+  // The siblings that the kernel computes. A kernel with no siblings has no SumOfRows.
   c10::SmallVector<Visit, 4> siblings;
 
-  // Set by order_loops(). The axes as the loads lie in memory, innermost first.
+  // Set by order_loops(). The axes in the memory order of the loads, innermost first.
   Dims axis_order;
   // Whether a reduced axis is the innermost.
   bool reduces_rows = false;
@@ -118,12 +128,13 @@ struct KernelGraph {
   c10::SmallVector<Node*, 32> computed;
 };
 
-// The outcome of planning a demand: a kernel, or the values that must be stored before there can be one.
+// A region is the part of the graph that one kernel computes. Planning it yields either the kernel, or
+// prerequisites: values that must be stored before the kernel can be planned.
 struct Region {
   // Meaningless if there are prerequisites.
   KernelGraph kernel;
   c10::SmallVector<Root, 2> prerequisites;
-  // Storing other nodes first would not help, so ATen must compute the roots.
+  // Set if storing other nodes first would not help, so that ATen must compute the roots.
   bool unplannable = false;
   // Whether a sibling was tried, and so may have changed the axes.
   bool met_siblings = false;

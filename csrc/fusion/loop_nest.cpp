@@ -11,10 +11,11 @@ using Op = Instruction::Op;
 constexpr int64_t kVector = 8;
 // The widest tile along the innermost axis.
 constexpr int64_t kWidestTile = 128;
-// So many columns fill the GPU with one lane each, and so short ones would leave a tile's other lanes idle.
+// A reduction with at least this many columns, each at most this long, gets one thread for each column. That
+// fills the GPU, whereas a 2-D tile would leave lanes idle.
 constexpr int64_t kManyColumns = 1 << 17;
 constexpr int64_t kShortColumn = 64;
-// Leaves room for the lanes of a block that overhang the end.
+// The largest index for 32-bit arithmetic. It leaves room for the masked lanes of the last tile.
 constexpr int64_t kMaxNarrowIndex = (int64_t{1} << 31) - (int64_t{1} << 24);
 
 enum Stride { kZero, kUnit, kVaries };
@@ -54,7 +55,8 @@ KernelKind LoopNest::form_groups(const KernelGraph& kernel, c10::ArrayRef<Operan
   if (kernel.reduces) {
     return kernel.reduces_rows ? KernelKind::Rows : KernelKind::Columns;
   }
-  // An operand that runs across the output's innermost axis is read in tiles, so that both are coalesced.
+  // If an operand is contiguous along another axis than the output, use 2-D tiles, so that both are
+  // coalesced.
   for (const Operand& operand : operands) {
     const AxisStrides& strides = *operand.strides;
     const auto inner =
@@ -70,6 +72,8 @@ KernelKind LoopNest::form_groups(const KernelGraph& kernel, c10::ArrayRef<Operan
   return KernelKind::Flat;
 }
 
+// Appends one word to the key: whether the operand is aligned and, for each loop, whether its stride is 0, 1
+// or something else. Only strides of the last kind become arguments.
 void LoopNest::add_address(const AxisStrides& strides, bool base_aligned) {
   bool aligned = base_aligned;
   int64_t code = 0;
@@ -173,7 +177,8 @@ LoopNest::LoopNest(const KernelGraph& kernel) {
   }
   extents.x /= extents.r;
 
-  // The one size that block shapes depend on, coarsely. A lone row is not worth a kernel for each length.
+  // The key's only size, coarsely rounded, which tile shapes depend on: the row length of a persistent
+  // reduction, or the tile width of a column reduction. A single row is not worth a kernel for each length.
   int64_t width = 0;
   if (kind == KernelKind::Rows && !kernel.split && extents.x > 1 &&
       extents.r <= limits.persistent_row_length) {
@@ -182,7 +187,7 @@ LoopNest::LoopNest(const KernelGraph& kernel) {
     const bool is_short = extents.r <= kShortColumn && extents.x >= kManyColumns;
     width = is_short ? 0 : tile_width(x_[0].size);
   }
-  // Only the axis that runs along memory gains from a size that is a multiple of the vector width.
+  // Only the axis that is contiguous in memory gains from a size that is a multiple of the vector width.
   const bool x_vector = kind != KernelKind::Rows && !x_.empty() && x_[0].size % kVector == 0;
   const bool r_vector = kind != KernelKind::Columns && !r_.empty() && r_[0].size % kVector == 0;
   key = {
@@ -208,7 +213,7 @@ LoopNest::LoopNest(const KernelGraph& kernel) {
   for (size_t i = 0; i < kernel.stores.size(); ++i) {
     const Store& store = kernel.stores[i];
     const at::Tensor* destination = store.destination;
-    key.append({static_cast<int64_t>(store.node->dtype), store.value});
+    key.append({static_cast<int64_t>(store.node->dtype), store.instruction});
     store_positions.push_back(arguments.size());
     arguments.push_back(0);
     add_address(

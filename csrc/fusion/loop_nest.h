@@ -1,7 +1,9 @@
-// Splits a region into a key, which holds no size and names its kernel, and the arguments of one launch.
+// Turns a KernelGraph into a key for the kernel cache, which holds no exact sizes, and the arguments of one
+// launch.
 //
-// Axes that every operand steps through alike are merged, and then form two groups, x and r, each of which a
-// kernel covers with one flat index. eagerlayout/fusion/program.py documents and reads the key.
+// Adjacent axes are coalesced where every operand allows it, as in TensorIterator. The resulting loops form
+// two groups, x and r, each of which a kernel covers with one flat index. r is the reduced loops, or the
+// second dimension of a tile. eagerlayout/ir/program.py documents and decodes the key.
 #pragma once
 
 #include "base/key_map.h"
@@ -10,7 +12,8 @@
 
 namespace eagerlayout {
 
-// What is added to an argument at each launch: one of a node's scalars as `type`, or for -1 its address.
+// A number that is added to the argument at `position` at each launch: the node's scalar of index `scalar`,
+// as `type`, or the node's address if `scalar` is -1.
 struct Binding {
   Node* node;
   int scalar;
@@ -23,7 +26,7 @@ class LoopNest {
   explicit LoopNest(const KernelGraph& kernel);
 
   Key key;
-  // All but those that launch() appends, with no address and no scalar in them.
+  // The arguments, except those that launch() appends. Addresses and scalars are filled in at each launch.
   Arguments arguments;
   c10::SmallVector<Binding, 24> bindings;
   // Where each store's address goes in `arguments`.
@@ -31,15 +34,16 @@ class LoopNest {
   Extents extents;
 
  private:
-  // How a load, an index or a store moves along the region's axes.
+  // The strides of a Load, an Iota or a store along the kernel's axes.
   struct Operand {
     const AxisStrides* strides;
     int64_t offset;
   };
-  // Merged axes, innermost first: the size, and the innermost of the region's axes in it.
+  // Coalesced axes: their total size, and the innermost of them.
   struct Loop {
     int64_t size, axis;
   };
+  // Innermost loop first.
   using Group = c10::SmallVector<Loop, 4>;
 
   KernelKind form_groups(const KernelGraph& kernel, c10::ArrayRef<Operand> operands);

@@ -8,20 +8,20 @@ namespace {
 using Op = Instruction::Op;
 
 void order_axes(KernelGraph& kernel) {
-  // The largest load has the first word, and among equals one in a hidden layout.
+  // Order the loops by the strides of the largest load. On a tie, prefer a load in a hidden layout.
   c10::SmallVector<std::pair<int64_t, const Instruction*>, 16> loads;
   for (const Instruction& instruction : kernel.instructions) {
     if (instruction.op == Op::Load) {
-      const int64_t rank = 2 * kernel.elements_read(instruction) + instruction.node->rearranged;
+      const int64_t priority = 2 * kernel.elements_read(instruction) + instruction.node->rearranged;
       const auto smaller =
-          std::find_if(loads.begin(), loads.end(), [&](auto& other) { return other.first < rank; });
-      loads.insert(smaller, {rank, &instruction});
+          std::find_if(loads.begin(), loads.end(), [&](auto& other) { return other.first < priority; });
+      loads.insert(smaller, {priority, &instruction});
     }
   }
   kernel.axis_order.resize(kernel.axes.size());
   std::iota(kernel.axis_order.rbegin(), kernel.axis_order.rend(), 0);
   sort_dimensions(kernel.axis_order, [&](int64_t a, int64_t b) {
-    for (const auto& [rank, load] : loads) {
+    for (const auto& [priority, load] : loads) {
       const int64_t stride_a = load->strides[a], stride_b = load->strides[b];
       if (stride_a != 0 && stride_b != 0 && stride_a != stride_b) {
         return stride_a > stride_b ? 1 : -1;
@@ -60,12 +60,12 @@ c10::SmallVector<Root, 2> unfinished_reductions(const KernelGraph& kernel) {
         }));
   }
   const auto reads_result_along_reduction = [&](const Visit& visit) {
-    return after_reduction[visit.value] && kernel.moves_along(visit, true);
+    return after_reduction[visit.instruction] && kernel.moves_along(visit, true);
   };
   if (std::none_of(kernel.visits.begin(), kernel.visits.end(), reads_result_along_reduction)) {
     return prerequisites;
   }
-  // The reductions that read no other go first, together where their shapes allow.
+  // Store first the reductions that depend on no other reduction, together if they have the same shape.
   for (const Instruction& instruction : kernel.instructions) {
     const auto joins = [&](const Root& other) {
       return other.node.get() != instruction.node && other.node->sizes == instruction.node->sizes;

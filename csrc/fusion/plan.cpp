@@ -106,7 +106,8 @@ Arguments FusionPlan::bind(const GraphKey& graph) const {
 }
 
 c10::Storage FusionPlan::storage_for(const Output& output, const GraphKey& graph) const {
-  // The plan counted only uses. Any other reference would keep its node, and the node's inputs, readable.
+  // The plan counted only uses. Any other reference to a dying node would keep it alive, and able to read the
+  // donor after the kernel has overwritten it.
   const auto dies = [&](int number) { return graph[number].owners == graph[number].uses; };
   for (const Donor& donor : donors) {
     Node& buffer = graph[donor.node];

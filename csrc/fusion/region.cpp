@@ -10,13 +10,14 @@ namespace {
 
 using Op = Instruction::Op;
 
-// A program adds up the rows that it holds in registers, and only the last to finish knows the total.
+// In a SumOfRows, each thread block adds up the rows that it holds in registers, and only the last block to
+// finish knows the total. So the rows must be short, and no instruction may use the total for each row.
 bool suits_sums_of_rows(const KernelGraph& kernel) {
   if (std::ranges::none_of(kernel.instructions, &Instruction::after_rows)) {
     return true;
   }
   const auto reads_total_by_row = [&](const Visit& visit) {
-    return kernel.instructions[visit.value].after_rows && kernel.moves_along(visit, false);
+    return kernel.instructions[visit.instruction].after_rows && kernel.moves_along(visit, false);
   };
   const auto sums = std::ranges::count(kernel.instructions, Op::SumOfRows, &Instruction::op);
   return kernel.reduces_rows && !kernel.split && kernel.extent(false) > 1 &&
@@ -31,17 +32,18 @@ bool suits_siblings(const KernelGraph& kernel) {
   if (!kernel.reduces) {
     return true;
   }
-  // Only a pointwise kernel has tiles for operands in different layouts.
-  const auto crosses_memory = [&](const AxisStrides& strides) {
+  // Only a pointwise kernel can tile operands in different layouts. A reduction would access them
+  // uncoalesced.
+  const auto is_uncoalesced = [&](const AxisStrides& strides) {
     return !kernel.axes.empty() && strides[kernel.axis_order[0]] > 1;
   };
-  const bool misread = std::ranges::any_of(kernel.instructions, [&](const Instruction& instruction) {
-    return instruction.op == Op::Load && crosses_memory(instruction.strides);
+  const bool uncoalesced_load = std::ranges::any_of(kernel.instructions, [&](const Instruction& instruction) {
+    return instruction.op == Op::Load && is_uncoalesced(instruction.strides);
   });
-  const bool miswritten = std::ranges::any_of(kernel.stores, [&](const Store& store) {
-    return crosses_memory(kernel.address_strides(store.access, store.strides));
+  const bool uncoalesced_store = std::ranges::any_of(kernel.stores, [&](const Store& store) {
+    return is_uncoalesced(kernel.address_strides(store.access, store.strides));
   });
-  return !misread && !miswritten && suits_sums_of_rows(kernel);
+  return !uncoalesced_load && !uncoalesced_store && suits_sums_of_rows(kernel);
 }
 
 Region build_region(const Demand& demand) {

@@ -8,7 +8,8 @@ namespace {
 using Kind = Node::Kind;
 using Op = Instruction::Op;
 
-// A broadcast value is worth a launch of its own from this size, and this many readers for each element.
+// A broadcast value gets a kernel of its own if it has at least this many elements, and each is repeated at
+// least this often.
 constexpr int64_t kCostlyElements = 1024;
 constexpr int64_t kCostlyRepeats = 8;
 
@@ -16,7 +17,7 @@ int64_t address_offset(const Access& access, IntArrayRef strides) {
   return std::inner_product(strides.begin(), strides.end(), access.offsets.begin(), int64_t{0});
 }
 
-// Renames the dimensions of an access; one that maps to -1 is broadcast.
+// Renumbers the dimensions of an access. A dimension that `rename` maps to -1 is broadcast.
 template <class Rename>
 Access rename_dims(const Access& access, size_t rank, Rename rename) {
   std::array<int8_t, kMaxRank> names;
@@ -52,7 +53,7 @@ Region RegionBuilder::run(const Demand& demand) && {
       shrink(demand);
     }
     if (!prerequisites_.empty()) {
-      // Asking for a root again would never end.
+      // A root that is its own prerequisite would make evaluate() recurse for ever.
       unplannable_ |= std::any_of(demand.roots.begin(), demand.roots.end(), [&](const Root& root) {
         return root.node == prerequisites_[0].node && demand.roots.size() == 1 && !root.destination;
       });
@@ -65,19 +66,20 @@ Region RegionBuilder::run(const Demand& demand) && {
 bool RegionBuilder::walk(const Demand& demand) {
   instructions.clear();
   visits.clear();
-  root_values.clear();
+  root_instructions.clear();
   siblings.clear();
   loads_ = 0;
   for (const Root& root : demand.roots) {
-    root_values.push_back(visit(*root.node, Access(root_access), -1));
-    if (root_values.back() == kStop) {
+    root_instructions.push_back(visit(*root.node, Access(root_access), -1));
+    if (root_instructions.back() == kStop) {
       return false;
     }
   }
   return visit_siblings(demand);
 }
 
-// Halves a region that is too large for one kernel, along its deepest chain.
+// Cuts a region that is too large for one kernel: the node halfway down its deepest chain becomes a
+// prerequisite.
 void RegionBuilder::shrink(const Demand& demand) {
   Node* root = demand.roots[0].node.get();
   for (const Root& other : demand.roots) {
@@ -100,11 +102,13 @@ void RegionBuilder::shrink(const Demand& demand) {
   require(*node);
 }
 
+// Makes the node a prerequisite, and stops the walk.
 int RegionBuilder::require(Node& node, std::optional<Dims> strides) {
   prerequisites_.push_back({NodePtr(&node), std::move(strides)});
   return kStop;
 }
 
+// Splits an axis in two, with an inner size of `inner`. The walk must then restart.
 bool RegionBuilder::split_axis(size_t axis, int64_t inner) {
   if (axes.size() == kMaxAxes) {
     return false;
@@ -139,22 +143,23 @@ std::optional<Access> RegionBuilder::place_axes(
   return access;
 }
 
-int RegionBuilder::add(Instruction value) {
+int RegionBuilder::add(Instruction instruction) {
   if (static_cast<int64_t>(instructions.size()) >= limits.kernel_instructions ||
       loads_ > limits.kernel_operands) {
     too_large_ = true;
     return kStop;
   }
-  value.after_rows = value.op == Op::SumOfRows ||
-      std::ranges::any_of(value.inputs, [&](int input) { return instructions[input].after_rows; });
-  instructions.push_back(std::move(value));
+  instruction.after_rows = instruction.op == Op::SumOfRows ||
+      std::ranges::any_of(instruction.inputs, [&](int input) { return instructions[input].after_rows; });
+  instructions.push_back(std::move(instruction));
   return instructions.size() - 1;
 }
 
 int RegionBuilder::add_load(Node& buffer, const AxisStrides& strides, int64_t offset, int guard) {
   for (size_t i = 0; i < instructions.size(); ++i) {
-    const Instruction& value = instructions[i];
-    if (value.node == &buffer && value.strides == strides && value.offset == offset && value.guard == guard) {
+    const Instruction& instruction = instructions[i];
+    if (instruction.node == &buffer && instruction.strides == strides && instruction.offset == offset &&
+        instruction.guard == guard) {
       return i;
     }
   }
@@ -162,7 +167,8 @@ int RegionBuilder::add_load(Node& buffer, const AxisStrides& strides, int64_t of
   return add({.op = Op::Load, .node = &buffer, .guard = guard, .strides = strides, .offset = offset});
 }
 
-// Such as a per-channel operand under spatial padding: it needs no guard, so all the pieces can share it.
+// Whether the access is in bounds for every index, as that of a per-channel operand is under spatial padding.
+// It then needs no guard, so all the pieces of a concatenation can share it.
 bool RegionBuilder::stays_inside(const Node& node, const Access& access) const {
   std::array<int64_t, kMaxRank> last = access.offsets;
   for (size_t axis = 0; axis < axes.size(); ++axis) {
@@ -184,35 +190,35 @@ int RegionBuilder::visit(Node& node, const Access& access, int guard) {
   }
   for (const Visit& earlier : visits) {
     if (earlier.node == &node && earlier.guard == guard && earlier.access == access) {
-      return earlier.value;
+      return earlier.instruction;
     }
   }
-  int value = kStop;
+  int instruction = kStop;
   switch (node.kind) {
     case Kind::Buffer:
-      value = add_load(
+      instruction = add_load(
           node,
           address_strides(access, node.strides),
           node.offset + address_offset(access, node.strides),
           guard);
       break;
     case Kind::View:
-      value = visit_view(node, access, guard);
+      instruction = visit_view(node, access, guard);
       break;
     case Kind::Pointwise:
-      value = visit_pointwise(node, access, guard);
+      instruction = visit_pointwise(node, access, guard);
       break;
     case Kind::Reduction:
-      value = visit_reduction(node, access, guard);
+      instruction = visit_reduction(node, access, guard);
       break;
     case Kind::Concat:
-      value = visit_concat(node, access, guard);
+      instruction = visit_concat(node, access, guard);
       break;
     case Kind::Constant:
-      value = add({.op = Op::Constant, .node = &node});
+      instruction = add({.op = Op::Constant, .node = &node});
       break;
     case Kind::Iota:
-      value = add(
+      instruction = add(
           {.op = Op::Iota,
            .node = &node,
            .strides = address_strides(access, 1),
@@ -221,14 +227,15 @@ int RegionBuilder::visit(Node& node, const Access& access, int guard) {
     case Kind::Extern:
       TORCH_INTERNAL_ASSERT(false, "eagerlayout: an extern node was left for fusion");
   }
-  if (value != kStop) {
-    visits.push_back({&node, access, guard, value});
+  if (instruction != kStop) {
+    visits.push_back({&node, access, guard, instruction});
   }
-  return value;
+  return instruction;
 }
 
 int RegionBuilder::visit_pointwise(Node& node, const Access& access, int guard) {
-  // A broadcast value is computed anew for each element that reads it, and no such kernel can store it.
+  // A broadcast value is recomputed for each element that reads it, and such a kernel cannot store it. So a
+  // costly one that has been recomputed often is stored first.
   if (node.times_computed >= kFreeRecomputations) {
     int64_t repeats = 1;
     for (size_t axis = 0; axis < axes.size(); ++axis) {
@@ -238,27 +245,27 @@ int RegionBuilder::visit_pointwise(Node& node, const Access& access, int guard) 
       return require(node);
     }
   }
-  Instruction value{.op = Op::Apply, .node = &node};
+  Instruction instruction{.op = Op::Apply, .node = &node};
   for (const NodePtr& input : node.inputs) {
     const int64_t lead = node.sizes.size() - input->sizes.size();
     const auto broadcast = [&](int64_t dim) {
       return dim < lead || input->sizes[dim - lead] == 1 ? -1 : dim - lead;
     };
-    value.inputs.push_back(
+    instruction.inputs.push_back(
         input->sizes == node.sizes ? visit(*input, access, guard)
                                    : visit(*input, rename_dims(access, node.sizes.size(), broadcast), guard));
-    if (value.inputs.back() == kStop) {
+    if (instruction.inputs.back() == kStop) {
       return kStop;
     }
   }
-  return add(std::move(value));
+  return add(std::move(instruction));
 }
 
 int RegionBuilder::visit_view(Node& node, const Access& access, int guard) {
   Node& base = *node.inputs[0];
   const Strided dense_base{base.sizes, node.base_strides};
   Placement placement;
-  // Best: each of the view's dimensions lies within one of the base's, so any index carries over.
+  // The best case: each of the view's dimensions lies within one of the base's, so any access carries over.
   if (place({node.sizes, node.strides}, node.offset, dense_base, placement)) {
     Access inner;
     std::copy(placement.offsets.begin(), placement.offsets.end(), inner.offsets.begin());
@@ -279,7 +286,8 @@ int RegionBuilder::visit_view(Node& node, const Access& access, int guard) {
     const int64_t offset = location->offset + address_offset(access, location->strides);
     return add_load(*location->buffer, address_strides(access, location->strides), offset, guard);
   }
-  // The view merges dimensions, so each axis must lie within one of the base's instead.
+  // The view merges dimensions of a pending base, so each kernel axis must lie within one of the base's
+  // dimensions instead. Splitting an axis may achieve that.
   if (guard < 0) {
     const int64_t offset = node.offset + address_offset(access, node.strides);
     if (const auto placed =
@@ -297,7 +305,7 @@ int RegionBuilder::visit_reduction(Node& node, const Access& access, int guard) 
   Node& input = *node.inputs[0];
   const auto is_reduced = [&](size_t dim) { return node.dims >> dim & 1; };
   const size_t rank = input.sizes.size();
-  // The axes along which the result is broadcast are free to run over the reduced dimensions.
+  // The "free" axes, along which the result is broadcast, can run over the reduced dimensions.
   int64_t free_extent = 1;
   bool free_are_reduced = true;
   bool sums_rows = reduces && !siblings.empty() && node.primitive->role == Primitive::Role::FloatTotal;
@@ -335,7 +343,7 @@ int RegionBuilder::visit_reduction(Node& node, const Access& access, int guard) 
   Access inner = rename_dims(access, kept.size(), [&](size_t dim) { return kept[dim]; });
   if (const Access* shared = siblings.empty() ? nullptr : shared_access_under(node, inner)) {
     inner = *shared;
-  } else if (!deal_free_axes(node, inner)) {
+  } else if (!assign_free_axes(node, inner)) {
     return kStop;
   }
   const int operand = visit(input, inner, guard);
@@ -344,9 +352,9 @@ int RegionBuilder::visit_reduction(Node& node, const Access& access, int guard) 
       : add({.op = sums_rows ? Op::SumOfRows : Op::Reduce, .node = &node, .inputs = {operand}});
 }
 
-// Lets the axes that `access` leaves free run over the reduced dimensions, from the last of each. False if
-// the walk must stop.
-bool RegionBuilder::deal_free_axes(Node& reduction, Access& access) {
+// Assigns the axes that `access` leaves free to the reduced dimensions, both taken from last to first.
+// Returns false if the walk must stop.
+bool RegionBuilder::assign_free_axes(Node& reduction, Access& access) {
   const Dims& sizes = reduction.inputs[0]->sizes;
   size_t dim = sizes.size();
   int64_t left = 1, step = 1;
@@ -383,7 +391,7 @@ int RegionBuilder::visit_concat(Node& node, const Access& access, int guard) {
       reach += access.steps[axis] * (axes[axis].size - 1);
     }
   }
-  int index_value = kStop, result = kStop;
+  int iota = kStop, result = kStop;
   // The bounds of each piece, relative to where the access starts.
   int64_t high = -access.offsets[dim];
   for (const NodePtr& piece : node.inputs) {
@@ -396,21 +404,21 @@ int RegionBuilder::visit_concat(Node& node, const Access& access, int guard) {
     if (low <= 0 && high > reach) {
       return visit(*piece, inner, guard);
     }
-    if (index_value == kStop && (index_value = add(index)) == kStop) {
+    if (iota == kStop && (iota = add(index)) == kStop) {
       return kStop;
     }
-    const int within =
-        add({.op = Op::Within, .inputs = {index_value}, .guard = guard, .low = low, .high = high});
-    const int value = within == kStop ? kStop : visit(*piece, inner, within);
-    if (value == kStop) {
+    const int within = add({.op = Op::Within, .inputs = {iota}, .guard = guard, .low = low, .high = high});
+    const int instruction = within == kStop ? kStop : visit(*piece, inner, within);
+    if (instruction == kStop) {
       return kStop;
     }
-    result = result == kStop ? value : add({.op = Op::Select, .inputs = {within, value, result}});
+    result = result == kStop ? instruction : add({.op = Op::Select, .inputs = {within, instruction, result}});
     if (result == kStop) {
       return kStop;
     }
   }
-  // No piece is met only where an outer guard is false throughout, and those pieces were skipped.
+  // The access misses every piece only if an outer guard is always false, and the outer concatenation skips
+  // such pieces. Storing the node first is a safe default.
   return result == kStop ? require(node) : result;
 }
 

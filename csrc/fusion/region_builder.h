@@ -12,8 +12,8 @@ class RegionBuilder : KernelGraph {
   Region run(const Demand& demand) &&;
 
  private:
-  // Returned in place of an instruction when the walk must stop: to start again with finer axes, or for
-  // prerequisites.
+  // Returned in place of an instruction's index when the walk must stop: an axis was split and the walk
+  // restarts, the kernel is too large, or there are prerequisites.
   static constexpr int kStop = -1;
 
   bool walk(const Demand& demand);
@@ -24,9 +24,9 @@ class RegionBuilder : KernelGraph {
   int visit_view(Node& node, const Access& access, int guard);
   int visit_pointwise(Node& node, const Access& access, int guard);
   int visit_reduction(Node& node, const Access& access, int guard);
-  bool deal_free_axes(Node& reduction, Access& access);
+  bool assign_free_axes(Node& reduction, Access& access);
   int visit_concat(Node& node, const Access& access, int guard);
-  int add(Instruction value);
+  int add(Instruction instruction);
   int add_load(Node& buffer, const AxisStrides& strides, int64_t offset, int guard);
   int require(Node& node, std::optional<Dims> strides = std::nullopt);
   bool split_axis(size_t axis, int64_t inner);

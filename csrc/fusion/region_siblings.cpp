@@ -1,4 +1,4 @@
-// Lets a region compute the companions that share its inputs.
+// Horizontal fusion: lets a region also compute the siblings that share its inputs.
 #include "fusion/demand.h"
 #include "fusion/kernel_graph.h"
 #include "fusion/region_builder.h"
@@ -10,7 +10,7 @@ namespace {
 
 using Op = Instruction::Op;
 
-// How far below a companion to look for a value that the region has already.
+// How far below a sibling to look for a node that the region has visited already.
 constexpr int kLevelsSearched = 6;
 
 // The sizes, with 1 for each dimension outside the mask.
@@ -23,6 +23,8 @@ Dims sizes_within(Dims sizes, uint32_t dims) {
 
 } // namespace
 
+// The access with which the region has already visited `node`, or an input of the same shape at most `levels`
+// pointwise ops below it. Null if there is none.
 const Access* RegionBuilder::shared_access(const Node& node, int levels) const {
   for (const Visit& visit : visits) {
     if (visit.node == &node && visit.guard < 0) {
@@ -38,8 +40,8 @@ const Access* RegionBuilder::shared_access(const Node& node, int levels) const {
   return nullptr;
 }
 
-// A shared access to a reduction's input that moves as `kept` does, and whose other axes meet each element of
-// the reduced dimensions once, in whatever order.
+// A shared access to a reduction's input that agrees with `kept` on the kept dimensions, and whose other axes
+// reach each element of the reduced dimensions once, in any order.
 const Access* RegionBuilder::shared_access_under(const Node& reduction, const Access& kept) const {
   const Node& input = *reduction.inputs[0];
   const Access* shared = shared_access(input, kLevelsSearched);
@@ -63,7 +65,8 @@ const Access* RegionBuilder::shared_access_under(const Node& reduction, const Ac
   return is_dense(sizes, strides) ? shared : nullptr;
 }
 
-// The access that meets a shared input where the region does. Any access would give the right value.
+// The access to a sibling under which it reads a shared input at the same index as the region does, so that
+// the input is loaded once. Any other access would give the right value too.
 std::optional<Access> RegionBuilder::access_to(Node& sibling) const {
   const Node* reduction = reduction_under(sibling);
   const Access* shared = shared_access(reduction ? *reduction->inputs[0] : sibling, kLevelsSearched);
@@ -85,7 +88,7 @@ bool RegionBuilder::visit_siblings(const Demand& demand) {
     if (const std::optional<Access> access = access_to(*sibling)) {
       met_siblings_ = true;
       siblings.push_back({sibling.get(), *access, -1, kStop});
-      if ((siblings.back().value = visit(*sibling, *access, -1)) == kStop) {
+      if ((siblings.back().instruction = visit(*sibling, *access, -1)) == kStop) {
         return false;
       }
     }

@@ -6,7 +6,7 @@ namespace eagerlayout {
 namespace {
 
 constexpr size_t kMaxSiblings = 4;
-// From an accumulated gradient, through a cast and a reshape, to its sum.
+// Deep enough to get from an accumulated gradient, through a cast and a reshape, to its sum.
 constexpr int kLevelsToSum = 4;
 
 Node* find_reduction(Node& node, int levels) {

@@ -12,11 +12,11 @@ using Op = Instruction::Op;
 void store(KernelGraph& kernel, const Visit& visit) {
   NodePtr owner = NodePtr(visit.node);
   kernel.stores.push_back(
-      {std::move(owner), visit.value, visit.access, kernel.natural_strides(*visit.node, visit.access)});
+      {std::move(owner), visit.instruction, visit.access, kernel.natural_strides(*visit.node, visit.access)});
 }
 
-// A value that stays pending, such as a saved softmax, is cheap to recompute only if its reductions are
-// stored. The last go first, since they may hide earlier ones.
+// A value that stays pending, such as a softmax saved for backward, is cheap to recompute only if its
+// reductions are stored. Later reductions go first, since storing them may make earlier ones unnecessary.
 void store_reductions_still_needed(KernelGraph& kernel) {
   for (const Visit& visit : std::views::reverse(kernel.visits)) {
     if (visit.node->kind == Node::Kind::Reduction && std::ssize(kernel.stores) < limits.kernel_operands &&
@@ -29,7 +29,8 @@ void store_reductions_still_needed(KernelGraph& kernel) {
 } // namespace
 
 void choose_stores(KernelGraph& kernel, const Demand& demand) {
-  // A value's sources are the buffers it is computed from: a bit each, which indexes `source_bytes`.
+  // An instruction's sources are the buffers that recomputing it would read. They form a bit mask, whose bits
+  // index `source_bytes`.
   c10::SmallVector<std::pair<const Node*, int64_t>, 32> source_bytes;
   const auto source = [&](const Node* node, int64_t bytes) {
     const auto found =
@@ -54,7 +55,7 @@ void choose_stores(KernelGraph& kernel, const Demand& demand) {
                                       : kernel.natural_strides(*root.node, kernel.root_access);
       kernel.stores.push_back(
           {root.node,
-           kernel.root_values[i],
+           kernel.root_instructions[i],
            kernel.root_access,
            std::move(strides),
            root.destination,
@@ -75,13 +76,13 @@ void choose_stores(KernelGraph& kernel, const Demand& demand) {
   uint64_t read_anyway = 0;
   const auto trace_sources = [&](size_t count) {
     while (sources.size() < count) {
-      const Instruction& value = kernel.instructions[sources.size()];
+      const Instruction& instruction = kernel.instructions[sources.size()];
       uint64_t bits = 0;
-      if (value.op == Op::Load) {
-        const int64_t elements = std::min(kernel.elements_read(value), value.node->numel);
-        bits = source(value.node, elements * c10::elementSize(value.node->dtype));
+      if (instruction.op == Op::Load) {
+        const int64_t elements = std::min(kernel.elements_read(instruction), instruction.node->numel);
+        bits = source(instruction.node, elements * c10::elementSize(instruction.node->dtype));
       }
-      for (int input : value.inputs) {
+      for (int input : instruction.inputs) {
         bits |= sources[input];
       }
       sources.push_back(bits);
@@ -90,13 +91,13 @@ void choose_stores(KernelGraph& kernel, const Demand& demand) {
   if (!demand.read_again.empty()) {
     trace_sources(kernel.instructions.size());
     for (const Visit& visit : kernel.visits) {
-      read_anyway |= contains(demand.read_again, visit.node) ? sources[visit.value] : 0;
+      read_anyway |= contains(demand.read_again, visit.node) ? sources[visit.instruction] : 0;
     }
     sources.clear();
   }
   for (const Visit& visit : kernel.visits) {
     Node& node = *visit.node;
-    trace_sources(visit.value + 1);
+    trace_sources(visit.instruction + 1);
     if (node.is_buffer() || node.inputs.empty() || is_root(&node) || kernel.is_stored(&node)) {
       continue;
     }
@@ -107,9 +108,9 @@ void choose_stores(KernelGraph& kernel, const Demand& demand) {
     }
     int64_t traffic = 0;
     for (size_t bit = 0; bit < source_bytes.size(); ++bit) {
-      traffic += (sources[visit.value] & ~read_anyway) >> bit % 64 & 1 ? source_bytes[bit].second : 0;
+      traffic += (sources[visit.instruction] & ~read_anyway) >> bit % 64 & 1 ? source_bytes[bit].second : 0;
     }
-    // Per-channel and per-row operands weigh a little, but not enough to tip the balance.
+    // The margins keep small per-channel and per-row operands from tipping the decision.
     const bool outweighed = 4 * traffic > 5 * node.bytes();
     const bool expands = 5 * traffic < 4 * node.bytes();
     const bool repeated = node.times_computed >= (expands ? kFreeExpansions : kFreeRecomputations);
@@ -117,7 +118,7 @@ void choose_stores(KernelGraph& kernel, const Demand& demand) {
     if (wanted && static_cast<int64_t>(kernel.stores.size()) < limits.kernel_operands &&
         kernel.covers(visit)) {
       store(kernel, visit);
-      sources[visit.value] = source(&node, node.bytes());
+      sources[visit.instruction] = source(&node, node.bytes());
     }
   }
   if (std::ranges::none_of(kernel.stores, &Store::destination)) {

@@ -1,4 +1,5 @@
-// A library call as a node, so that the IR, fusion and evaluation need not know any such op.
+// A library call, such as a convolution, as a node. Through this interface the IR, fusion and evaluation
+// handle such ops without knowing any of them.
 #pragma once
 
 #include "base/policy.h"
@@ -6,24 +7,25 @@
 
 namespace eagerlayout {
 
-// A pointwise op above an extern node.
+// A pointwise op that consumes an extern node, directly or through other links.
 struct Link {
   Node* node;
   // Which of the node's inputs leads to the extern node.
   size_t operand;
 };
-// A chain of such ops, last op first. All have the extern node's shape, and each is the only use of the node
-// below it.
+// A chain of such ops, last op first: a candidate epilogue. All have the extern node's shape, and each is the
+// only use of the node before it.
 using Links = c10::ArrayRef<Link>;
 
 struct ExternOp {
   virtual ~ExternOp() = default;
 
-  // Computes the top of `chain`, or `self` if the chain is empty, in a way that absorbs the whole chain.
-  // Returns false, with `self` still pending, if the op cannot; an empty chain is never refused.
+  // Computes the last op of `chain` with the whole chain fused or folded into the library call, or just
+  // `self` if the chain is empty. Returns false, with `self` still pending, if the op cannot absorb the
+  // chain. An empty chain is never refused.
   //
-  // The top node may be left as a pointwise expression of the result, such as a bias for the next kernel to
-  // add. `is_root` says that no such kernel follows. Needs the Lock and a QueueScope.
+  // The last op may stay pending as a pointwise expression of the call's result, such as a bias for the next
+  // kernel to add. `is_root` says that no such kernel follows. Needs the Lock and a QueueScope.
   virtual bool run(Node& self, Links chain, bool is_root, const Policy& policy) const = 0;
 };
 

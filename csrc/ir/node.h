@@ -1,4 +1,5 @@
-// The graph of pending values. Nodes are created, read and dropped under the Lock.
+// The IR: a graph of nodes, each of which is one tensor value. A node is either pending (an expression of its
+// inputs, which are "below" it) or a buffer (in memory). Nodes are created, read and dropped under the Lock.
 #pragma once
 
 #include "base/counted.h"
@@ -13,11 +14,11 @@ struct Node;
 struct BorrowedStorage;
 struct ExternOp;
 
-// Keeps a node alive, and has no say in how it is computed.
+// Keeps a node alive, without counting as a use.
 using NodePtr = Counted<Node>;
 
-// A reference through which the node's value will be read: an edge of the graph, a lazy tensor, a live
-// register of a lowering, or a root of an evaluation. Fusion and folding count these alone.
+// A reference through which the node's value will be read: an edge of the graph, a lazy storage, a live
+// register of a lowering, or a root of an evaluation. Fusion and folding count only these references.
 class Use {
  public:
   Use() = default;
@@ -55,16 +56,18 @@ class Use {
 
 constexpr size_t kMaxRank = 8;
 
-// How often a constant was cached in vain, and how many more requests to turn down because of it.
+// The weight cache's admission state for one buffer. `strikes` counts its consecutive entries that were
+// dropped unused, `refusals_left` is how many more requests to refuse for that reason, and `seen` is set by
+// the first request.
 struct Backoff {
   int strikes = 0, refusals_left = 0;
   bool seen = false;
 };
 
-// Numbers the forward passes that have used cached weights: see weight_refresh.h. Zero is none.
+// Identifies a forward pass that has used cached weights: see eval/weight_refresh.h. Zero means none.
 using Pass = uint64_t;
 
-// How a pending node is computed. Empty in a buffer.
+// How a pending node is computed: see Node::Kind for each field's meaning. Empty in a buffer.
 struct Expression {
   c10::SmallVector<Use, 3> inputs;
   c10::SmallVector<Number, 2> scalars;
@@ -85,12 +88,12 @@ struct Buffer {
   c10::Storage storage;
   // Set while the storage is borrowed from a plain tensor. The node is then among its readers.
   BorrowedStorage* borrowed = nullptr;
-  // The count of synchronisations when the node last became a buffer.
+  // `synchronisations.count` when the node last became a buffer.
   int64_t stored_at = 0;
 };
 
-// Summaries of the expression below a node, which spare a walk. They are upper bounds, since a node is not
-// told when its inputs are computed.
+// Summaries of the expression below a node, which save walking it. They may overestimate, since they are not
+// updated when the node's inputs are computed.
 struct Hints {
   // The longest chain of pending nodes below.
   int depth = 0;
@@ -100,10 +103,11 @@ struct Hints {
   bool awaits_extern = false;
   // Whether the value is an affine function of a pending extern node.
   bool foldable = false;
-  // Whether the expression has a reciprocal square root in it, as a norm's scale does.
+  // Whether the expression contains an rsqrt, as a norm's scale does.
   bool from_rsqrt = false;
-  // Whether it is a sum over outer dimensions, or a few ops of that size away from one. Such a value keeps
-  // far larger ones alive, so it stays pending only until the next op that runs.
+  // Whether the value is a "waiting sum": a reduction over dimensions that include the first, or an op on
+  // such a result that is no larger. It waits to join another kernel as a sibling. It keeps far larger inputs
+  // alive, so it stays pending only until the next op that is not deferred.
   bool waits = false;
 };
 
@@ -111,8 +115,9 @@ struct Hints {
 struct Memo {
   // A computed cast of this pending value, for the next op that asks for the same cast.
   NodePtr stored_cast;
-  // A buffer's pending form, kept while a tensor holds `source` anyway: a kernel that reads the source can
-  // recompute the value instead of reading it too. The source lists the node among its `derived`.
+  // An expression for this buffer's value, for rematerialisation: a kernel that reads `source` can recompute
+  // the value instead of loading it too. It is kept only while a lazy storage holds `source` anyway. The
+  // source lists this node in its `derived`.
   Use pending_form;
   Node* source = nullptr;
   c10::SmallVector<Node*, 1> derived;
@@ -122,26 +127,26 @@ struct Memo {
 struct History {
   // How many kernels computed the value without storing it.
   int times_computed = 0;
-  // How many ops have read a part of it while it was pending.
+  // How many ops have read a slice of the value while it was pending.
   int slices = 0;
-  // Its number in the last graph key that met it, and that key's identity.
+  // The node's number in the last GraphKey that included it, and that key's identity.
   int number = 0;
   uint64_t numbered_in = 0;
-  // How many entries of the weight cache were made from it.
+  // How many entries of the weight cache were made from this buffer.
   int cache_entries = 0;
   Backoff backoff;
-  // Whether a flush tried to compute it and could not.
+  // Whether a flush tried to compute the value and failed.
   bool failed = false;
 };
 
-// A value. What it stands for never changes; how it is held does, when it becomes a buffer. The groups of
-// fields are base classes so that a node stays one flat allocation.
+// A tensor value. The value never changes, but its form may: a pending node becomes a buffer in place. The
+// groups of fields are base classes so that a node stays one flat allocation.
 struct Node final : Expression, Addressing, Buffer, Hints, Memo, History, Pooled<Node, Threads::UnderLock> {
   enum class Kind : uint8_t {
     Buffer, // `storage` at `strides` and `offset`.
     View, // `strides` and `offset` into inputs[0], as if that were laid out densely with `base_strides`.
     Pointwise, // `primitive` of the broadcast inputs and `scalars`.
-    Reduction, // `primitive` over the dimensions of inputs[0] in the mask `dims`, which it may keep.
+    Reduction, // `primitive` over the dimensions of inputs[0] in the mask `dims`, with or without keepdim.
     Concat, // The inputs joined along dimension `dims`.
     Constant, // scalars[0] everywhere.
     Iota, // 0, 1, 2, ... along its one dimension.
@@ -167,13 +172,15 @@ struct Node final : Expression, Addressing, Buffer, Hints, Memo, History, Pooled
     return numel * static_cast<int64_t>(c10::elementSize(dtype));
   }
   void add_input(NodePtr input);
-  // Keeps the value and drops the expression.
+  // Turns the node into a buffer with the same value, and drops its expression.
   void become_buffer(c10::Storage new_storage, IntArrayRef new_strides, int64_t new_offset);
-  // Keeps the value and takes another expression for it.
+  // Takes the expression or the buffer of `equal`, which has the same value.
   void become(const Node& equal);
+  // Adds `change` to `holders`, and updates what depends on whether there are any.
   void count_holder(int change);
-  // Lets this buffer remember `equal`, a pending form of it whose only large input is `from`.
+  // Sets this buffer's `pending_form` to `equal`, whose only large input is `from`.
   void remember(NodePtr equal, Node& from);
+  // Undoes remember().
   void forget_expression();
 
   // How many NodePtrs point here, those inside Uses included. Only tests of whether memory can be reused
@@ -186,9 +193,9 @@ struct Node final : Expression, Addressing, Buffer, Hints, Memo, History, Pooled
   const c10::Device device;
   const Dims sizes;
   const int64_t numel;
-  // The newest forward pass that the value descends from.
+  // The newest forward pass that any of the value's inputs came from.
   Pass pass = 0;
-  // No element is larger than this. Where it is finite, none is a NaN either.
+  // An upper bound on the elements' absolute values. If it is finite, no element is NaN either.
   double magnitude = std::numeric_limits<double>::infinity();
 };
 
@@ -205,27 +212,30 @@ inline void Use::reset() {
   }
 }
 
-// What the runtime remembers about a plain storage.
+// The runtime's record of a plain tensor's storage that it has borrowed: see write_barrier.h.
 //
 // Invariant: between calls into the runtime, a storage is armed exactly while it has readers.
 struct BorrowedStorage final : Pooled<BorrowedStorage, Threads::UnderLock> {
   explicit BorrowedStorage(const c10::Storage& original);
 
-  // Weak, yet it keeps the address, which is this watch's key, from being reused.
+  // A weak reference, which still keeps the StorageImpl's address, this record's key, from being reused.
   c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+  // The buffer nodes that borrow the storage.
   c10::SmallVector<Node*, 2> readers;
-  // The memory that was armed, or null. Resizing a storage replaces its memory without tripping.
+  // The storage's data pointer when it was armed, or null. A resize can replace the memory without firing the
+  // write hook.
   const void* armed_memory = nullptr;
-  // The program holds a raw address, so writes cannot be seen.
+  // Whether the program holds a raw address, through which it can write without firing the write hook.
   bool escaped = false;
-  // The count of `synchronisations` when the runtime first met the storage.
+  // `synchronisations.count` when this record was created.
   const int64_t met_at;
-  // A private copy of a weight whose writes cannot be seen.
+  // A private copy of a CPU weight that cannot be armed: see borrow_weight().
   NodePtr mirror;
   Backoff backoff;
 };
 
-// Called by a node that dies or takes a copy.
+// Removes the node from its storage's readers, and disarms the storage if none remain. Called when the node
+// dies or gets a private copy.
 void stop_borrowing(Node& node);
 
 // Whether only the runtime still holds a borrowed node's storage.
@@ -234,7 +244,7 @@ bool is_abandoned(const Node& borrowed);
 // The bytes of buffer nodes, summed over all devices.
 struct BufferBytes {
   int64_t total = 0;
-  // Of those that no tensor holds: an upper bound on what only pending values keep alive.
+  // The bytes of buffers that no lazy storage holds: an upper bound on what only pending values keep alive.
   int64_t unowned = 0;
 };
 inline BufferBytes buffer_bytes;
@@ -260,7 +270,7 @@ NodePtr make_reduction(
     c10::ArrayRef<Number> scalars);
 NodePtr make_concat(c10::ArrayRef<NodePtr> pieces, int64_t dim);
 NodePtr make_constant(Number value, IntArrayRef sizes, ScalarType dtype, c10::Device device);
-// It has the dtype and the device of its first input.
+// The node has the dtype and the device of its first input.
 NodePtr make_extern(std::shared_ptr<const ExternOp> op, IntArrayRef sizes, c10::ArrayRef<NodePtr> inputs);
 
 // Another node with the same expression.
@@ -281,10 +291,10 @@ struct Location {
   Dims strides;
   int64_t offset;
 };
-// Finds a buffer, or a view of one that strides can express.
+// The location of a buffer, or of a view of a buffer that strides can express. Empty for any other node.
 std::optional<Location> locate(Node& node);
 
-// A tensor to read a located value through.
+// A read-only alias of a located value. It does not fire a borrowed storage's write hook.
 at::Tensor tensor_at(const Location& location, IntArrayRef sizes);
 
 } // namespace eagerlayout

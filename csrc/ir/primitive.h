@@ -6,16 +6,16 @@
 
 namespace eagerlayout {
 
-// Primitives are immortal, so nodes point at them freely.
+// Primitives are never destroyed, so nodes hold raw pointers to them.
 struct Primitive {
-  // Where replay finds each of the op's arguments.
+  // Where the ATen fallback finds each of the op's arguments.
   struct Argument {
     enum class Source { Input, Scalar, Float, WrappedNumber, HostTensor, Fixed } source;
     int index = 0; // Into the node's inputs or scalars.
     ScalarType dtype = ScalarType::Undefined; // Of a HostTensor.
     c10::IValue value; // Of a Fixed argument.
   };
-  // What folding and fusion need to recognise. A FloatTotal is a reduction that adds in float32.
+  // The ops that folding and fusion need to recognise. A FloatTotal is a sum that accumulates in float32.
   enum class Role { Other, Cast, Sum, Relu, Hardtanh, FloatTotal, Rsqrt };
 
   int64_t id;
@@ -28,11 +28,11 @@ struct Primitive {
   std::vector<ScalarType> scalar_types;
   // Bit i: the op is affine in input i.
   uint32_t affine_inputs;
-  // For each such input, the operand that must be zero to make the op linear in it, or -1 if it is so
-  // already. Operands count the inputs and then the scalars.
+  // For each such input, the operand that must be zero to make the op linear in that input, or -1 if it is
+  // linear already. Operands are numbered with the inputs first and then the scalars.
   std::vector<int> addends;
   Role role;
-  // Which of the op's results is the primitive's.
+  // Which of the op's outputs is the primitive's result.
   int result;
 };
 

@@ -8,11 +8,12 @@ namespace {
 
 using Kind = Node::Kind;
 
+// The most nodes that a key describes, and the largest operand that it identifies by contents.
 constexpr int kMaxNodes = 128;
 constexpr int64_t kMaxContentBytes = 32 << 10;
-// One weight may serve this many call sites.
+// Lets one weight serve this many call sites. Beyond that, all its entries are dropped.
 constexpr int kMaxEntriesPerWeight = 16;
-// After this many entries that were never used, a weight is turned down for exponentially longer each time.
+// After this many entries that were never used, a weight is refused for exponentially longer each time.
 constexpr int kFreeStrikes = 2;
 constexpr int kMaxStrikes = 10;
 
@@ -21,7 +22,8 @@ struct WeightCache {
   int64_t bytes = 0;
 };
 
-// A borrowed node lives only as long as something reads it, so its history is its storage's.
+// A borrowed node lives only while something reads it, so its admission state is kept in its storage's
+// record.
 Backoff& backoff_of(Node& leaf) {
   return leaf.borrowed ? leaf.borrowed->backoff : leaf.backoff;
 }

@@ -1,9 +1,10 @@
-// Values made from weights alone (casts, other layouts, folded weights), kept between calls. Needs the Lock.
+// The weight cache: values computed from weights alone (casts, other layouts, folded weights), kept between
+// calls. Needs the Lock.
 //
-// Invariant: an entry holds the buffer nodes that it was made from. A private one never changes. A borrowed
-// one keeps its storage armed, and the write barrier drops the entry before an op changes the storage. Since
-// the barrier misses other writes, an entry is also checked against its sources' contents on the CPU, and
-// computed again in each forward pass on a GPU.
+// Invariant: an entry holds the buffer nodes that it was made from, its leaves. A private leaf never changes.
+// A borrowed leaf keeps its storage armed, and the write barrier drops the entry before an op changes the
+// storage. The barrier misses other writes, such as those of native code, so an entry is also checked against
+// its leaves' contents on the CPU, and recomputed in each forward pass on a GPU.
 #pragma once
 
 #include "base/policy.h"
@@ -17,35 +18,38 @@ struct WeightEntry {
   int64_t bytes;
   // Only the code that made the key knows its type.
   std::shared_ptr<void> value;
-  // Whether it has served a later call. Weights whose entries never do are admitted less and less often.
+  // Whether the entry has served a later call. Weights whose entries never do are admitted less and less
+  // often.
   mutable bool used = false;
 };
 
+// When the cache takes a buffer to be a weight, and so admits a value that is made from it.
 enum class Admit {
-  // Values that the program keeps in plain tensors are taken for weights at once.
+  // At once if the buffer is borrowed from a plain tensor, and otherwise as for SeenBefore.
   Borrowed,
-  // Only values that were asked for before.
+  // Only if the buffer was a leaf of an earlier request.
   SeenBefore,
 };
 
-// Names a constant by the expressions that it is made from, the weight's first.
+// The key of a cached value: the expressions that it is made from, the weight's first.
 class WeightKey {
  public:
-  // On the CPU, small operands may be named by their contents, so that they match even if made for each call.
+  // With `by_contents`, which is for the CPU only, small operands are identified by their contents, so that
+  // they match even if the program recreates them for each call.
   explicit WeightKey(bool by_contents) : by_contents_(by_contents) {}
 
-  // False if the expression is no constant.
+  // Returns false if the expression cannot be cached: it is too large or contains an extern node.
   bool add(Node& node);
   void add(IntArrayRef words) {
     key_.push_back(words.size());
     key_.append(words.begin(), words.end());
   }
 
-  // Good until the cache next changes.
+  // Null on a miss. The pointer is valid until the cache next changes.
   const WeightEntry* find() const;
   // Whether the value is likely to be used again, and there is room for it.
   bool admit(Admit rule, int64_t bytes, const Policy& policy) const;
-  // Keeps an entry that is there already.
+  // Does not overwrite an existing entry.
   void insert(int64_t bytes, std::shared_ptr<void> value) const;
 
   c10::ArrayRef<NodePtr> leaves() const {

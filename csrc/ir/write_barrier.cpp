@@ -9,13 +9,14 @@
 namespace eagerlayout {
 namespace {
 
-// Bounds the search for an equal reader, for storages that hold a whole model.
+// Bounds borrow()'s search for a node to reuse, since one flat storage may hold all of a model's parameters.
 constexpr size_t kReadersSearched = 1024;
 
 struct BorrowedStorages {
   ska::flat_hash_map<c10::StorageImpl*, std::unique_ptr<BorrowedStorage>> by_storage;
-  // Those that gained a reader while unarmed, since the last protect_borrowed().
+  // The records that gained a reader while unarmed, since the last protect_borrowed().
   std::vector<BorrowedStorage*> unprotected;
+  // The records that have a `mirror`.
   std::vector<BorrowedStorage*> mirrored;
   size_t next_sweep = 1024;
   bool gpu_memory_has_escaped = false;
@@ -40,7 +41,8 @@ BorrowedStorage& record_of(const c10::Storage& storage) {
           std::make_unique<BorrowedStorage>(storage));
 }
 
-// Memory from numpy, DLPack, a file or another process has a foreign deleter or cannot be resized.
+// Whether a write hook would see every write. It would not for memory from numpy, DLPack, a file or another
+// process, which has a foreign deleter or cannot be resized.
 bool can_hook(const BorrowedStorage& borrowed, const c10::Storage& storage) {
   if (borrowed.armed_memory) {
     return true;
@@ -54,6 +56,7 @@ bool can_hook(const BorrowedStorage& borrowed, const c10::Storage& storage) {
       !may_be_armed(*storage.unsafeGetStorageImpl());
 }
 
+// A clone in which broadcast dimensions stay broadcast.
 at::Tensor compact_copy(const at::Tensor& source) {
   QueueScope on_queue(source.device());
   at::Tensor distinct = source;
@@ -67,6 +70,8 @@ at::Tensor compact_copy(const at::Tensor& source) {
       .expand(source.sizes());
 }
 
+// Ends the borrowing of a storage: drops the cached weights made from it, and gives each reader that is still
+// needed a private copy, a "snapshot".
 void copy_for_readers(BorrowedStorage& borrowed) {
   const c10::SmallVector<Node*, 4> readers(borrowed.readers.begin(), borrowed.readers.end());
   c10::SmallVector<NodePtr, 4> alive;
@@ -115,7 +120,7 @@ void before_write(c10::StorageImpl& storage) {
   if (!borrowed) {
     return;
   }
-  // The wire is spent whatever happens to the readers, unless copying for them fails.
+  // The hook is one-shot, so the storage counts as disarmed from here on, unless a snapshot fails.
   const void* memory = std::exchange(borrowed->armed_memory, nullptr);
   try {
     copy_for_readers(*borrowed);
@@ -123,7 +128,8 @@ void before_write(c10::StorageImpl& storage) {
     borrowed->armed_memory = memory;
     throw;
   }
-  // The front takes the mode off the stack while an op runs, so this is not an op's write.
+  // The interceptor pops our mode while an op runs. If the mode is still on the stack, the pointer was
+  // requested outside any op, by code that may keep it.
   borrowed->escaped |= active_policy() != nullptr;
 }
 
@@ -160,7 +166,7 @@ NodePtr borrow_weight(const at::Tensor& tensor) {
     return mirror;
   }
   NodePtr copy = make_buffer(compact_copy(tensor));
-  // The watch counts as the copy's owner.
+  // The record counts as a holder of the mirror.
   if (borrowed.mirror) {
     forget_weights_made_from(*borrowed.mirror);
     borrowed.mirror->count_holder(-1);
@@ -227,7 +233,7 @@ void escape_gpu_memory() {
 }
 
 void sweep_mirrors() {
-  // They die after the loop, since a dying storage may bring the runtime back here.
+  // The mirrors are freed after the loop, since freeing a storage may re-enter this function.
   std::vector<NodePtr> dead;
   std::erase_if(immortal<BorrowedStorages>().mirrored, [&](BorrowedStorage* borrowed) {
     if (borrowed->storage.expired()) {

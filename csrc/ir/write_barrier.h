@@ -6,33 +6,35 @@
 
 namespace eagerlayout {
 
-// A buffer node for a plain tensor. It is not protected until protect_borrowed() runs: most are consumed
-// within the op that borrowed them, and so never cost an arming. Needs the Lock.
+// A buffer node that borrows a plain tensor's storage. It is not protected from writes until
+// protect_borrowed() runs: most such nodes are consumed within the op that borrowed them, and so never pay
+// for arming. Needs the Lock.
 NodePtr borrow(const at::Tensor& tensor);
 
-// Like borrow(), for a weight. One that cannot be watched is compared with a copy instead, where that is
-// cheap, so that the same contents give the same node.
+// Like borrow(), for a weight. A dense CPU weight that cannot be armed is compared with a private copy, its
+// "mirror", instead. Unchanged contents then give the same node, and so hit the weight cache.
 NodePtr borrow_weight(const at::Tensor& tensor);
 
 // The nodes that protect_borrowed() would have to copy.
 c10::SmallVector<NodePtr, 4> unprotectable_nodes();
 
-// Arms every storage that was borrowed and still has readers, or else gives the readers copies.
+// Arms every newly borrowed storage that still has readers. If one cannot be armed, its readers get copies.
 void protect_borrowed();
 
 // Gives the storage's readers copies and disarms it, ahead of a write. Takes the Lock if there is work.
 void release(const c10::Storage& storage);
 
-// Releases the storage and never borrows it again. Returns whether deferred work may still be reading it,
-// though the program has synchronised with the ops that asked for that work.
+// Releases the storage and never arms it again, because the program now has its address. Returns whether
+// deferred work may still be reading it, even though the program has synchronised with the ops that asked for
+// that work.
 bool mark_escaped(const c10::Storage& storage);
 
-// The same for every storage on a GPU, now and later, once no value is pending. Needs the Lock.
+// Treats every GPU storage as escaped from now on. Call it once no value is pending. Needs the Lock.
 void escape_gpu_memory();
 
-// Forgets storages that have died.
+// Drops the records of storages that have died.
 void sweep_borrowed_storages();
-// Frees just their mirrors, at a cost that does not grow with the number of tensors.
+// Frees only the mirrors of dead storages, at a cost that does not grow with the number of tensors.
 void sweep_mirrors();
 
 } // namespace eagerlayout
