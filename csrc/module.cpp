@@ -168,7 +168,7 @@ void before_storage_address(uintptr_t impl, bool is_kept) {
 void before_graph_replay() {
   before_synchronisation();
   const Lock lock;
-  wait_for_deferred_work();
+  order_after_deferred_work();
 }
 
 // Once it has a CUDA graph's handle, the program can launch the graph unseen, and nothing says which memory
@@ -233,7 +233,7 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
       .def_readonly("device", &KernelSlot::device)
       .def("install", [](KernelSlot& slot, const Kernel* kernel) {
         slot.kernel = kernel;
-        slot.settled = true;
+        slot.is_final = true;
       });
 
   module.def("start", &start);

@@ -1,14 +1,23 @@
-"""Each folder of the package imports only from itself and from the folders below it."""
+"""Each folder, in Python and in C++, uses only itself and the folders below it."""
 
 import ast
+import collections
+import functools
+import graphlib
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import resolve_name
 
 import pytest
 
+from eagerlayout.native import sources, toolchain
+from eagerlayout.native.toolchain import Compiler
 from tests.processes import REPOSITORY
 
 PACKAGE = REPOSITORY / "eagerlayout"
 # Lowest first.
+CPP_FOLDERS = ["base", "device", "ir", "fusion", "eval", "tensor", "ops", "dispatch", "module.cpp"]
 PYTHON_FOLDERS = ["config", "ir", "native", "codegen", "compile", "lowering", "ops", "runtime", "tools"]
 # Lower folders that must not be imported either: a lowering does not know how its kernel is made.
 PYTHON_BARRED = {"lowering": {"codegen", "compile"}}
@@ -40,3 +49,55 @@ def test_no_python_import_runs_upward(folder):
             if package == "eagerlayout" and rest.partition(".")[0] not in allowed:
                 upward.append(f"{path.relative_to(REPOSITORY)}:{line} imports {name}")
     assert upward == []
+
+
+@functools.cache
+def cpp_includes():
+    """The project's own headers that each C++ file includes, all by their paths within csrc/."""
+    return {
+        name: re.findall(r'^#include "(.+)"', text.decode(), re.M)
+        for name, text in sources.read(sources.CHECKOUT).items()
+    }
+
+
+def test_no_cpp_include_runs_upward():
+    def level(name):
+        return CPP_FOLDERS.index(name.partition("/")[0])
+
+    includes = cpp_includes()
+    assert {name.partition("/")[0] for name in includes} == set(CPP_FOLDERS)
+    pairs = [(name, header) for name, headers in includes.items() for header in headers]
+    assert [(name, header) for name, header in pairs if level(header) > level(name)] == []
+
+
+def test_no_cpp_modules_include_each_other():
+    """A header and its source count as one module."""
+    modules = collections.defaultdict(set)
+    for name, headers in cpp_includes().items():
+        module = name.rpartition(".")[0]
+        modules[module] |= {header.removesuffix(".h") for header in headers} - {module}
+    assert len(list(graphlib.TopologicalSorter(modules).static_order())) == len(modules)
+
+
+def test_each_cpp_file_compiles_by_itself(tmp_path):
+    """The build is one unit, in which a file also sees whatever the files before it included."""
+    includes = cpp_includes()
+    # A header is checked by the source that includes it first, if there is one.
+    first_included = {headers[0] for name, headers in includes.items() if name.endswith(".cpp")}
+    command = Compiler.find().compile_command()
+    # Torch's headers are precompiled, since they take ten times as long as any of our files.
+    (tmp_path / "csrc").symlink_to(sources.CHECKOUT)
+    (tmp_path / "torch.h").write_text('#include "base/torch_headers.h"\n')
+
+    def errors_in(*arguments):
+        succeeded, output = toolchain.run([*command, *arguments], tmp_path)
+        return "" if succeeded else output
+
+    assert errors_in("-xc++-header", "torch.h", "-o", "torch.h.gch") == ""
+    flags = ["-xc++", "-fsyntax-only", "-include", "torch.h"]
+    names = includes.keys() - first_included
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        errors = "".join(pool.map(lambda name: errors_in(*flags, f"csrc/{name}"), names))
+    # It takes most of a gigabyte.
+    (tmp_path / "torch.h.gch").unlink()
+    assert errors == ""

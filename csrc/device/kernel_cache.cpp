@@ -70,7 +70,7 @@ find_kernel_slot(IntArrayRef structure, c10::Device device, const Policy& policy
   cache.by_key.remember(key, slot, limits.kernel_slots);
   ++counters.plans_built;
   if (device.is_cpu() && !policy.interprets) {
-    slot->settled = true;
+    slot->is_final = true;
   } else if (!compiles_synchronously(device, policy)) {
     const std::lock_guard<std::mutex> lock(cache.queue_mutex);
     cache.queue.push_back(slot);
@@ -80,7 +80,7 @@ find_kernel_slot(IntArrayRef structure, c10::Device device, const Policy& policy
 }
 
 const Kernel* kernel_of(const std::shared_ptr<KernelSlot>& slot, const Policy& policy) {
-  if (!slot->settled && compiles_synchronously(slot->device, policy)) {
+  if (!slot->is_final && compiles_synchronously(slot->device, policy)) {
     PythonCall python;
     host().attr("compile_now")(slot);
   }

@@ -13,7 +13,7 @@ struct KernelSlot {
   // Null while compiling, and for good if that failed.
   std::atomic<const Kernel*> kernel = nullptr;
   // Whether `kernel` has its final value.
-  std::atomic<bool> settled = false;
+  std::atomic<bool> is_final = false;
 };
 
 // Finds or creates the slot for `key`. A new slot is queued for background compilation, unless kernel_of()

@@ -16,6 +16,7 @@ Queue::Queue(c10::Device device)
       handle_(device.is_cuda() ? stream.native_handle() : nullptr) {}
 
 Queue& Queue::of(c10::Device device) {
+  TORCH_INTERNAL_ASSERT(device.is_cpu() || device.has_index());
   std::atomic<Queue*>& slot = queues[device.is_cuda() ? device.index() + 1 : 0];
   Queue* queue = slot.load(std::memory_order_acquire);
   if (C10_UNLIKELY(!queue)) {

@@ -1,6 +1,8 @@
 // All of the runtime's device work is submitted to a queue as commands: launches of our own kernels, and
 // calls into ATen, cuDNN, cuBLAS or oneDNN. A queue names the stream that the work runs on, and owns the
 // memory that only one stream may use. Commands run in order, on the calling thread, before submit() returns.
+//
+// An op that the runtime leaves entirely to torch may run on any stream, and so is no command.
 #pragma once
 
 #include "base/lock.h"

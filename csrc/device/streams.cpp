@@ -163,14 +163,14 @@ void finish_owed_waits() {
   }
 }
 
-void wait_for_deferred_work(c10::Device device) {
+void order_after_deferred_work(c10::Device device) {
   if (!on_default_stream(device)) {
     catch_up(cuda().getStream(device));
   }
 }
 
-void wait_for_deferred_work() {
-  for_each_gpu_used([](c10::Device device) { wait_for_deferred_work(device); });
+void order_after_deferred_work() {
+  for_each_gpu_used([](c10::Device device) { order_after_deferred_work(device); });
 }
 
 } // namespace eagerlayout

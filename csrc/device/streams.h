@@ -31,9 +31,9 @@ class QueueScope {
 // Makes the current stream wait for deferred work that it has not waited for yet. The program's own stream
 // waits are not enough: they may have been issued after an op was called but before its deferred work was
 // submitted. Needs the Lock.
-void wait_for_deferred_work(c10::Device device);
+void order_after_deferred_work(c10::Device device);
 // The same on every GPU.
-void wait_for_deferred_work();
+void order_after_deferred_work();
 
 // Blocks the host until deferred work has finished, for readers and writers whose streams are unknown. Under
 // the Lock, the wait is postponed until finish_owed_waits(), since it could deadlock: the GPU may be waiting

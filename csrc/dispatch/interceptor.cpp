@@ -131,7 +131,7 @@ class Interceptor final : public c10::OperatorKernel {
     if (!run_simple_view(call, rule.view)) {
       InsideOp inside(op);
       if (is_recomputed && call.any_lazy) {
-        fix_arguments(call, rule);
+        evaluate_pending_arguments(call, rule);
       }
       run(call, rule);
     }

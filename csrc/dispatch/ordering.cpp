@@ -205,7 +205,7 @@ void before_raw_address(const c10::Storage& storage, Address use) {
   }
   if (storage.device().is_cuda()) {
     const Lock lock;
-    wait_for_deferred_work(storage.device());
+    order_after_deferred_work(storage.device());
   }
 }
 
@@ -261,7 +261,7 @@ bool join_side_streams(const Call& call) {
     flush("an op ran on another stream");
     for (const at::Tensor* tensor : call.tensors) {
       if (tensor->is_cuda()) {
-        wait_for_deferred_work(tensor->device());
+        order_after_deferred_work(tensor->device());
       }
     }
   }
@@ -272,7 +272,7 @@ bool join_side_streams(const Call& call) {
     if (argument.isDevice() && names_side_stream(argument.toDevice())) {
       Lock lock;
       flush("an op ran on another stream");
-      wait_for_deferred_work(argument.toDevice());
+      order_after_deferred_work(argument.toDevice());
     }
   }
   return found;

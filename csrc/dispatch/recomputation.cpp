@@ -27,7 +27,7 @@ bool may_be_recomputed() {
   return node && !is_built_in(*node) && typeid(*node) != typeid(torch::autograd::AccumulateGrad);
 }
 
-void fix_arguments(const Call& call, const Rule& rule) {
+void evaluate_pending_arguments(const Call& call, const Rule& rule) {
   const OpScope scope(call, rule);
   for (const at::Tensor* tensor : call.tensors) {
     if (const LazyStorage* lazy = lazy_storage_of(*tensor);

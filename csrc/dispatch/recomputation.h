@@ -14,6 +14,6 @@ namespace eagerlayout {
 bool may_be_recomputed();
 
 // Computes the arguments that another policy left pending, so that both runs read one result.
-void fix_arguments(const Call& call, const Rule& rule);
+void evaluate_pending_arguments(const Call& call, const Rule& rule);
 
 } // namespace eagerlayout

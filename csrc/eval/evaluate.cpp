@@ -111,7 +111,7 @@ void run(const FusionPlan& plan, const GraphKey& graph, const Roots& roots, cons
     run_plan_with_aten(plan, roots, stored);
   }
   if (expression && source->holders > 0) {
-    stored[0]->remember(std::move(expression), *source);
+    stored[0]->remember_pending_form(std::move(expression), *source);
   }
 }
 

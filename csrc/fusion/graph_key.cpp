@@ -60,13 +60,14 @@ void GraphKey::describe(Node& node, const Demand& demand) {
   const auto pack = [&](uint64_t field, int bits) { fields = fields << bits | field; };
   pack(node.sizes.size(), 4);
   pack(static_cast<uint64_t>(node.dtype), 8);
-  pack(node.rearranged, 1);
+  pack(node.from_hidden, 1);
   pack(contains(demand.read_again, &node), 1);
   if (node.is_buffer()) {
     pack(misalignment(node.storage.data(), node.offset * c10::elementSize(node.dtype)), 5);
   } else {
     pack(contains(demand.arguments, &node), 1);
     pack(demand.store_live && node.holders > 0, 1);
+    static_assert(kFreeExpansions < 1 << 3);
     pack(std::min(node.times_computed, kFreeExpansions), 3);
     pack(std::min<uint64_t>(node.uses, kManyUsers), 10);
   }

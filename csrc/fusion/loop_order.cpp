@@ -12,7 +12,7 @@ void order_axes(KernelGraph& kernel) {
   c10::SmallVector<std::pair<int64_t, const Instruction*>, 16> loads;
   for (const Instruction& instruction : kernel.instructions) {
     if (instruction.op == Op::Load) {
-      const int64_t priority = 2 * kernel.elements_read(instruction) + instruction.node->rearranged;
+      const int64_t priority = 2 * kernel.elements_read(instruction) + instruction.node->from_hidden;
       const auto smaller =
           std::find_if(loads.begin(), loads.end(), [&](auto& other) { return other.first < priority; });
       loads.insert(smaller, {priority, &instruction});

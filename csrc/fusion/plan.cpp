@@ -22,9 +22,11 @@ Node* source_of_relu(const KernelGraph& kernel) {
       node.primitive->role != Primitive::Role::Relu) {
     return nullptr;
   }
+  // An input with at most this fraction of the elements, such as a per-channel vector, adds little traffic.
+  constexpr int64_t kSmallFraction = 8;
   Node* source = nullptr;
   for (const Instruction& instruction : kernel.instructions) {
-    if (instruction.op == Instruction::Op::Load && 8 * instruction.node->numel > node.numel &&
+    if (instruction.op == Instruction::Op::Load && kSmallFraction * instruction.node->numel > node.numel &&
         std::exchange(source, instruction.node)) {
       return nullptr;
     }

@@ -27,16 +27,16 @@ Node::~Node() {
   } else if (storage) {
     Queue::of(device).buffers.retire(std::move(storage));
   }
-  forget_expression();
+  forget_pending_form();
 }
 
-void Node::remember(NodePtr equal, Node& from) {
+void Node::remember_pending_form(NodePtr equal, Node& from) {
   pending_form = std::move(equal);
   source = &from;
   from.derived.push_back(this);
 }
 
-void Node::forget_expression() {
+void Node::forget_pending_form() {
   if (Node* from = std::exchange(source, nullptr)) {
     from->derived.erase(std::find(from->derived.begin(), from->derived.end(), this));
     pending_form.reset();
@@ -45,7 +45,7 @@ void Node::forget_expression() {
 
 void Node::add_input(NodePtr input) {
   depth = std::max(depth, input->depth + 1);
-  rearranged |= input->rearranged && (kind != Kind::Pointwise || input->numel == numel);
+  from_hidden |= input->from_hidden && (kind != Kind::Pointwise || input->numel == numel);
   awaits_extern |= input->awaits_extern;
   from_rsqrt |= input->from_rsqrt && !input->is_buffer();
   pass = std::max(pass, input->pass);
@@ -66,7 +66,7 @@ void Node::become_buffer(c10::Storage new_storage, IntArrayRef new_strides, int6
   strides = Dims(new_strides);
   offset = new_offset;
   stored_at = synchronisations.count;
-  static_cast<Hints&>(*this) = {.rearranged = rearranged};
+  static_cast<Hints&>(*this) = {.from_hidden = from_hidden};
   stored_cast.reset();
   // Last, since dropping the inputs may run a finalizer.
   static_cast<Expression&>(*this) = {};
@@ -90,7 +90,7 @@ void Node::count_holder(int change) {
     buffer_bytes.unowned += was_owned ? bytes() : -bytes();
   }
   while (holders == 0 && !derived.empty()) {
-    derived.back()->forget_expression();
+    derived.back()->forget_pending_form();
   }
 }
 
@@ -162,7 +162,7 @@ NodePtr make_reduction(
   node->scalars.assign(scalars.begin(), scalars.end());
   node->waits = dims & 1;
   node->add_input(std::move(input));
-  node->rearranged = false;
+  node->from_hidden = false;
   return node;
 }
 

@@ -98,7 +98,7 @@ struct Hints {
   // The longest chain of pending nodes below.
   int depth = 0;
   // Whether the value comes from data in a hidden layout.
-  bool rearranged = false;
+  bool from_hidden = false;
   // Whether a pending extern node may be found at or below this one.
   bool awaits_extern = false;
   // Whether the value is an affine function of a pending extern node.
@@ -140,8 +140,9 @@ struct History {
 };
 
 // A tensor value. The value never changes, but its form may: a pending node becomes a buffer in place. The
-// groups of fields are base classes so that a node stays one flat allocation.
-struct Node final : Expression, Addressing, Buffer, Hints, Memo, History, Pooled<Node, Threads::UnderLock> {
+// groups of fields are base classes so that a node stays one flat allocation. The groups that are read most
+// often come last, and so share cache lines with the node's own fields.
+struct Node final : Memo, Addressing, Expression, Buffer, History, Hints, Pooled<Node, Threads::UnderLock> {
   enum class Kind : uint8_t {
     Buffer, // `storage` at `strides` and `offset`.
     View, // `strides` and `offset` into inputs[0], as if that were laid out densely with `base_strides`.
@@ -179,9 +180,9 @@ struct Node final : Expression, Addressing, Buffer, Hints, Memo, History, Pooled
   // Adds `change` to `holders`, and updates what depends on whether there are any.
   void count_holder(int change);
   // Sets this buffer's `pending_form` to `equal`, whose only large input is `from`.
-  void remember(NodePtr equal, Node& from);
-  // Undoes remember().
-  void forget_expression();
+  void remember_pending_form(NodePtr equal, Node& from);
+  // Undoes remember_pending_form().
+  void forget_pending_form();
 
   // How many NodePtrs point here, those inside Uses included. Only tests of whether memory can be reused
   // may read it.

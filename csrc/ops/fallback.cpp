@@ -166,7 +166,7 @@ void run_on_aliases(const Call& call, const Rule& rule) {
   call.stack.insert(call.stack.end(), arguments.begin(), arguments.end());
   const Call again(call.op, call.keys, call.stack);
   escape_arguments(again, "the op returns an alias");
-  again.redispatch();
+  Queue::of(call.device).submit(LibraryCall{[&] { again.redispatch(); }});
 }
 
 } // namespace eagerlayout

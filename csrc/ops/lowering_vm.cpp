@@ -78,7 +78,7 @@ class Machine {
 
   // A result must not stay pending on borrowed memory whose writes the barrier cannot see. Evaluates the
   // results, or copies such inputs if they are much smaller.
-  void settle() {
+  void resolve_unprotectable_inputs() {
     constexpr int64_t kSmallShare = 8;
     if (const auto unprotectable = unprotectable_nodes(); !unprotectable.empty()) {
       int64_t bytes = 0;
@@ -403,7 +403,7 @@ bool Lowering::run(const Call& call, const Policy& policy, c10::SmallVectorImpl<
       return false;
     }
   }
-  machine.settle();
+  machine.resolve_unprotectable_inputs();
   return true;
 }
 

@@ -95,9 +95,12 @@ struct ViewGeometry {
         return permute(call.argument(1));
       case Rule::View::Reshape:
         return reshape(call.argument(1));
-      default:
+      case Rule::View::Slice:
         return slice(call.argument(1).toInt(), call.argument(2), call.argument(3), call.argument(4));
+      case Rule::View::Other:
+        break;
     }
+    return false;
   }
 
   const at::Tensor& base;

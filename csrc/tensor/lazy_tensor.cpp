@@ -353,7 +353,7 @@ Location store_visibly(LazyStorage& lazy, const char* reason) {
   // A kernel that computes the value writes it in any layout at no extra cost.
   Node& node = *lazy.node;
   const bool copies = (node.is_buffer() && is_in_other_layout(node, lazy)) ||
-      (node.rearranged &&
+      (node.from_hidden &&
        (locate(node) || node.kind == Node::Kind::Extern || !lazy.policy->compiles(node.device)));
   if (copies) {
     ++counters.restores;

@@ -61,7 +61,7 @@ NodePtr value_of(const at::Tensor& tensor) {
     evaluate(lazy->node, std::nullopt, *lazy->policy);
   }
   if (node.is_buffer()) {
-    node.rearranged = is_in_other_layout(node, *lazy);
+    node.from_hidden = is_in_other_layout(node, *lazy);
   }
   if (has_geometry(tensor, *lazy)) {
     return lazy->node;
@@ -81,7 +81,7 @@ bool is_hidden(const at::Tensor& tensor) {
   }
   const std::optional<Location> location = locate(*lazy->node);
   return location ? !same_layout(lazy->node->sizes, location->strides, lazy->strides)
-                  : lazy->node->rearranged;
+                  : lazy->node->from_hidden;
 }
 
 bool is_pending(const at::Tensor& tensor) {

@@ -29,7 +29,7 @@ class Limits:
     # Launches, and convolutions, that are remembered with their exact sizes.
     exact_shapes: int = 8192
     weight_cache_bytes: int = 1 << 30
-    # Small buffers that are kept for the next kernel that needs one of their size.
+    # Small buffers that each device keeps for the next kernel that needs one of their size.
     spare_bytes: int = 4 << 20
 
     # A reduction with few results and this many elements for each is shared among programs. Rows lie along

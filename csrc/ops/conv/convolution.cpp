@@ -66,7 +66,7 @@ NodePtr defer(
     inputs.push_back(weight_of(*bias));
   }
   NodePtr node = make_extern(std::make_shared<DeferredConvolution>(conv), conv->output_sizes, inputs);
-  node->rearranged = conv->hidden;
+  node->from_hidden = conv->hidden;
   // Half-precision weights are never scaled, so only a Triton epilogue could absorb the ops that follow.
   node->foldable = policy.compiles(node->device) || !at::isReducedFloatingType(node->dtype);
   return node;

@@ -118,7 +118,7 @@ NodePtr result_node(const at::Tensor& result, IntArrayRef sizes) {
 NodePtr
 convolution_result(const ConvolutionCall& call, const at::Tensor& result, IntArrayRef sizes, NodePtr bias) {
   NodePtr node = result_node(result, sizes);
-  node->rearranged = call.hidden;
+  node->from_hidden = call.hidden;
   if (!bias) {
     return node;
   }
