@@ -12,12 +12,12 @@ from enum import IntEnum
 import torch
 
 from .program import (
-    DTYPES,
     Address,
     Apply,
     Given,
     Group,
     Instruction,
+    KeyReader,
     Kind,
     Load,
     Primitive,
@@ -79,23 +79,24 @@ class TritonConv:
 
 
 def decode(key: Sequence[int], primitives: Sequence[Primitive]) -> TritonConv:
-    words = iter(key[1:])
-    result = Result(next(words))
-    dtype, depthwise, has_bias = DTYPES[next(words)], bool(next(words)), bool(next(words))
-    in_channels, out_channels = next(words), next(words)
-    kernel, stride, padding = ((next(words), next(words)) for _ in range(3))
+    """The epilogue runs to the end of the key, so a key that is cut between two of its ops is still valid."""
+    reader = KeyReader(key, primitives)
+    kind, result = reader.member(Kind), reader.member(Result)
+    dtype, depthwise, has_bias = reader.dtype(), reader.flag(), reader.flag()
+    in_channels, out_channels = reader.word(), reader.word()
+    kernel, stride, padding = ((reader.word(), reader.word()) for _ in range(3))
     instructions: list[Instruction] = [Given(dtype)]
-    for number in words:
-        primitive, operand, running = primitives[number], next(words), len(instructions) - 1
+    while not reader.at_end:
+        primitive, operand, running = reader.primitive(), reader.word(), len(instructions) - 1
         instructions += [
-            Load(DTYPES[next(words)], None, _ADDRESSES[Operand(next(words))]) for _ in primitive.inputs[1:]
+            Load(reader.dtype(), None, _ADDRESSES[reader.member(Operand)]) for _ in primitive.inputs[1:]
         ]
         inputs = list(range(running + 1, len(instructions)))
         inputs.insert(operand, running)
         instructions.append(Apply(primitive, tuple(inputs)))
     store = Store(dtype, len(instructions) - 1, _ADDRESSES[Operand.IMAGE])
     pixels, channels = Group(1, vector=False), Group(1, vector=True)
-    epilogue = Program(Kind.CONVOLUTION, False, False, 0, pixels, channels, tuple(instructions), (store,))
+    epilogue = Program(kind, False, False, 0, pixels, channels, tuple(instructions), (store,))
     return TritonConv(
         result, dtype, depthwise, has_bias, in_channels, out_channels, kernel, stride, padding, epilogue
     )

@@ -9,8 +9,9 @@ instruction and store needs, in order.
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
@@ -32,6 +33,8 @@ _ROUNDINGS = {torch.float16: "rt.round_fp16", torch.bfloat16: "rt.round_bf16"}
 
 VECTOR = 8
 VECTOR_BYTES = 16
+
+_Member = TypeVar("_Member", bound=enum.IntEnum)
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
@@ -80,6 +83,19 @@ class Kind(enum.IntEnum):
     CONVOLUTION = 4
     # Many launches of the kernel whose key follows.
     BATCH = 5
+
+
+class Opcode(enum.IntEnum):
+    """The first word of an instruction. Mirrors `Instruction::Op` in csrc/fusion/kernel_graph.h."""
+
+    LOAD = 0
+    IOTA = 1
+    CONSTANT = 2
+    APPLY = 3
+    REDUCE = 4
+    WITHIN = 5
+    SELECT = 6
+    SUM_OF_ROWS = 7
 
 
 class Stride(enum.IntEnum):
@@ -213,16 +229,61 @@ def inputs_of(instruction: Instruction) -> tuple[int, ...]:
     return ()
 
 
+class KeyReader:
+    """Reads a key's words in order. Raises ValueError for any that C++ should not have written."""
+
+    def __init__(self, key: Sequence[int], primitives: Sequence[Primitive]) -> None:
+        self._key = key
+        self._primitives = primitives
+        self._position = 0
+
+    @property
+    def at_end(self) -> bool:
+        return self._position == len(self._key)
+
+    def word(self) -> int:
+        if self.at_end:
+            raise self._error(f"ends early, after {self._position} words")
+        self._position += 1
+        return self._key[self._position - 1]
+
+    def flag(self) -> bool:
+        return bool(self.word())
+
+    def member(self, members: type[_Member]) -> _Member:
+        return members(self._one_of({each.value for each in members}, members.__name__))
+
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self._one_of(DTYPES, "dtype")]
+
+    def primitive(self) -> Primitive:
+        return self._primitives[self._one_of(range(len(self._primitives)), "primitive")]
+
+    def finish(self) -> None:
+        if not self.at_end:
+            raise self._error(f"has words left over, from position {self._position}")
+
+    def _one_of(self, known: Container[int], what: str) -> int:
+        word = self.word()
+        if word not in known:
+            raise self._error(f"has an unknown {what}, {word}, at position {self._position - 1}")
+        return word
+
+    def _error(self, problem: str) -> ValueError:
+        return ValueError(f"a kernel's key {problem}: {list(self._key)}")
+
+
 def decode(key: Sequence[int], primitives: Sequence[Primitive]) -> Program:
-    words = iter(key)
-    kind, split, wide, width = (next(words) for _ in range(4))
-    x, r = (Group(next(words), bool(next(words))) for _ in range(2))
-    instruction_count, store_count = next(words), next(words)
-    instructions = tuple(_read_instruction(words, x, r, primitives) for _ in range(instruction_count))
+    reader = KeyReader(key, primitives)
+    kind, split, wide, width = reader.member(Kind), reader.flag(), reader.flag(), reader.word()
+    x, r = (Group(reader.word(), reader.flag()) for _ in range(2))
+    instruction_count, store_count = reader.word(), reader.word()
+    instructions = tuple(_read_instruction(reader, x, r) for _ in range(instruction_count))
     stores = tuple(
-        Store(DTYPES[next(words)], next(words), _read_address(next(words), x, r)) for _ in range(store_count)
+        Store(reader.dtype(), reader.word(), _read_address(reader.word(), x, r)) for _ in range(store_count)
     )
-    return Program(Kind(kind), bool(split), bool(wide), width, x, r, instructions, stores)
+    reader.finish()
+    return Program(kind, split, wide, width, x, r, instructions, stores)
 
 
 def _read_address(code: int, x: Group, r: Group) -> Address:
@@ -235,27 +296,27 @@ def _read_address(code: int, x: Group, r: Group) -> Address:
     return Address(strides[0], strides[1], aligned)
 
 
-def _read_instruction(
-    words: Iterator[int], x: Group, r: Group, primitives: Sequence[Primitive]
-) -> Instruction:
+def _read_instruction(reader: KeyReader, x: Group, r: Group) -> Instruction:
     def guard() -> int | None:
-        index = next(words)
+        index = reader.word()
         return None if index < 0 else index
 
-    match next(words):
-        case 0:
-            return Load(DTYPES[next(words)], guard(), _read_address(next(words), x, r))
-        case 1:
-            return Iota(bool(next(words)), _read_address(next(words), x, r))
-        case 2:
-            return Constant(DTYPES[next(words)])
-        case 3:
-            primitive = primitives[next(words)]
-            return Apply(primitive, tuple(next(words) for _ in primitive.inputs))
-        case 4:
-            return Reduce(primitives[next(words)], next(words))
-        case 5:
-            return Within(guard(), bool(next(words)), next(words))
-        case 6:
-            return Select(next(words), next(words), next(words))
-    return SumOfRows(primitives[next(words)], next(words))
+    # With no default case, mypy reports an opcode that is not handled.
+    match reader.member(Opcode):
+        case Opcode.LOAD:
+            return Load(reader.dtype(), guard(), _read_address(reader.word(), x, r))
+        case Opcode.IOTA:
+            return Iota(reader.flag(), _read_address(reader.word(), x, r))
+        case Opcode.CONSTANT:
+            return Constant(reader.dtype())
+        case Opcode.APPLY:
+            primitive = reader.primitive()
+            return Apply(primitive, tuple(reader.word() for _ in primitive.inputs))
+        case Opcode.REDUCE:
+            return Reduce(reader.primitive(), reader.word())
+        case Opcode.WITHIN:
+            return Within(guard(), reader.flag(), reader.word())
+        case Opcode.SELECT:
+            return Select(reader.word(), reader.word(), reader.word())
+        case Opcode.SUM_OF_ROWS:
+            return SumOfRows(reader.primitive(), reader.word())
