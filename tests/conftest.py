@@ -36,7 +36,7 @@ def fresh_state(monkeypatch):
 
 @pytest.fixture
 def forced(monkeypatch):
-    """No thresholds, and kernels compiled at once. On the CPU, plans replay through ATen."""
+    """No thresholds, and kernels compiled at once. On the CPU, fused graphs fall back to ATen."""
     monkeypatch.setenv("EAGERLAYOUT_FORCE", "1")
 
 

@@ -1,1 +1,1 @@
-"""Generating a kernel's source from its program."""
+"""Generates a kernel's source from its IR, a `Program`."""

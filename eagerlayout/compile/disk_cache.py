@@ -18,7 +18,8 @@ from eagerlayout.config import cache
 
 # A cubin of one of our kernels takes 5 to 15 KB, so this holds those of many models.
 MAX_BYTES = 256 * 2**20
-# Eviction lists the whole folder, so it frees this share of the limit and waits until that is written.
+# Eviction lists the whole folder, so it frees this share of the limit, and runs again only once that much has
+# been written.
 _HEADROOM = 1 / 16
 
 _SUFFIX = ".kernel"

@@ -1,4 +1,4 @@
-"""Gives each kernel slot that C++ meets its kernel: in the background, or at once if the caller waits."""
+"""Compiles a kernel for each new `KernelSlot` from C++: in the background, or at once if the caller waits."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from . import pool
 
 # How long the background thread sleeps at a time, and so how long exit may wait for it.
 POLL_MILLISECONDS = 100
-# A caller that must wait holds the runtime's lock, so it gives up after this long and replays.
+# A caller that must wait holds the runtime's lock, so after this long it gives up and falls back to ATen.
 PATIENCE_SECONDS = 120
 
 _SLOT_FORMATS = {"fp32": "<f4x", "fp64": "<d"}
@@ -106,7 +106,10 @@ class KernelService:
         return done
 
     def _compile_to_fit(self, slot: KernelSlot, launch: tuning.Launch | None, kernel: Future[object]) -> None:
-        """Resolves `kernel`, stepping down until it fits. Only compiling tells its need of shared memory."""
+        """Resolves `kernel`, with smaller launch settings until its shared memory fits the GPU.
+
+        Only compiling tells how much it needs.
+        """
 
         def check(compiled: Future[Binary]) -> None:
             with _failing(kernel):

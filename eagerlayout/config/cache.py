@@ -178,7 +178,9 @@ def _claim(folder: Path, mode: int) -> Path:
         raise NotADirectoryError(f"{folder} is a symbolic link")
     if status.st_uid != _user():
         raise PermissionError(f"{folder} belongs to another user")
-    if status.st_mode & stat.S_IWOTH:  # Closing it now would not vouch for what is already in it.
+    if (
+        status.st_mode & stat.S_IWOTH
+    ):  # Removing that permission now would not make its present contents safe.
         raise PermissionError(f"{folder} is writable by every user")
     if status.st_mode & 0o077 != mode & 0o077:
         _set_mode(folder, status.st_mode & 0o700 | mode & 0o077)

@@ -1,4 +1,4 @@
-"""The bounds and thresholds that the C++ runtime works within."""
+"""The bounds and thresholds that the C++ runtime works within. csrc/base/limits.h lists the same names."""
 
 from dataclasses import dataclass
 
@@ -13,34 +13,38 @@ class Limits:
     # A pending value that is cut into more slices than this is computed once, rather than slice by slice.
     fused_slices: int = 4
 
-    # Pending values are checked for keeping larger inputs alive whenever such memory may have grown by
-    # `retained_bytes` (or by half of what the program has freed since its recent peak, if that is more).
-    # Growth counts from the last check or, once `young_ops` ops have stayed below that, from their minimum.
-    # Values that young are left to fuse. Every `sweep_ops` ops, the values that old are checked too.
+    # A pending value keeps its inputs alive. The runtime scans for values that retain too much, and computes
+    # them, whenever the memory that only pending values hold has grown by `retained_bytes` (or by half of
+    # what the program has freed since its recent peak, if that is more). Growth counts from the level at the
+    # last scan; after `young_ops` ops below that level, from the minimum seen. A value up to `young_ops` ops
+    # old may retain more, since it is about to fuse. Every `sweep_ops` ops, the values at least that old are
+    # scanned too.
     retained_bytes: int = 64 << 20
     sweep_ops: int = 2048
     young_ops: int = 24
-    # A sum over outer dimensions waits for a kernel to join until the next op that runs, or for this many.
+    # A sum over outer dimensions, such as a bias's gradient, stays pending in the hope of joining a kernel
+    # that reads the same input. It is computed before the next op that runs at once, or after this many ops.
     waiting_ops: int = 48
 
-    # A cache that reaches its limit is emptied, except that of constants, which takes no more.
+    # A cache that reaches its limit is emptied, except the weight cache, which stops taking entries.
     decisions_per_op: int = 1024
     kernel_slots: int = 16384
-    # Launches, and convolutions, that are remembered with their exact sizes.
+    # The entries in each cache that is keyed by exact sizes, such as those of fusion plans and convolutions.
     exact_shapes: int = 8192
     weight_cache_bytes: int = 1 << 30
     # Small buffers that are kept for the next kernel that needs one of their size.
     spare_bytes: int = 4 << 20
 
-    # A reduction with few results and this many elements for each is shared among programs. Rows lie along
-    # memory, and columns across it. From `python -m bench.kernels`.
+    # A reduction with fewer results than `*_below`, and at least `*_length` elements for each, is split among
+    # thread blocks. Rows lie along memory, and columns across it. From `python -m bench.kernels`.
     split_rows_below: int = 256
     split_row_length: int = 16384
     split_columns_below: int = 32768
     split_column_length: int = 256
-    # A row up to this long is held in registers, and so read once.
+    # A row up to this long gets a persistent reduction: it stays in registers, and so is read once.
     persistent_row_length: int = 8192
-    # A kernel that holds rows also adds them up, if its running totals have at most this many elements.
+    # A kernel that reduces rows may also sum across them, if the running totals have at most this many
+    # elements.
     summed_row_elements: int = 8192
     # Operands in different layouts are read in tiles if both their innermost axes are this long.
     tile_extent: int = 16

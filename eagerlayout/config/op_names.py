@@ -1,4 +1,4 @@
-"""From the names by which users know ops to the dispatcher's, for `skip`."""
+"""Translates the names by which users know ops into the dispatcher's, for `skip`."""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
-"""A generated convolution's structure, read from the key that csrc/layer.cpp makes.
+"""A generated convolution's structure, decoded from its key.
 
-The key holds the layer's shape, but no size of the image or the batch.
+csrc/ops/conv/triton_conv.cpp writes the layer's shape, and triton_epilogue.cpp beside it appends the
+epilogue. The key holds no size of the image or the batch.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ ITERATION_CHANNELS = 64
 
 
 class Operand(IntEnum):
-    """What an op of the epilogue reads besides the running value. Mirrors `Operand` in csrc/generated.cpp."""
+    """What an epilogue's op reads besides the running value. Mirrors csrc/ops/conv/triton_epilogue.cpp."""
 
     IMAGE = 0
     CHANNEL = 1
@@ -48,7 +49,7 @@ _ADDRESSES = {
 
 
 class Result(IntEnum):
-    """Mirrors `Layer::Result` in csrc/layer.h. A transposed convolution swaps the first two."""
+    """Mirrors csrc/ops/conv/triton_conv.h. A transposed convolution swaps the first two."""
 
     OUTPUT = 0
     INPUT_GRADIENT = 1
@@ -59,7 +60,7 @@ class Result(IntEnum):
 class TritonConv:
     result: Result
     dtype: torch.dtype
-    # If not, it has one group.
+    # A convolution that is not depthwise has one group, and is called dense.
     depthwise: bool
     has_bias: bool
     # Of the image that the kernel reads and of the one that it makes, so swapped for the input's gradient.

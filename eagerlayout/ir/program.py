@@ -1,9 +1,9 @@
-"""A kernel's structure, read from the key that csrc/schedule.cpp makes.
+"""The kernel IR, `Program`, decoded from the key that csrc/fusion/loop_nest.cpp writes.
 
 A kernel covers two groups of loops, x and r, each with one flat index; r is what a reduction runs over. The
 key holds no size. It lists instructions, each after its inputs, and then stores. The kernel's parameters are
 the two extents, the size of each loop but the outermost in x and then in r, and then whatever each
-instruction and store needs, in order.
+instruction and store needs, in order. tests/test_mirrors.py compares the enums here with those in C++.
 """
 
 from __future__ import annotations
@@ -81,7 +81,7 @@ class Kind(enum.IntEnum):
     COLUMNS = 3
     # Pointwise, on the tiles of a generated convolution. Its key is for `convolution.decode`.
     CONVOLUTION = 4
-    # Many launches of the kernel whose key follows.
+    # One launch that does the work of many launches of the kernel whose key follows.
     BATCH = 5
 
 
@@ -136,7 +136,7 @@ class Constant:
 
 @dataclass(frozen=True)
 class Given:
-    """A tile that the kernel has computed by other means."""
+    """A tile that the kernel computes outside the IR: a convolution's result, as its epilogue sees it."""
 
     dtype: torch.dtype
 
@@ -155,7 +155,7 @@ class Reduce:
 
 @dataclass(frozen=True)
 class SumOfRows:
-    """A float32 sum along x, in a kernel that holds each row. What reads it does not vary along x."""
+    """A float32 sum across rows (along x) in a persistent reduction. Its users do not vary along x."""
 
     primitive: Primitive
     input: int
@@ -197,12 +197,12 @@ class Group:
 @dataclass(frozen=True)
 class Program:
     kind: Kind
-    # Whether several programs share each reduction.
+    # Whether each reduction is split among several thread blocks.
     split: bool
     # Whether indices need 64 bits.
     wide: bool
-    # ROWS: a power of two that holds a whole row, or 0. COLUMNS: a tile width that suits the innermost loop,
-    # or 0 for many short columns.
+    # ROWS: for a persistent reduction, a power of two that holds a whole row; otherwise 0. COLUMNS: a tile
+    # width that suits the innermost loop, or 0 for many short columns.
     width: int
     x: Group
     r: Group

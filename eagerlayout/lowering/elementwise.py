@@ -1,4 +1,4 @@
-"""Turns a pointwise row into nodes: type promotion, scalars, and the in-place and `out=` forms."""
+"""Lowers the ops in ops/pointwise.py to nodes: type promotion, scalars, and in-place and `out=` forms."""
 
 from __future__ import annotations
 
@@ -179,7 +179,7 @@ def _build(trace: Trace, row: Pointwise, arguments: Mapping[str, Any], *, checke
     scalars = {name: each for name, each in arguments.items() if isinstance(each, Number)}
     trace.insist(bool(inputs), Reason.HOST_SCALAR)
     if dtype in FLOATS and not any(each.dtype in FLOATS for each in inputs.values()):
-        # Replay may come later, under another default dtype.
+        # The ATen fallback may run later, under another default dtype.
         inputs = {
             name: each if name in _CONDITIONS else cast(trace, each, dtype) for name, each in inputs.items()
         }
@@ -230,7 +230,7 @@ def _device_tensors(arguments: Mapping[str, Any]) -> list[Tensor]:
 
 
 def require_gain(trace: Trace, tensors: Sequence[Tensor]) -> None:
-    """Without kernels, deferring serves only to keep a layout or to reach a convolution."""
+    """Without kernels, deferring an op pays only if it keeps a hidden layout or folds into a convolution."""
     if not trace.target.compiles and not trace.target.settings.force:
         trace.require_any(tensor.is_hidden() | tensor.is_pending() for tensor in tensors)
 

@@ -1,4 +1,7 @@
-"""Gives each distinct primitive an id, and its twin in C++ that replays it through ATen."""
+"""Gives each distinct primitive an id, and a C++ `Primitive` (csrc/ir/primitive.h).
+
+That holds a `Replay`: the ATen call that computes the primitive when there is no compiled kernel.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from .reasons import Declined, Reason
 
 
 class Source(enum.IntEnum):
-    """Where replay finds an argument."""
+    """Where the ATen fallback finds an argument."""
 
     INPUT = 0
     SCALAR = 1
@@ -65,7 +68,7 @@ class Primitives:
     def handle(self, primitive: Primitive, replay: Replay) -> object:
         if self._is_replaced(replay.op._schema.name):
             raise Declined(Reason.REPLACED)
-        # By repr, since 1, 1.0 and True are equal and yet replay differently.
+        # By repr, since 1, 1.0 and True are equal and yet ATen treats them differently.
         key = (primitive, repr(replay))
         with self._lock:
             if key not in self._handles:

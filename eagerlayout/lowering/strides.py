@@ -1,4 +1,4 @@
-"""The ways in which eager lays out a result. csrc/strides.cpp does the arithmetic."""
+"""The ways in which eager lays out a result. Mirrors `VisibleRule` in csrc/ops/visible_strides.h."""
 
 import enum
 
@@ -8,7 +8,7 @@ class Strides(enum.IntEnum):
     CHANNELS_LAST = 1
     # As `empty_like` of the operand.
     PRESERVED = 2
-    # As TensorIterator, for which the earlier operand has the first word.
+    # As TensorIterator, in which the earlier operand's strides take precedence.
     ITERATOR = 3
     # The memory format that every operand suggests, or else contiguous.
     SUGGESTED = 4

@@ -1,7 +1,7 @@
-"""Runs a lowering on symbols, and records the steps that csrc/recipe.cpp repeats at each call.
+"""Runs a lowering on symbols, and records the steps that csrc/ops/lowering_vm.cpp repeats at each call.
 
-Number steps and guards come first, so a lowering whose guard fails has had no effect. A lowering that
-branches on a `Number` is run once for each way through it.
+A lowering decomposes an op into primitives. Number steps and guards come first, so a lowering whose guard
+fails has had no effect. A lowering that branches on a `Number` is traced once for each path through it.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from .reasons import Declined, Reason
 from .strides import Strides
 from .symbols import Number, NumberType, Scalar, Tensor, Value
 
-# kMaxRank in csrc/node.h.
+# kMaxRank in csrc/ir/node.h.
 MAX_RANK = 8
 
 _NUMBER_TYPES: dict[str, NumberType] = {"bool": bool, "int": int, "float": float}
@@ -73,7 +73,7 @@ class Trace:
         self._tensors = 0
 
     def bind(self, descriptions: Sequence[object]) -> dict[str, Any]:
-        """Symbols for the arguments that csrc/decision.cpp describes, by name."""
+        """Symbols for the arguments that csrc/ops/lowering_cache.cpp describes, by name."""
 
         def symbol(description: Any, step: str, position: tuple[int, ...]) -> Any:
             if isinstance(description, list):
@@ -288,7 +288,7 @@ class Trace:
 def trace_lowerings(
     op: table.Op, lowering: table.Lowering, target: Target, descriptions: Sequence[object]
 ) -> tuple[list[list[Step]], Reason]:
-    """The steps for each way through a lowering that does not decline, and the reason for the others."""
+    """The steps for each path through a lowering that does not decline, and the reason for the others."""
     lowerings, reason = [], Reason.SHAPES
     choices: list[bool] = []
     while True:

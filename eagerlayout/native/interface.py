@@ -13,13 +13,13 @@ OpName = tuple[str, str]
 
 
 class KernelSlot(Protocol):
-    """A kernel's structure, which C++ has met and has no kernel for."""
+    """An entry in C++'s kernel cache that has no compiled kernel yet. `key` encodes its structure."""
 
     key: list[int]
     device: torch.device
 
     def install(self, kernel: object | None) -> None:
-        """From now on launch `kernel`, or with None replay through ATen for good."""
+        """From now on C++ launches `kernel`. With None, it falls back to ATen for good."""
 
 
 class Host(Protocol):
@@ -146,7 +146,7 @@ class Extension(Protocol):
         """How many tensors the next flush will look at."""
 
     def arena_bytes(self) -> int:
-        """The most that nodes and cells have taken of their own region, which malloc does not count."""
+        """The peak size of the arena for nodes and `LazyStorage`s, which malloc does not count."""
 
     def count_python_call(self) -> None: ...
 

@@ -99,7 +99,7 @@ class Algebra:
         return self.trace.apply(primitive, replay, [condition, a, otherwise], [])
 
     def pick(self, condition: Value, a: Value) -> Value:
-        """Zero where the condition fails. Unlike `where`'s constant, code generation knows this zero."""
+        """Zero where the condition fails. Unlike with `where`, code generation can see that it is zero."""
         arguments = ((Source.INPUT, 0, None), (Source.INPUT, 1, None), (Source.FIXED, 0, 0))
         primitive = Primitive("pick", PICK, (torch.bool, a.dtype), (), a.dtype)
         return self.trace.apply(primitive, Replay(aten.where.ScalarOther, arguments), [condition, a], [])

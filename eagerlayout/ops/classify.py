@@ -1,4 +1,7 @@
-"""Sorts an op by how much of the runtime may stay in place around it."""
+"""Classifies an op, which tells the interceptor what it must do to the arguments before the op runs.
+
+The enums and `Rule` mirror csrc/ops/rule.h.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +38,7 @@ class Kind(enum.IntEnum):
 
 
 class View(enum.IntEnum):
-    """The views whose geometry csrc/views.cpp works out itself."""
+    """The views whose sizes and strides csrc/ops/views.cpp works out itself."""
 
     OTHER = 0
     TRANSPOSE = 1
@@ -58,13 +61,13 @@ class Rule:
     kind: Kind
     constraint: Constraint = Constraint.EAGER
     view: View = View.OTHER
-    # Bit masks over the arguments.
+    # The next four are bit masks over the arguments. First, those that the op writes.
     written: int = 0
-    # Those whose values lowerings may branch on. Sizes and scalars are not, so new ones need no Python.
+    # The arguments whose values select a lowering. Sizes and scalars do not, so new ones need no Python.
     structural: int = 0
-    # Those worth keeping, cast, between calls.
+    # The weights, whose casts are worth caching between calls.
     weights: int = 0
-    # Those that lowerings see as None. They come after every other tensor.
+    # The arguments that lowerings see as None. They come after every other tensor.
     unread: int = 0
     has_lowerings: bool = False
     waits: Waits = Waits.NEVER
@@ -142,7 +145,7 @@ def _classify(op: table.Op, name: str, overload: str, settings: Settings) -> Rul
     if settings.skips(name, overload) or replaced.is_replaced(name) or len(op._schema.arguments) > 64:
         return Rule(Kind.OPAQUE)
     if name == "aten::max_pool1d":
-        # With a mode on, it would take another path than eager's.
+        # With a dispatch mode on, this composite would decompose differently than in eager.
         return Rule(Kind.READS, Constraint.EAGER)
     if op.has_kernel_for_dispatch_key(Key.CompositeImplicitAutograd) and not _has_own_kernel(op):
         return Rule(Kind.COMPOSITE)

@@ -160,7 +160,7 @@ def select_backward(
 
 @lowering("copy", aten.native_dropout.default)
 def dropout(trace: Trace, input: Tensor, p: Number, train: bool | None) -> None:
-    """Eager's kernel draws the mask, on blank memory in eager's layout, and the product is deferred."""
+    """Eager's kernel draws the mask, from an empty tensor in eager's layout. The multiply is deferred."""
     trace.insist(trace.target.on_gpu and train is not False, Reason.DEVICE)
     trace.insist(input.dtype.is_floating_point, Reason.DTYPE)
     trace.require(input.is_hidden(), input.is_rebindable(), p > 0, p < 1)

@@ -43,7 +43,7 @@ _BUILT_IN = {
 }
 # Batch norm accepts these in any shape, but only on some of its paths, which the layout selects.
 _VECTORS = frozenset("weight bias running_mean running_var save_mean save_invstd save_var".split())
-# The same goes for these in unequal dtypes.
+# Likewise, only some of its paths accept these in unequal dtypes.
 _PARAMETERS = frozenset("weight bias running_mean running_var".split())
 # With no positive amount in this argument the op clones a slice, which can have strides of its own.
 _CLONES_UNLESS_POSITIVE = {("aten::constant_pad_nd", "pad")}
@@ -80,13 +80,13 @@ def built_in(name: str) -> Constraint:
 
 
 class ChannelsLastLimits(NamedTuple):
-    """When an op that follows its input's layout must not. Each field is a bit mask."""
+    """When an op with `Constraint.FOLLOWS` must not run channels-last. Each field is a bit mask."""
 
     # The ranks at which its input is a batch of images with channels second.
     image_ranks: int = 1 << 4 | 1 << 5
     # The arguments that hold a number for each channel, and are no images whatever their rank.
     vectors: int = 0
-    # Those of them that the program made, rather than a forward pass.
+    # The vectors that the program passed in, as opposed to those that a forward pass saved.
     parameters: int = 0
     # The dtypes and the arguments that its `Fault` names.
     faulty_dtypes: int = 0

@@ -245,7 +245,7 @@ def _average_windows(
     divisor_override: int | None,
 ) -> _Windows:
     trace.insist(divisor_override is None and not ceil_mode, Reason.OPTION)
-    # ATen has no sound channels-last backward kernel for padded windows, so they pay at any size.
+    # ATen's channels-last backward kernel is wrong for padded windows, so lowering those pays at any size.
     return _Windows(trace, self, kernel_size, stride, padding, ceil_mode, any_size=any(padding))
 
 

@@ -28,9 +28,10 @@ def _dims(trace: Trace, tensor: Tensor, dim: Sequence[int] | None) -> list[int]:
 
 
 def _give(trace: Trace, tensor: Tensor, dims: Sequence[int], *results: Value) -> None:
-    """A reduction of each row waits for the ops that use it, and a sum of rows for a kernel to join.
+    """Returns the results. Two kinds of reduction stay pending, and any other is computed now.
 
-    Any other would only keep its input alive.
+    A reduction over the innermost dimensions can fuse with its users. A sum over the outermost can join a
+    kernel that reads the same input. Any other would only keep its input alive.
     """
     of_each_row = dims[0] > 0 and len(dims) == tensor.rank - dims[0]
     of_rows = trace.op is aten.sum.dim_IntList and dims[0] == 0 and len(dims) < tensor.rank

@@ -1,4 +1,4 @@
-"""Finds the built-in ops to which the program has given kernels of its own. Those must run."""
+"""Finds the built-in ops whose kernels the program has overridden. Such an op must not be lowered."""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
-"""A thread's open blocks, and the one mode of ours that they put on its stack.
+"""A thread's open `enable()` and `disable()` blocks, and the one dispatch mode that they put on its stack.
 
-A block belongs to the thread, a task or a generator. While all that may run want the same mode, that mode is
-on the stack. Otherwise a `Switch` is, and csrc/overlap.cpp asks `switched_mode` whenever other code resumes.
+A block belongs to the thread, an asyncio task or a generator. While all of those want the same mode, that
+mode is on the stack. Otherwise a `Switch` is, and csrc/base/policy.cpp calls `switched_mode` whenever another
+task or generator resumes.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ class Block:
     def __init__(self, level: Level, mode: Mode | None, outer: Mode | None, beneath: int) -> None:
         self.level = level
         self.mode = mode
-        # The mode that applied before it, and how many others lay above ours.
+        # The mode that applied before this block, and how many other modes lay above ours on the stack.
         self.outer, self.beneath = outer, beneath
         self.number = next(_numbers)
         self.is_open = True
@@ -52,7 +53,7 @@ class Level:
         self._blocks: dict[frames.Key | None, list[Block]] = {}
         # How many blocks of tasks and generators have each mode.
         self._owned: dict[Mode | None, int] = {}
-        # A generator may end on any thread, but only this level's own may change the two above.
+        # A generator may end on any thread, but only this level's thread may change `_blocks` and `_owned`.
         self._ended: list[Block] = []
 
     def mode_for(self, running: Sequence[FrameType]) -> Mode | None:
@@ -84,7 +85,8 @@ class Level:
         if _level_with(find_mode()[0]) is self:
             self._settle(block.beneath)
         elif isinstance(self.installed, Switch):
-            # The switch is out of reach, so it stays until the thread's next block ends, and stands for none.
+            # The switch cannot be removed from here. It stays, doing nothing, until the thread's next block
+            # ends.
             self.installed.runtime.extension.forget_choices()
 
     def _settle(self, beneath: int) -> None:
@@ -116,8 +118,8 @@ class Level:
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.levels: list[Level] = []
-        # The thread's only block, if it was entered the quick way: its scope's list of blocks, and its mode.
-        # It gets a `Block` only when another one begins.
+        # The thread's only block, if it was entered by the fast path: its scope's list of blocks, and its
+        # mode. It gets a `Block` only when another block begins.
         self.lone: tuple[list[Block], Mode] | None = None
 
 

@@ -1,4 +1,4 @@
-"""Answers the interceptor's misses. Each answer is cached in C++, so each question comes once."""
+"""Tells the C++ interceptor how to treat an op or a call that it has not seen. C++ caches each answer."""
 
 from __future__ import annotations
 

@@ -25,8 +25,8 @@ _count_modes = torch._C._len_torch_dispatch_stack
 
 _lock = threading.RLock()
 _modes: dict[tuple[Settings, bool], Mode] = {}
-# The variables under which an outermost block without options was last entered, and the mode that it got.
-# Another such block needs no lookups, which a step of 0.1 ms would notice.
+# The environment variables when an outermost block without options was last entered, and the mode that it
+# got. Another such block then needs no lookups, which would show in a step of 0.1 ms.
 _usual: tuple[Environment, Mode] | None = None
 # Called as each `enable()` block is entered, with its mode, or with None if eagerlayout cannot run.
 on_enable: list[Callable[[Mode | None], None]] = []

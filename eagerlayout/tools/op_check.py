@@ -110,7 +110,7 @@ class OpCheck:
         return comparison.tolerance_for(dtypes)
 
     def _check_inputs(self) -> str | None:
-        """The kernel that stores a value for good need not be the one that a peek ran."""
+        """Checks each input that the op stored, since that may take another kernel than the peek did."""
         if self.call.written:
             return None  # An input may have changed through an alias.
         for name, tensor in self.call.inputs.items():

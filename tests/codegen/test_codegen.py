@@ -100,7 +100,7 @@ def fused_max_mul_sum(x_extent, r_extent, in0, in0_x_stride, out0, out0_x_stride
     )
 
 
-def test_column_reduction_split_among_programs(source_of):
+def test_column_reduction_split_among_thread_blocks(source_of):
     x = torch.randn(512, 64)
     assert_expected_inline(
         source_of(lambda: x.ceil().sum(0)),

@@ -186,7 +186,7 @@ def test_long_and_wide_graphs_are_cut(device):
     check(program, expect={"launches": lambda count: 4 <= count <= 40, "replays": 0}, tolerance=EXACT)
 
 
-def test_a_pending_slice_does_not_pin_its_base_for_long(device):
+def test_a_pending_slice_does_not_retain_its_base_for_long(device):
     with eagerlayout.enable():
         corner = torch.randn(LIMITS.retained_bytes // 2, device=device)[:8] * 2
         counter = torch.zeros(8, device=device)

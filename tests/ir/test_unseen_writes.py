@@ -1,4 +1,4 @@
-"""Whatever wrote the weights, by whatever route, the next forward pass uses them."""
+"""Whatever wrote the weights, by whatever means, the next forward pass uses them."""
 
 import contextlib
 import threading

@@ -133,7 +133,7 @@ def test_running_statistics_are_written_though_the_schema_hides_it(device, norm,
 
 
 @pytest.mark.parametrize("owner", [lambda x: x, torch.Tensor.untyped_storage], ids=["tensor", "storage"])
-def test_address_taken_between_readers_exposes_the_storage(device, owner):
+def test_address_taken_between_readers_makes_the_storage_escape(device, owner):
     def program():
         x = plain(device)
         reader_of(x).tolist()
@@ -168,7 +168,7 @@ def test_storage_that_is_already_copy_on_write_stays_so(device):
     same_as_eager(program)
 
 
-def test_copies_of_a_watched_storage_get_memory_of_their_own(device):
+def test_copies_of_a_borrowed_storage_get_memory_of_their_own(device):
     def program():
         x = plain(device)
         reader = reader_of(x)
@@ -182,7 +182,7 @@ def test_copies_of_a_watched_storage_get_memory_of_their_own(device):
 
 
 @pytest.mark.parametrize("where", ["inside", "unseen"])
-def test_parallel_kernels_may_read_and_write_a_watched_tensor(forced, where):
+def test_parallel_kernels_may_read_and_write_a_borrowed_tensor(forced, where):
     def use(x, index):
         gathered = torch.embedding(x, index), x.cumsum(0), torch.cat([x, x]), F.max_pool1d(x, 2)
         x.index_add_(0, index, gathered[0])
@@ -309,7 +309,7 @@ def test_input_is_freed_with_its_last_reader(device, end):
         assert storage.expired()
 
 
-def test_pending_gradient_does_not_pin_an_activation(device):
+def test_pending_gradient_does_not_retain_an_activation(device):
     layer, x = conv(device), images(device)
     gain = torch.ones(CHANNELS, 1, 1, device=device, requires_grad=True)
     activation = StorageWeakRef(x.untyped_storage())

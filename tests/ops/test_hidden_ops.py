@@ -163,7 +163,7 @@ def test_without_kernels(name):
     check(program, expect=SURVIVES if name in BY_LAYOUT else "hidden_convs", tolerance=TOLERANCE)
 
 
-# The stride rules differ between devices, but not between interpreting a plan and replaying it.
+# The stride rules differ between devices, but not between an interpreted kernel and the ATen fallback.
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 

@@ -127,7 +127,7 @@ def test_more_chunks_than_lanes(forced, monkeypatch):
     monkeypatch.setattr(tuning, "for_interpreter", lambda *_: tuning.Launch(16, 4, 4, 7))
     x = torch.randn(301, 8) + torch.arange(301).unsqueeze(1) / 10
     x[:, 0] = 0.7
-    # No other test has this plan, which is cached with its launch settings.
+    # No other test has this kernel, which is cached with its launch settings.
     with eagerlayout.enable():
         variance, mean = torch.var_mean(x.neg().neg(), 0)
     assert eagerlayout.stats().launches == 1

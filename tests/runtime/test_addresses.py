@@ -14,7 +14,7 @@ from tests.processes import run_python
 from tests.raw_memory import native_address, write_floats
 from tests.support import CLOSE, HALF, check
 
-ROUTES = {
+GETTERS = {
     "data_ptr": lambda x: x.data_ptr(),
     "of a view": lambda x: x[0].data_ptr(),
     "through a helper": lambda x: torch.utils._pytree.tree_map(torch.Tensor.data_ptr, [x]),
@@ -28,11 +28,11 @@ ROUTES = {
 }
 
 
-def skip_if_missing(route, device):
-    if (route == "array interface" and device == "cpu") or (
-        route == "const_data_ptr" and not hasattr(torch.Tensor, route)
+def skip_if_missing(getter, device):
+    if (getter == "array interface" and device == "cpu") or (
+        getter == "const_data_ptr" and not hasattr(torch.Tensor, getter)
     ):
-        pytest.skip("there is no such route here")
+        pytest.skip("there is no such getter here")
 
 
 def refill(buffer, device):
@@ -44,14 +44,14 @@ def refill(buffer, device):
 
 
 @pytest.mark.parametrize("where", ["inside", "outside"])
-@pytest.mark.parametrize("route", ROUTES)
-def test_buffer_that_the_runtime_has_never_read_is_refilled(device, route, where):
-    skip_if_missing(route, device)
+@pytest.mark.parametrize("getter", GETTERS)
+def test_buffer_that_the_runtime_has_never_read_is_refilled(device, getter, where):
+    skip_if_missing(getter, device)
 
     def program():
         buffer = plain(device)
         with contextlib.nullcontext() if where == "inside" else eagerlayout.disable():
-            ROUTES[route](buffer)
+            GETTERS[getter](buffer)
         return refill(buffer, device)
 
     same_as_eager(program)
@@ -63,19 +63,19 @@ def test_addresses_taken_before_the_first_block_count(device):
         f"""
         from torch.utils.dlpack import to_dlpack as imported_earlier
         import torch, eagerlayout
-        from tests.runtime.test_addresses import ROUTES, refill
+        from tests.runtime.test_addresses import GETTERS, refill
         from tests.lazy import plain
 
-        routes = [imported_earlier, *ROUTES.values()]
-        buffers = [plain({device!r}) for _ in routes]
+        getters = [imported_earlier, *GETTERS.values()]
+        buffers = [plain({device!r}) for _ in getters]
         taken = []
-        for route, buffer in zip(routes, buffers):
+        for getter, buffer in zip(getters, buffers):
             try:
-                route(buffer)
+                getter(buffer)
                 taken.append(buffer)
             except AttributeError:
                 pass
-        assert len(taken) >= len(routes) - 2 and eagerlayout.runtime.process.current() is None
+        assert len(taken) >= len(getters) - 2 and eagerlayout.runtime.process.current() is None
         with eagerlayout.enable():
             results = [refill(buffer, {device!r})[0] for buffer in taken]
         for frames in results:

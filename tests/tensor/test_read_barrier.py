@@ -54,7 +54,7 @@ def test_another_thread_may_be_the_first_to_read(device, make):
     same_as_eager(program)
 
 
-def test_raw_access_exposes_the_tensor_for_good(device, make):
+def test_raw_access_makes_the_tensor_escape_for_good(device, make):
     def program():
         tensor = make(device)
         address, seen = tensor.data_ptr(), []

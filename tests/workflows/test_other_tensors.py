@@ -157,7 +157,7 @@ def test_sparse_tensor_shares_the_values_that_it_was_made_from(device):
     same_as_eager(program)
 
 
-def test_sparse_gradient_updates_a_watched_weight(device):
+def test_sparse_gradient_updates_a_borrowed_weight(device):
     def program():
         table = torch.nn.Embedding(8, 4, sparse=True, device=device)
         reader = table.weight.detach() * 2

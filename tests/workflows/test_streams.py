@@ -72,7 +72,7 @@ def test_nothing_is_deferred_on_a_side_stream():
         side.synchronize()
 
 
-@pytest.mark.parametrize("kind", ["lazy", "watched"])
+@pytest.mark.parametrize("kind", ["lazy", "borrowed"])
 def test_record_stream_delays_the_reuse_of_memory(kind):
     def program():
         side = torch.cuda.Stream()

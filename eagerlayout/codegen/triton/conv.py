@@ -1,8 +1,10 @@
 """What the kernels in conv_dense.py and conv_depthwise.py share.
 
 A kernel reads `image`, which is channels-last and `height` by `width` by `depth`, for each position of a
-result that is `out_height` by `out_width`. A program makes a tile of positions, along x, by channels, along
-r. For the input's gradient, `image` is the output's gradient.
+result that is `out_height` by `out_width`. A thread block computes a tile of positions, along x, by channels,
+along r. For the input's gradient, `image` is the output's gradient. A *tap* is one position in the filter.
+
+`TritonConv::run` in csrc/ops/conv/triton_conv.cpp passes the arguments, in the order declared here.
 """
 
 from __future__ import annotations
@@ -39,10 +41,10 @@ def _declare_operands(writer: Writer, conv: TritonConv, other: str) -> None:
 
 
 def start_tile(conv: TritonConv, launch: Launch, position: str, phases: int = 1) -> Writer:
-    """Defines `position`, r with its mask and, if each position is taken several times, `phase`."""
+    """Writes the tile's indices: `position`, r with its mask and, if `phases` is above one, `phase`."""
     writer = Writer(conv.epilogue, _vector(conv.out_channels))
     _declare_operands(writer, conv, "weight")
-    # Neighbouring programs read the same pixels, and so find them in the cache.
+    # Neighbouring thread blocks read the same pixels, and so find them in the cache.
     writer.line(f"r_tiles = tl.cdiv(r_extent, {launch.r_block})")
     x_lanes, r_lanes = writer.lanes(launch.x_block), writer.lanes(launch.r_block)
     tile = "tl.program_id(0) // r_tiles"
@@ -56,7 +58,7 @@ def start_tile(conv: TritonConv, launch: Launch, position: str, phases: int = 1)
 
 
 def start_weight_gradient(conv: TritonConv, is_split: bool) -> Writer:
-    """The output's channels lie along x, and its positions along r, which programs may share in chunks."""
+    """The output's channels lie along x and its positions along r, which split-K cuts into chunks."""
     channels, positions = Group(1, vector=True), Group(1, vector=False)
     program = replace(conv.epilogue, x=channels, r=positions, instructions=(), stores=())
     writer = Writer(program, _vector(conv.out_channels))
@@ -69,10 +71,10 @@ def start_weight_gradient(conv: TritonConv, is_split: bool) -> Writer:
 
 
 def run_epilogue(writer: Writer, conv: TritonConv, total: str) -> None:
-    """Takes the sums for the pixels x through the bias and the epilogue, and stores them."""
+    """Adds the bias to the accumulator `total`, applies the epilogue, and stores the pixels x."""
     if conv.has_bias:
         writer.line(f"{total} += {casts.loaded('tl.load(bias + r, r_mask)', conv.dtype)}")
-    # A kernel may run its epilogue several times, and loads a norm's vectors once.
+    # A kernel may run its epilogue several times, so per-channel operands are loaded once, outside it.
     for number, groups in enumerate(writer.groups):
         if "x" not in groups:
             writer.value(number)

@@ -1,7 +1,7 @@
-"""Writes the kernels of a convolution of one group and of its two gradients, each as a tiled matrix product.
+"""Writes the kernels of an ungrouped convolution and of its two gradients, each as an implicit GEMM.
 
-An iteration of the main loop takes one tap's block of channels or, for the weight's gradient, a block of
-pixels.
+An iteration of the K loop takes a block of channels under one filter tap or, for the weight's gradient, a
+block of pixels.
 """
 
 from __future__ import annotations
@@ -43,10 +43,11 @@ def _image(conv: TritonConv, launch: Launch) -> Generated:
 
 
 def _has_channels_in_rows(conv: TritonConv, launch: Launch) -> bool:
-    """A thread holds a quarter of a product's columns, but only a few of its rows.
+    """Whether to transpose the matrix product, so that the output's channels are its rows.
 
-    With the channels in columns, a norm's vectors would take more registers than the sums do, and halve the
-    number of programs that run at once.
+    A thread holds a quarter of the product's columns, but only a few of its rows. With the channels in
+    columns, the epilogue's per-channel operands would take more registers than the accumulator does, and
+    halve the occupancy.
     """
     return conv.reads_vectors and launch.r_block >= TENSOR_CORE_ROWS
 
@@ -62,7 +63,7 @@ def _within(row: str, column: str) -> str:
 def _add_products(
     writer: Writer, conv: TritonConv, launch: Launch, k: str, start: str, inside: str, tap: str = ""
 ) -> None:
-    """Adds what the channels `k` of the pixels at `start` give under one tap."""
+    """Accumulates the channels `k` of the pixels at `start`, times one tap's weights."""
     lanes = writer.lanes(depth_block(conv))
     writer.line(f"k = {k} + {lanes}" if k else f"k = {lanes}")
     outer, inner, length = (
@@ -98,7 +99,7 @@ def _multiply(writer: Writer, conv: TritonConv, launch: Launch) -> None:
             _add_products(writer, conv, launch, f"turn // {taps} * {block}", start, inside, "tap")
         return
     writer.line("inside = x_mask" + ("" if _is_pointwise(conv) else f" & {_within('row', 'column')}"))
-    # Triton would set aside shared memory for three iterations of a loop that has one.
+    # For a loop of one iteration, Triton would still reserve shared memory for three stages.
     if conv.in_channels <= block:
         _add_products(writer, conv, launch, "", "start", "inside")
     else:
@@ -107,7 +108,7 @@ def _multiply(writer: Writer, conv: TritonConv, launch: Launch) -> None:
 
 
 def _multiply_phase(writer: Writer, conv: TritonConv, launch: Launch) -> None:
-    """Pixels that lie whole strides apart are a phase. The same taps reach them all, and may be none."""
+    """A phase is a set of pixels that lie whole strides apart. The same taps, or none, reach them all."""
     (down, across), columns, block = conv.stride, conv.kernel[1], depth_block(conv)
     writer.line(f"bands, strips = tl.cdiv(out_height, {down}), tl.cdiv(out_width, {across})")
     writer.line("sample, band, strip = place // strips // bands, place // strips % bands, place % strips")
@@ -124,7 +125,7 @@ def _multiply_phase(writer: Writer, conv: TritonConv, launch: Launch) -> None:
         writer.line(f"{side}s = ({taps + stride - 1} - first_{side}) // {stride}")
     writer.line("start = ((sample * height + row) * width + column) * depth")
     writer.line(f"turns = rows * columns * tl.cdiv(depth, {block})")
-    # The first iterations' addresses are worked out even if there are no iterations.
+    # A pipelined loop computes its first addresses even if it has no iterations.
     writer.line("rows, columns = tl.maximum(rows, 1), tl.maximum(columns, 1)")
     with writer.loop("turn", "0", "turns", 1, launch.stages):
         writer.line("i, j = turn // columns % rows, turn % columns")
@@ -135,7 +136,7 @@ def _multiply_phase(writer: Writer, conv: TritonConv, launch: Launch) -> None:
 
 
 def _weight_gradient(conv: TritonConv, launch: Launch) -> Generated:
-    """A program sums one tap's square of weights, x by k, over a chunk of the output's pixels, along r."""
+    """A thread block sums an x by k tile of one tap's weights, over a chunk r of the output's pixels."""
     side, taps, columns = launch.x_block, math.prod(conv.kernel), conv.kernel[1]
     block, is_split = ITERATION_ELEMENTS // side, launch.programs_per_multiprocessor > 0
     writer = start_weight_gradient(conv, is_split)
@@ -154,7 +155,7 @@ def _weight_gradient(conv: TritonConv, launch: Launch) -> Generated:
         pixel, inside = "r", "r_mask"
         if not _is_pointwise(conv):
             pixel, inside = "pixel", "inside"
-            # Dividing without a sign takes half the instructions.
+            # Unsigned division takes half the instructions.
             writer.line("line = (r.to(tl.uint32) // out_width.to(tl.uint32)).to(tl.int32)")
             writer.line("sample = (line.to(tl.uint32) // out_height.to(tl.uint32)).to(tl.int32)")
             (down, across), (top, left) = conv.stride, conv.padding
@@ -175,7 +176,7 @@ def _weight_gradient(conv: TritonConv, launch: Launch) -> Generated:
     if not is_split:
         store("total")
         return assemble(writer, launch, [NAMES[conv.result]])
-    # Each chunk stores its total. The last adds them up, always in the same order.
+    # Split-K: each chunk stores its total, and the last to finish adds them up in a fixed order.
     writer.line("chunks = tl.num_programs(1)")
     writer.line(
         f"slots = partials.to(tl.pointer_type(tl.float32)) + tl.program_id(0) * chunks * {side * side}"
@@ -189,5 +190,5 @@ def _weight_gradient(conv: TritonConv, launch: Launch) -> Generated:
         with writer.block(f"for chunk in tl.range(0, chunks, loop_unroll_factor={unroll}):"):
             writer.line(f'merged += tl.load(slots + chunk * {side * side}, cache_modifier=".cg")')
         store("merged")
-    # A partial result has room for two floats.
+    # A partial result's slot in the workspace has room for two floats.
     return assemble(writer, launch, [NAMES[conv.result]], partials=side // 2)

@@ -15,7 +15,7 @@ from .loops import Generated, assemble
 from .tuning import Launch
 from .writer import Writer
 
-# kStripRows in csrc/layer.cpp, which admits only the strides that divide it.
+# kStripRows in csrc/ops/conv/triton_conv.cpp, which admits only the vertical strides that divide it.
 STRIP_ROWS = 8
 
 
@@ -99,7 +99,7 @@ def _image(conv: TritonConv, launch: Launch) -> Generated:
 
 
 def _weight_gradient(conv: TritonConv, launch: Launch) -> Generated:
-    """A program sums one column of taps for a tile of channels, along x, over a chunk of strips, along r."""
+    """A thread block sums one column of taps for a tile x of channels, over a chunk r of strips."""
     writer = start_weight_gradient(conv, is_split=True)
     rows, columns = conv.kernel
     writer.line(f"j = tl.program_id(0) % {columns}")
@@ -134,7 +134,7 @@ def _weight_gradient(conv: TritonConv, launch: Launch) -> Generated:
 
 
 def _merge_chunks(writer: Writer, conv: TritonConv, launch: Launch) -> None:
-    """Each chunk stores its totals. The last adds them up, always in the same order, into eager's layout."""
+    """Each chunk stores its totals. The last to finish adds them in a fixed order, into eager's layout."""
     rows, columns = conv.kernel
     size = rows * launch.x_block
     writer.line("chunks = tl.num_programs(1)")

@@ -15,7 +15,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 Array = NDArray[Any]
 
-# The running program's ids, and the grid's sizes.
+# The running thread block's ids, and the grid's sizes.
 program: ContextVar[tuple[Sequence[int], Sequence[int]]] = ContextVar("program")
 
 # Keyed by name, since comparing Triton's dtypes is slow. A bf16 is held as its bits.

@@ -1,4 +1,4 @@
-"""Turns a program into a Triton kernel: the loops around what `Writer` and `Reducer` write."""
+"""Turns a `Program` into a Triton kernel: the loops around what `Writer` and `Reducer` write."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .reductions import MOMENTS, Moments, Reducer
 from .tuning import Launch
 from .writer import Writer
 
-# The workspace in csrc/plan.cpp has room for this many partial results for each x.
+# `Workspace` in csrc/device/queue.h has room for this many partial results for each x.
 MAX_PARTIALS = 32
 MAX_NAMED_OPS = 8
 
@@ -110,7 +110,7 @@ def _write_indices(writer: Writer, launch: Launch) -> None:
 
 
 def _write_passes(writer: Writer, launch: Launch, reducers: Sequence[Reducer]) -> None:
-    """Passes over r, each of which does all that the reductions of the passes before allow."""
+    """Writes the passes over r. Work that needs a reduction's result goes in the pass after it."""
     program = writer.program
     read_by = {number: reducer.input for reducer in reducers for number in reducer.results}
     passes_before: list[int] = []
@@ -157,7 +157,7 @@ def _write_loop(writer: Writer, launch: Launch, reducers: Sequence[Reducer], sto
         reducer.before_loop()
     if counts:
         writer.line("turn = tl.zeros([], tl.int32)")
-    # A mask that may end anywhere rules out wide loads, so odd rows get one only in their last iteration.
+    # A mask that may end anywhere rules out vector loads, so unaligned rows mask only their last iteration.
     spans = [("start", "stop", True)]
     if writer.program.kind == Kind.ROWS and writer.program.r == Group(1, vector=False):
         writer.line(f"whole = stop // {launch.r_block} * {launch.r_block}")
@@ -182,7 +182,7 @@ def _write_loop(writer: Writer, launch: Launch, reducers: Sequence[Reducer], sto
 
 
 def _leave_partials(writer: Writer, reducers: Sequence[Reducer]) -> None:
-    """Each chunk stores its result. The last to do so merges them, always in the same order."""
+    """Each chunk of a split reduction stores its result. The last to finish merges them in a fixed order."""
     writer.line("chunks = tl.num_programs(1)")
     fields = [(reducer, field) for reducer in reducers for field in reducer.fields]
     for slot, (reducer, field) in enumerate(fields):

@@ -1,4 +1,4 @@
-"""Sums in softmax and cross entropy that need no pass of their own over a row too long to hold."""
+"""Sums in softmax and cross entropy that need no pass of their own over a row too long for registers."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _ALONG_R = (Stride.UNIT,)
 
 
 class SumOfPowers(Reducer):
-    """The sum of exp(x - max(x)), in the pass that finds the maximum. Each lane keeps its own peak."""
+    """Online softmax: sums exp(x - max(x)) in the pass that finds the maximum, with a peak for each lane."""
 
     def __init__(
         self, writer: Writer, launch: Launch, number: int, instruction: Reduce, x: int, peak: int
@@ -46,7 +46,7 @@ class SumOfPowers(Reducer):
 
 
 class SumOfOne(Reducer):
-    """The sum of a row that is zero but at one position, where alone it is evaluated."""
+    """The sum of a row that is zero except at one position. Only that position is evaluated: a gather."""
 
     loops = False
 
@@ -61,7 +61,7 @@ class SumOfOne(Reducer):
         writer.value(self._position)
         writer.hoist(self.input)
         writer.line(f"{total} = tl.zeros([{self._rows}, 1], {self.type})")
-        # The block keeps these names apart from a later loop's, which have another shape.
+        # The `if` keeps these names apart from a later loop's, which have another shape.
         with writer.block("if r_extent > 0:"):
             writer.line(f"r = v{self._position} - start{self._index} + tl.zeros_like(x)")
             writer.line("r_mask = (r >= 0) & (r < r_extent)")

@@ -1,4 +1,4 @@
-"""Writes the Triton for one reduction: over a row in registers, in a loop, and across programs."""
+"""Writes the Triton for one reduction: persistent (the row in registers), looped, or split into chunks."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from .tuning import Launch
 from .writer import Writer
 
 MOMENTS = ("welford_mean", "var")
-# So many equal values of 11 significant bits add up exactly in float32's 24.
+# This many equal values of 11 significant bits add up exactly in float32's 24.
 EXACT_HALF_TERMS = 1 << 13
 
 
@@ -63,7 +63,7 @@ class Reducer:
         self._writer.line(f"{tile} = {combined}")
 
     def persistent(self) -> None:
-        """Reduces a row that one tile holds."""
+        """Reduces a row that fits in one tile."""
         tile = f"tl.where(r_mask, {self._operand()}, {self._neutral()})"
         self._writer.line(f"{self.name('total')} = {self._over_tile(tile)}")
 

@@ -1,7 +1,8 @@
-"""Writes a kernel that adds up the rows that it reduces, as a norm's backward pass does for its parameters.
+"""Writes a kernel that reduces each row and also sums across rows, as a norm's backward pass does.
 
-Each program takes every so-many-th block of rows and keeps running totals in registers. The last program
-of each group adds its group's totals, and the last of those adds the groups', always in the same order.
+The thread blocks take tiles of rows round-robin, and keep running totals in registers. In each group of
+`GROUP_SIZE` thread blocks, the last to finish adds up the group's totals. The last of those adds up the
+groups'. The order of the additions is fixed.
 """
 
 from __future__ import annotations
@@ -12,14 +13,14 @@ from ...ir.program import SumOfRows, rounded
 from .tuning import Launch
 from .writer import Writer
 
-# kGroupSize in csrc/plan.cpp.
+# kGroupSize in csrc/device/launch.cpp.
 GROUP_SIZE = 16
 
 
 def write(
     writer: Writer, launch: Launch, sums: Mapping[int, SumOfRows], write_rows: Callable[[], None]
 ) -> None:
-    """`write_rows` writes all that the kernel does with one block of rows."""
+    """`write_rows` writes all that the kernel does with one tile of rows."""
     _write_loop(writer, launch, sums, write_rows)
     writer.line("programs = tl.num_programs(0)")
     writer.line(f"groups = (programs + {GROUP_SIZE - 1}) // {GROUP_SIZE}")

@@ -1,6 +1,6 @@
 """Launch settings, chosen from a kernel's structure alone. They come from `python -m bench.kernels`.
 
-Nothing is timed at run time, so the same program always sums in the same order on the same kind of GPU.
+There is no autotuning, so a kernel always sums in the same order on the same kind of GPU.
 """
 
 from __future__ import annotations
@@ -11,16 +11,16 @@ from dataclasses import dataclass, replace
 from ...ir.convolution import ITERATION_CHANNELS, TILE_CHANNELS, Result, TritonConv
 from ...ir.program import Kind, Load, Program, Reduce
 
-# Enough that every tile gets a program of its own.
+# Enough that every tile gets a thread block of its own.
 UNLIMITED = 1 << 20
-# Loads that are under way wait in shared memory. Triton takes more besides, which `step_down` allows for.
+# Pipelined loads are staged in shared memory. Triton takes more besides, which `step_down` allows for.
 STAGES = 3
 MAX_STAGED_BYTES = 48 << 10
-# How many elements of each operand a dense weight's gradient takes in an iteration, and how many iterations
-# at least.
+# For an ungrouped convolution's weight gradient: the elements of each operand that one iteration reads, and
+# the fewest iterations in a split-K chunk.
 ITERATION_ELEMENTS = 1 << 13
 CHUNK_ITERATIONS = 8
-# Beyond this many weights, too few copies of their sums would fit the workspace in csrc/plan.cpp.
+# Beyond this many weights, too few split-K partial sums would fit `Workspace` in csrc/device/queue.h.
 MAX_SPLIT_WEIGHTS = 1 << 20
 # `tl.dot` takes no shorter side, and a chunk of r must hold whole vectors.
 MIN_SIDE = 16
@@ -31,9 +31,9 @@ class Launch:
     x_block: int
     r_block: int
     warps: int
-    # How many programs to aim for on each multiprocessor; 0 for one program for each block of x.
+    # How many thread blocks to aim for on each multiprocessor; 0 for one thread block for each tile of x.
     programs_per_multiprocessor: int = 0
-    # How many iterations of the main loop have their loads under way at once.
+    # Triton's `num_stages`: how many iterations of the main loop have their loads in flight at once.
     stages: int = 1
     # The least `x_block` and `r_block` with which the kernel is still right; None if they cannot change.
     smallest_tile: tuple[int, int] | None = None
@@ -97,7 +97,7 @@ def _for_columns(program: Program) -> Launch:
 
 def for_convolution(conv: TritonConv) -> Launch:
     """`python -m bench.conv_sweep --epilogues` times these against the libraries."""
-    # One stage is written as a plain loop, and Triton gives that three if it holds a `tl.dot`.
+    # A loop of one stage is written as a plain `range`, which Triton gives three stages if it has a `tl.dot`.
     launch = replace(_for_triton_conv(conv), fewest_stages=2)
     if conv.result != Result.WEIGHT_GRADIENT:
         return replace(launch, smallest_tile=(MIN_SIDE, MIN_SIDE))
@@ -119,8 +119,8 @@ def _for_triton_conv(conv: TritonConv) -> Launch:
         return _for_dense_weight_gradient(conv)
     depth = depth_block(conv)
     iterations = -(-conv.in_channels // depth) * math.prod(conv.kernel)
-    # With one iteration the stores take the time, and a tile's unused columns cost as much as the rest. With
-    # more, the loads do, which each further tile repeats.
+    # With one iteration the stores dominate, and a tile's unused columns cost as much as the rest. With more
+    # the loads dominate, and each further tile of channels repeats them.
     if channels <= (64 if iterations == 1 else 128):
         width = max(1 << (channels - 1).bit_length(), TILE_CHANNELS)
     else:
@@ -135,8 +135,8 @@ def _for_dense_weight_gradient(conv: TritonConv) -> Launch:
         squares = -(-conv.in_channels // side) * -(-conv.out_channels // side) * math.prod(conv.kernel)
         return squares * side * side
 
-    # Large squares load less, but leave more to add up at the end. Few squares, each in many chunks, cannot
-    # afford that, and nor can a short 1x1 layer.
+    # Large tiles of weights load less, but leave more partial sums to merge. That is too costly for a layer
+    # with few tiles, each split into many chunks, and for a small 1x1 layer of stride 1.
     is_short = conv.kernel == conv.stride == (1, 1) and weights(64) <= MAX_SPLIT_WEIGHTS
     fills = conv.in_channels % 128 == conv.out_channels % 128 == 0 and weights(128) >= 8 * 128 * 128
     side = 128 if fills and not is_short else 64
@@ -150,9 +150,9 @@ def depth_block(conv: TritonConv) -> int:
 
 
 def for_interpreter(launch: Launch, program: Program) -> Launch:
-    """The interpreter pays for each program and each iteration of a loop, whatever its size."""
+    """Widens the tiles: the interpreter pays for each thread block and iteration, whatever its size."""
     if program.row_sums:
-        # Enough programs for two groups.
+        # Enough thread blocks for two of the groups in row_sums.py.
         return Launch(launch.x_block, launch.r_block, launch.warps, 10)
     x_block = launch.x_block * (4 if program.split else 16)
     return Launch(x_block, launch.r_block, launch.warps, launch.programs_per_multiprocessor)

@@ -1,7 +1,7 @@
 """Rewrites a pointwise kernel so that one launch does the work of many, each with arguments of its own.
 
-`table` has a row of 64-bit words for each of those launches: its first program, the width of its grid, and
-its arguments. `owners` has the row of each program. csrc/batch.cpp fills both.
+`table` has a row of 64-bit words for each of those launches: its first thread block, the width of its grid,
+and its arguments. `owners` has the row of each thread block. csrc/eval/batched_launch.cpp fills both.
 """
 
 from __future__ import annotations

@@ -36,7 +36,7 @@ class Writer:
 
     def __init__(self, program: Program, vector: int = VECTOR) -> None:
         self.program = program
-        # What divides each size and stride that the program calls aligned.
+        # What divides each size and stride that the `Program` marks as aligned.
         self._vector = vector
         self.index_type = "i64" if program.wide else "i32"
         self.parameters: list[Parameter] = []
@@ -68,7 +68,7 @@ class Writer:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        """Values that are written inside are written again if they are needed afterwards."""
+        """A value whose line is written inside this scope is recomputed if it is needed afterwards."""
         outside = set(self._written)
         yield
         self._written = outside

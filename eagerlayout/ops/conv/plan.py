@@ -1,4 +1,4 @@
-"""How a convolution is run: what waits for folding, and what is left to fusion or to the backend."""
+"""Plans a convolution: whether it is deferred for folding, and what goes to fusion or to the backend."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from . import strategy, triton_choice
 
 aten = torch.ops.aten
 
-# Up to here the launch costs more than the kernel, whatever its alignment.
+# Up to this many input elements, a matmul's launch costs more than its kernel, whatever its alignment.
 MAX_UNALIGNED_MATMUL_ELEMENTS = 1 << 16
-# Im2col costs a pass over several times its size, which only a large stem repays.
+# Im2col writes several times the input's size, which only a network's large first layer repays.
 MIN_IM2COL_TAPS = 25
 MIN_IM2COL_ELEMENTS = 1 << 20
 MIN_IM2COL_OUT_CHANNELS = 32
@@ -25,7 +25,7 @@ MIN_IM2COL_OUT_CHANNELS = 32
 
 @dataclass(frozen=True)
 class ConvPlan:
-    """Mirrors `Route` in csrc/route.h, which says what each field means."""
+    """Mirrors `ConvPlan` in csrc/ops/conv/params.h, which says what each field means."""
 
     label: str
     managed: bool = False
@@ -79,7 +79,7 @@ def lower(conv: strategy.Convolution, target: Target) -> ConvPlan:
     has_epilogue = conv.backend == "Cudnn" and channels_last and conv.dims == 2 and conv.groups == 1
     aligned = (im2col or conv.in_channels % 8 == 0) and conv.out_channels % 8 == 0
     has_epilogue &= conv.dtype != torch.float64 and aligned
-    # cuDNN hands these to cuBLAS itself. In float32 the two follow different TF32 switches.
+    # cuDNN hands 1x1 convolutions to cuBLAS itself. In float32 the two follow different TF32 switches.
     as_matmul = conv.taps == conv.stride == conv.groups == 1 and not conv.transposed and conv.dtype in HALVES
     as_matmul &= channels_last and (settings.force or bool(conv.on_gpu))
     as_matmul &= aligned or conv.elements <= MAX_UNALIGNED_MATMUL_ELEMENTS

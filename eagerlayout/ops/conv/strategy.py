@@ -12,7 +12,8 @@ from ...config.settings import Settings
 # Smaller inputs take less time to convolve than to plan and convert.
 MIN_CPU_ELEMENTS = 1 << 12
 MIN_GPU_FLOAT32_ELEMENTS = 1 << 16
-# In training, for each element of the input. From `python -m bench.paired --modes train`.
+# In training, a layer with more weights than this for each input element keeps eager's layout. From `python
+# -m bench.paired --modes train`.
 MAX_CPU_WEIGHTS_PER_ELEMENT = 2
 # An input with this few channels is an image, whose conversion only the layers after it can repay.
 IMAGE_CHANNELS = 4
@@ -21,7 +22,7 @@ ONEDNN_BLOCK = 16
 # cuDNN has channels-last kernels for groups of these widths. Of the others, only wide ones gain.
 GROUP_WIDTHS = (4, 8, 16, 32, 64)
 MIN_LOOPED_GROUP_WIDTH = 128
-# Its float32 depthwise backward kernels are fast up to 5x5, for channels in fours.
+# cuDNN's float32 depthwise backward kernels are fast up to 5x5, for channels in multiples of four.
 MAX_FLOAT32_DEPTHWISE_TAPS = 25
 
 CUDNN = ("Cudnn", "CudnnTranspose")
@@ -32,7 +33,7 @@ _SLOW = ("Slow2d", "Slow3d", "SlowDilated2d", "SlowDilated3d", "SlowTranspose2d"
 
 @dataclass(frozen=True)
 class Convolution:
-    """All that a strategy may depend on. csrc/route.cpp passes the fields in this order."""
+    """All that a strategy may depend on. `find_conv_plan` in csrc/ops/conv/strategy.cpp fills it in."""
 
     backend: str
     dtype: torch.dtype
@@ -41,7 +42,7 @@ class Convolution:
     in_channels: int
     out_channels: int
     groups: int
-    # The products of the kernel's sizes and of the strides.
+    # The product of the filter's sizes (9 for 3x3), and that of the strides.
     taps: int
     stride: int
     dilated: int
@@ -120,7 +121,7 @@ def _is_garbled_by_onednn(conv: Convolution) -> bool:
 
 
 def _may_be_too_narrow_for_onednn(conv: Convolution) -> bool:
-    """On some narrow images a strided one crashes if it is dilated, and is wrong if it reads one channel."""
+    """On some narrow images a strided convolution crashes if dilated, and is wrong if it reads 1 channel."""
     return conv.stride > 1 and (bool(conv.dilated) or conv.scanned_channels == 1)
 
 

@@ -1,4 +1,7 @@
-"""Which convolutions run as kernels of our own. `python -m bench.conv_sweep --epilogues` times them."""
+"""Which convolutions run as our Triton kernels. `python -m bench.conv_sweep --epilogues` times them.
+
+A *product* is one multiply-add, and a *tap* one position in the filter.
+"""
 
 from __future__ import annotations
 
@@ -13,30 +16,32 @@ from .strategy import Convolution
 
 # On older GPUs Triton uses neither tensor cores nor bfloat16 instructions.
 MIN_CAPABILITY = (8, 0)
-# A kernel has its strides written into it.
+# The convolution's strides are constants in our kernel's source.
 MAX_STRIDE = 16
 # The narrowest tile.
 MIN_DEPTHWISE_CHANNELS = 8
-# Up to this many products for each element moved, memory limits a 1x1 convolution, and ours is as fast as the
-# libraries'.
+# Up to this many products for each element read or written, a 1x1 convolution is memory-bound, and our kernel
+# is as fast as the libraries'.
 MAX_INTENSITY = 110
-# Beyond it ours takes up to a half longer, and a weight's gradient twice as long. Up to this many products
-# that is less than the host saves.
+# Above that intensity our kernel takes up to 1.5 times as long, or twice for a weight's gradient. Up to this
+# many products, it loses less GPU time than it saves host time.
 MAX_PRODUCTS = 1 << 32
-# One program takes all the iterations for its tile, a tap's block of channels in each, where a library would
-# share them out. With an odd number of channels each iteration also waits for its loads.
+# Our kernel has no split-K: one thread block runs the whole K loop (filter taps x channel blocks), so long
+# loops are left to the library. With an odd number of channels, each iteration also waits for its loads.
 MAX_ITERATIONS = 128
 MAX_ODD_ITERATIONS = 32
-# Over this many products ours lose about as long as cuDNN takes to choose its kernels for a new size.
+# In running this many products, our kernel loses about as much time as cuDNN takes to choose its kernels for
+# a new input size. See csrc/ops/conv/shape_history.h.
 PRODUCTS_PER_CHOICE = 1 << 41
 MIN_LAUNCHES_PER_SIZE = 4
 NEVER = -1
-# Up to this many products for each result, ours loses less than a norm's pass over the result would take.
+# Up to this many products for each output element, our kernel with a norm in its epilogue beats the library's
+# followed by a separate pass for the norm.
 MAX_DEPTH_FOR_NORM = 2304
 
 
 class Use(NamedTuple):
-    """Each field is described in `Route` in csrc/route.h."""
+    """When to use our kernel. `ConvPlan` in csrc/ops/conv/params.h describes each field."""
 
     weight_gradient: bool = True
     launches_per_size: int = 0
@@ -57,7 +62,7 @@ def choose(conv: Convolution, as_matmul: bool, forced: bool, im2col: bool = Fals
 
 
 def _oldest_capability() -> tuple[int, int]:
-    """A strategy serves every GPU. `device_count` would believe a CUDA_VISIBLE_DEVICES set too late."""
+    """One strategy serves all GPUs. `device_count` would believe a CUDA_VISIBLE_DEVICES set too late."""
     return min(map(torch.cuda.get_device_capability, range(torch._C._cuda_getDeviceCount())))
 
 

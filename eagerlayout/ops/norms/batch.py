@@ -35,7 +35,7 @@ def _probe(
 
 
 def _require_for_cudnn(trace: Trace, vectors: Sequence[Tensor | None], eps: Number) -> None:
-    """What cuDNN's ops ask beyond ATen's own, and no probe shows."""
+    """Guards for what cuDNN's ops require beyond ATen's own, which no probe shows."""
     trace.require(eps >= 0, *(each.is_contiguous() for each in vectors if each is not None))
 
 

@@ -1,7 +1,8 @@
-"""Wraps the torch calls that matter to the runtime and pass neither the dispatcher nor a barrier.
+"""Wraps the torch calls that matter to the runtime but reach neither the dispatcher nor a barrier.
 
-Some matter before the first block: an address that is taken then may be written through later. Those are
-wrapped on import, and what they see waits here for the extension, which may not even be built yet.
+Some matter before the first block: an address that is taken then may be written through later. Those calls
+are wrapped on import, and what they see is kept here until the extension starts, as it may not even be built
+yet.
 """
 
 from __future__ import annotations

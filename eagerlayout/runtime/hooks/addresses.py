@@ -1,4 +1,4 @@
-"""Sees each way in which Python takes the address of a tensor's memory.
+"""Hooks each way in which Python takes the address of a tensor's memory.
 
 The program may write through a kept address at any time, so the runtime reads such memory when an op is
 called and never later.
@@ -23,7 +23,7 @@ _COMPARING_PACKAGES = frozenset(
 _GETTERS = frozenset("data_ptr _data_ptr const_data_ptr raw_cuda_graph raw_cuda_graph_exec".split())
 
 _extension: Extension | None = None
-# What happened before there was an extension to tell.
+# What the program took before the extension started. `connect` passes it on.
 _kept_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 _graph_handle_is_kept = False
 

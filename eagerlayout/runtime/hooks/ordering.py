@@ -1,4 +1,4 @@
-"""Sees the CUDA calls that order work or redirect it, and do not pass c10's device guard."""
+"""Hooks the CUDA calls that order work or redirect it, and do not go through c10's device guard."""
 
 from __future__ import annotations
 

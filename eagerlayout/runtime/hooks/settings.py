@@ -1,4 +1,4 @@
-"""Sees the program change what torch's ops compute: a backend's flags, or the kernels themselves."""
+"""Hooks the calls that change what torch's ops compute: a backend's flags, or the kernels themselves."""
 
 from __future__ import annotations
 

@@ -203,7 +203,7 @@ def test_the_backend_takes_a_depthwise_layer_that_does_not_suit_strips(device, k
 
 
 @pytest.mark.gpu
-def test_by_default_eagers_kernels_stand_in_until_ours_are_compiled():
+def test_by_default_eagers_kernels_run_until_ours_are_compiled():
     # No other test has this shape, so its kernels cannot be there yet.
     layer = nn.Conv2d(40, 40, (4, 3), groups=40, bias=False, device="cuda", dtype=torch.bfloat16)
     layer.weight.copy_(whole_numbers(*layer.weight.shape, device="cuda"))
