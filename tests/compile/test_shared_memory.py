@@ -41,7 +41,7 @@ class Cards:
             self.service = KernelService(SimpleNamespace(Kernel=self._kernel), primitives)
 
     @staticmethod
-    def _kernel(name, cubin, interpreter, warps, shared_bytes, extra_pointers, x_block, r_block, *_):
+    def _kernel(*, cubin, shared_bytes, x_block, r_block, **_):
         return SimpleNamespace(cubin=cubin, shared_bytes=shared_bytes, tile=(x_block, r_block))
 
     def installed(self, key, capability, room):
