@@ -55,6 +55,15 @@ SUITES: dict[str, dict[str, Model]] = {
         "ghostnet_100": _timm("ghostnet_100", 128),
         "convnextv2_tiny": _timm("convnextv2_tiny"),
     },
+    # More kinds of architecture than the main suite has. Three of them belong to other suites too.
+    "wider": {
+        "regnet_y_3_2gf": _torchvision("regnet_y_3_2gf"),
+        "resnet50_gn": _timm("resnet50_gn"),
+        "cspdarknet53": _timm("cspdarknet53"),
+        "mobilevit_s": _timm("mobilevit_s"),
+        "swin_t": _torchvision("swin_t"),
+        "t5_gated": Model(workloads.t5_gated, 8),
+    },
     # Work that waits on the host, where there is nothing to gain and only overhead to measure.
     "overhead": {
         "mlp": Model(workloads.mlp, 32),

@@ -119,6 +119,14 @@ def t5(batch: int, small: bool) -> Workload:
     return _language_workload(T5ForConditionalGeneration(config), batch, 512, small, _translate)
 
 
+def t5_gated(batch: int, small: bool) -> Workload:
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    sizes = {"num_layers": 2, "d_model": 64} if small else {}
+    config = T5Config(feed_forward_proj="gated-gelu", decoder_start_token_id=0, **sizes)
+    return _language_workload(T5ForConditionalGeneration(config), batch, 1024, small, _score_translation)
+
+
 def gpt2_generation(batch: int, small: bool) -> Workload:
     workload = gpt2(batch, small)
     (tokens,) = workload.inputs
@@ -133,6 +141,12 @@ def _predict_tokens(model: Any, with_loss: bool, tokens: Tensor) -> tuple[Tensor
 def _translate(model: Any, with_loss: bool, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
     labels = tokens if with_loss else None
     result = model(input_ids=tokens, decoder_input_ids=tokens, labels=labels, use_cache=False)
+    return result.logits, result.loss
+
+
+def _score_translation(model: Any, with_loss: bool, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The decoder's inputs come from the labels, so inference computes the loss too."""
+    result = model(input_ids=tokens, labels=tokens, use_cache=False)
     return result.logits, result.loss
 
 
