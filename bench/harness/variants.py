@@ -22,6 +22,7 @@ class Variant:
     needs_convolutions = False
     inference_only = False
     compiles_up_front = False
+    captures_graphs = False
 
     def adapt(self, program: Any) -> Callable[..., Any]:
         """Returns what to call in place of a module or a function."""
@@ -94,6 +95,8 @@ class Compile(Variant):
 
 class CompileGraphs(Compile):
     """torch.compile with CUDA graphs and, for a model in eval mode, frozen weights."""
+
+    captures_graphs = True
 
     def __init__(self) -> None:
         self._settings = contextlib.ExitStack()

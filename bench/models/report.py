@@ -1,12 +1,14 @@
 """Turns the model benchmark's records into speed-ups and tables."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from bench.harness.output import MISSING, number, numbers, ratio, table
 from bench.harness.trial import GIB, Record
 from bench.models.trial import Case
+
+NOISY_SPREAD = 0.1
 
 COUNTERS = {
     "hidden_convs": "hidden",
@@ -81,7 +83,8 @@ class Report:
             speedups = (number(self.mean_speedup(cases, variant)) for variant in self.rivals)
             rows.append([f"GEOMEAN {mode} {dtype}", "", *speedups, "", "", numbers(memory), ""])
         return table(
-            f"Speed-up over eager (~: windows differ by over 10%). Lists are {'/'.join(self.variants)}.",
+            f"Speed-up over eager (~: windows differ by over {NOISY_SPREAD:.0%}). "
+            f"Lists are {'/'.join(self.variants)}.",
             ["", "eager ms", *self.rivals, "host ms", "GiB", "x eager's", "first step s"],
             rows,
         )
@@ -103,17 +106,9 @@ class Report:
         )
 
     def _counter_table(self) -> str:
-        rows = [
-            [
-                self._label(case),
-                *(str(counters[name]) for name in COUNTERS),
-                number(self.value(case, "eagerlayout", "full_speed_s"), ".1f"),
-            ]
-            for case in self._cases()
-            if (counters := self.value(case, "eagerlayout", "counters"))
-        ]
-        title = "eagerlayout's counters for one warm step, and seconds to full speed."
-        return table(title, ["", *COUNTERS.values(), "s"], rows)
+        return counter_table(
+            (self._label(case), self._records.get((case, "eagerlayout"), {})) for case in self._cases()
+        )
 
     def _profile_table(self) -> str:
         rows = [
@@ -134,7 +129,7 @@ class Report:
     def _speedup_cell(self, case: Case, variant: str) -> str:
         if (speedup := self.speedup(case, variant)) is None:
             return "FAILED" if self.value(case, variant, "failure") else MISSING
-        noisy = any(self.value(case, name, "step_spread") > 0.1 for name in ("eager", variant))
+        noisy = any(self.value(case, name, "step_spread") > NOISY_SPREAD for name in ("eager", variant))
         return ("~" if noisy else "") + number(speedup)
 
     def _memory_ratio(self, case: Case, variant: str) -> float | None:
@@ -150,6 +145,16 @@ class Report:
     def _label(self, case: Case) -> str:
         several_dtypes = len({dtype for dtype, _ in self.groups}) > 1
         return f"{case.model} {case.mode}" + (f" {case.dtype}" if several_dtypes else "")
+
+
+def counter_table(labelled_records: Iterable[tuple[str, Record]]) -> str:
+    rows = [
+        [label, *(str(counters[name]) for name in COUNTERS), number(record.get("full_speed_s"), ".1f")]
+        for label, record in labelled_records
+        if (counters := record.get("counters"))
+    ]
+    title = "eagerlayout's counters for one warm step, and seconds to full speed."
+    return table(title, ["", *COUNTERS.values(), "s"], rows)
 
 
 def _geometric_mean(values: Sequence[float | None]) -> float | None:

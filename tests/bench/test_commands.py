@@ -8,6 +8,7 @@ from bench import __main__ as models
 from bench import paired
 from bench.conv_sweep import __main__ as conv_sweep
 from bench.dynamic import __main__ as dynamic
+from bench.jobs import __main__ as jobs
 from bench.kernels import __main__ as kernels
 
 
@@ -44,6 +45,13 @@ def test_models_and_their_chart(run, results_path, capsys):
     image = results_path.with_suffix(".svg")
     assert chart.main([str(results_path), str(image)]) == 0
     assert "geometric mean" in image.read_text()
+
+
+def test_jobs(run, capsys):
+    _, ours, graphs = run(jobs, "--jobs unet3d --variants eagerlayout compile-graphs --seconds 0.01")
+
+    assert ours["step_ms"] > 0 and ours["output_error"] < 1e-4
+    assert f"n/a: unet3d compile-graphs: {graphs['not_applicable']}" in capsys.readouterr().out
 
 
 def test_kernels(run):

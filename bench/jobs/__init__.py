@@ -1,0 +1,1 @@
+"""Whole jobs as their users write them, with random weights and inputs."""
