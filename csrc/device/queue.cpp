@@ -36,6 +36,10 @@ void Queue::for_each(c10::function_ref<void(Queue&)> visit) {
   }
 }
 
+void Queue::free_spare_buffers() {
+  for_each([](Queue& queue) { queue.buffers.clear(); });
+}
+
 void Queue::submit(const KernelLaunch& command) {
   const auto& [kernel, grid, arguments] = command;
   TORCH_INTERNAL_ASSERT(

@@ -48,6 +48,8 @@ class Queue {
   // Lock.
   static Queue& of(c10::Device device);
   static void for_each(c10::function_ref<void(Queue&)> visit);
+  // Empties every queue's `buffers`. Needs the Lock.
+  static void free_spare_buffers();
 
   // Needs the Lock and a QueueScope.
   void submit(const KernelLaunch& command);

@@ -231,7 +231,7 @@ void suspend(const char* reason) {
   {
     const Lock lock;
     materialise_all(reason);
-    Queue::for_each([](Queue& queue) { queue.buffers.clear(); });
+    Queue::free_spare_buffers();
     ++process.suspensions;
   }
   finish_owed_waits();

@@ -8,8 +8,6 @@
 namespace eagerlayout {
 namespace {
 
-using Op = Instruction::Op;
-
 // How far below a sibling to look for a node that the region has visited already.
 constexpr int kLevelsSearched = 6;
 

@@ -111,7 +111,7 @@ void sweep(Sweep extent) {
     extent == Sweep::Thorough ? sweep_borrowed_storages() : sweep_mirrors();
     sweep_weight_cache();
     if (extent == Sweep::Thorough) {
-      Queue::for_each([](Queue& queue) { queue.buffers.clear(); });
+      Queue::free_spare_buffers();
     }
   }
 }
