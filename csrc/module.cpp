@@ -16,6 +16,7 @@
 #include "dispatch/skip.h"
 #include "eval/evaluate.h"
 #include "eval/weight_refresh.h"
+#include "ir/loans.h"
 #include "ir/node.h"
 #include "ir/write_barrier.h"
 #include "ops/conv/strategy.h"
@@ -131,7 +132,7 @@ at::Tensor peek(const at::Tensor& tensor) {
     return tensor;
   }
   const NodePtr copy = GraphCopier().copy(*lazy->node);
-  const at::Tensor base = read_node_as(copy, lazy->strides, *lazy->policy);
+  const at::Tensor base = to_tensor(read_node_as(copy, lazy->strides, *lazy->policy));
   const int64_t offset = base.storage_offset() + tensor.storage_offset();
   return make_tensor(base.storage(), tensor.scalar_type(), {tensor.sizes(), tensor.strides()}, offset);
 }
@@ -147,7 +148,7 @@ py::cpp_function reference_to(const at::Tensor& tensor) {
   });
   return py::cpp_function([node, policy = lazy->policy] {
     const Lock lock;
-    return read_node_as(*node, row_major_strides((*node)->sizes), *policy);
+    return to_tensor(read_node_as(*node, row_major_strides((*node)->sizes), *policy));
   });
 }
 
@@ -246,6 +247,7 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
          bool compiles_cpu,
          bool compiles_cuda,
          bool interprets,
+         bool has_launch_thread,
          py::handle exact_mode) {
         auto held =
             std::make_shared<c10::impl::PyObject_TorchDispatchMode>(mode.release().ptr(), getPyInterpreter());
@@ -256,6 +258,7 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
             compiles_cpu,
             compiles_cuda,
             interprets,
+            has_launch_thread,
             policy_of(exact_mode.ptr())});
       });
   module.def("make_switch", [](py::handle mode, py::object choose) {
@@ -279,6 +282,16 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
   module.def("take_queued_slots", &take_queued_slots);
 
   module.def("flush", checked([](const std::string& reason) { flush(reason.c_str()); }));
+  module.def("drain", checked([](const std::string& reason) {
+               if (!Lock::held()) {
+                 drain_queues(reason.c_str());
+               }
+             }));
+  module.def("set_launches_inline", [](bool on) { process.launches_inline = on; });
+  module.def("test_launch_thread", [](bool on_cpu, int64_t delay) {
+    process.queues_on_cpu = on_cpu;
+    launch_delay_microseconds = delay;
+  });
   module.def("sweep", checked([] { sweep(Sweep::Thorough); }));
   // This gc callback is in C++ because a Python one would raise, and swallow, a Ctrl-C that lands during a
   // collection.

@@ -8,6 +8,15 @@ from eagerlayout.lowering.trace import Target
 from eagerlayout.runtime import process
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--launch-delay",
+        type=int,
+        metavar="MICROSECONDS",
+        help="give the CPU a launch thread too, and have it sleep this long before each command",
+    )
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:
@@ -21,7 +30,9 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
-def fresh_state(monkeypatch):
+def fresh_state(monkeypatch, pytestconfig):
+    if (delay := pytestconfig.getoption("--launch-delay")) is not None:
+        process.start().extension.test_launch_thread(True, delay)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.manual_seed(0)
     eagerlayout.reset_stats()

@@ -39,7 +39,7 @@ ENUMS = {
 CONSTANTS = [
     ("fusion/loop_nest.cpp", "kVector", program.VECTOR),
     ("device/kernel.h", "kVectorBytes", program.VECTOR_BYTES),
-    ("device/launch.cpp", "kGroupSize", row_sums.GROUP_SIZE),
+    ("device/grid.cpp", "kGroupSize", row_sums.GROUP_SIZE),
     ("ops/conv/triton_conv.cpp", "kStripRows", conv_depthwise.STRIP_ROWS),
     ("ir/node.h", "kMaxRank", trace.MAX_RANK),
 ]

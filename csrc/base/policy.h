@@ -26,6 +26,8 @@ struct Policy {
   bool force, compiles_cpu, compiles_cuda;
   // Whether fused kernels for the CPU run under Triton's interpreter. If not, they take the ATen fallback.
   bool interprets;
+  // Whether GPU work may be queued for a launch thread.
+  bool has_launch_thread;
   // The policy for the same settings with `exact` on. Null if that changes nothing.
   const Policy* exact;
   // The ops in the `skip` setting. It and `choose` are set before the mode is first pushed.

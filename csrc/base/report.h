@@ -7,7 +7,8 @@ namespace eagerlayout {
 
 // clang-format off
 #define EAGERLAYOUT_COUNTERS(_) \
-  _(hidden_convs) _(restores) _(fused_ops) _(launches) _(replays) _(plans_built) _(folds) _(python_calls)
+  _(hidden_convs) _(restores) _(fused_ops) _(launches) _(replays) _(plans_built) _(folds) _(python_calls) \
+  _(queued) _(waits)
 // clang-format on
 
 struct Counters {

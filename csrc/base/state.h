@@ -18,6 +18,10 @@ struct ProcessState {
   // While positive, every op runs as stock eager: a CUDA graph is being captured, or allocations go to one
   // of the program's memory pools.
   std::atomic<int> suspensions = 0;
+  // While set, nothing goes to a launch thread: Python is exiting, or torch records who allocates memory.
+  std::atomic<bool> launches_inline = false;
+  // For tests: the CPU has a launch thread too.
+  std::atomic<bool> queues_on_cpu = false;
 };
 inline ProcessState process;
 
@@ -26,6 +30,8 @@ struct ThreadState {
   const c10::OperatorHandle* current_op = nullptr;
   // Set while the verifier runs an op, so that the op is not verified again.
   bool inside_check = false;
+  // A launch thread must never wait for the Lock, so the hooks on torch's calls ignore it.
+  bool is_launch_thread = false;
 };
 inline constinit thread_local ThreadState thread_state;
 

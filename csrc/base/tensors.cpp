@@ -36,6 +36,15 @@ bool has_odd_contiguous_strides(const at::Tensor& tensor) {
   return tensor.is_contiguous() && !tensor.strides().equals(row_major_strides(tensor.sizes()));
 }
 
+bool fits_its_storage(const at::Tensor& tensor) {
+  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  int64_t last = tensor.storage_offset();
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    last += (tensor.sizes()[dim] - 1) * tensor.strides()[dim];
+  }
+  return storage && static_cast<size_t>(last + 1) * tensor.itemsize() <= storage.nbytes();
+}
+
 c10::Storage unguarded(const c10::Storage& storage) {
   const auto drop = [](void* owner) { delete static_cast<c10::Storage*>(owner); };
   c10::DataPtr memory(const_cast<void*>(storage.data()), new c10::Storage(storage), drop, storage.device());

@@ -21,8 +21,13 @@ bool has_odd_contiguous_strides(const at::Tensor& tensor);
 // writable pointer.
 c10::Storage unguarded(const c10::Storage& storage);
 
+// The first element's address, had without firing any hook.
 inline int64_t address_of(const at::Tensor& tensor) {
-  return reinterpret_cast<int64_t>(tensor.const_data_ptr());
+  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  return reinterpret_cast<int64_t>(storage.data()) + tensor.storage_offset() * tensor.itemsize();
 }
+
+// Whether all the tensor's elements lie within its storage, which may have been resized.
+bool fits_its_storage(const at::Tensor& tensor);
 
 } // namespace eagerlayout

@@ -1,7 +1,7 @@
 #include "device/buffer_cache.h"
 
 #include "base/limits.h"
-#include "base/pool.h"
+#include "device/block.h"
 
 namespace eagerlayout {
 namespace {
@@ -14,7 +14,7 @@ constexpr size_t kMaxSpareBytes = 64 << 10;
 // The smallest block that torch's CUDA caching allocator hands out.
 constexpr size_t kBlockBytes = 512;
 
-// A distinct type, which marks the storages that BufferCache::allocate() made.
+// A distinct type, which marks the storages that make_buffer_storage() made.
 struct BufferStorage final : c10::StorageImpl, Pooled<BufferStorage> {
   using StorageImpl::StorageImpl;
 };
@@ -23,13 +23,19 @@ struct BufferStorage final : c10::StorageImpl, Pooled<BufferStorage> {
 bool is_reusable(const c10::Storage& storage) {
   const c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
   return &typeid(impl) == &typeid(BufferStorage) && impl.nbytes() <= kMaxSpareBytes &&
-      storage.use_count() == 1 && !impl.pyobj_slot()->load_pyobj() && impl.data() && impl.resizable() &&
-      impl.data_ptr().get_deleter() == impl.allocator()->raw_deleter();
+      storage.use_count() == 1 && !impl.pyobj_slot()->load_pyobj() && impl.resizable() &&
+      (block_of(impl) || (impl.data() && impl.data_ptr().get_deleter() == impl.allocator()->raw_deleter()));
 }
 
 } // namespace
 
-c10::Storage BufferCache::allocate(int64_t bytes) {
+c10::Storage make_buffer_storage(size_t bytes, c10::DataPtr memory) {
+  c10::Allocator* allocator = allocator_of(memory.device().type());
+  return {c10::make_intrusive<BufferStorage>(
+      c10::StorageImpl::use_byte_size_t(), bytes, std::move(memory), allocator, true)};
+}
+
+c10::Storage BufferCache::allocate(int64_t bytes, bool is_late) {
   if (static_cast<size_t>(bytes) <= kMaxSpareBytes) {
     if (const auto found = by_size_.find(bytes); found != by_size_.end() && !found->second.empty()) {
       c10::Storage spare = std::move(found->second.back());
@@ -38,8 +44,8 @@ c10::Storage BufferCache::allocate(int64_t bytes) {
       return spare;
     }
   }
-  return {c10::make_intrusive<BufferStorage>(
-      c10::StorageImpl::use_byte_size_t(), bytes, allocator_of(device_.type()), true)};
+  return make_buffer_storage(
+      bytes, is_late ? late_memory(bytes, device_) : allocator_of(device_.type())->allocate(bytes));
 }
 
 void BufferCache::retire(c10::Storage storage) {

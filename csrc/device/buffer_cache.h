@@ -10,13 +10,15 @@
 
 namespace eagerlayout {
 
+c10::Storage make_buffer_storage(size_t bytes, c10::DataPtr memory);
+
 class BufferCache {
  public:
   explicit BufferCache(c10::Device device) : device_(device) {}
 
-  // The owning queue's stream must be current.
-  c10::Storage allocate(int64_t bytes);
-  // Drops a storage, and keeps it as a spare if allocate() made it and nothing else refers to it.
+  // The owning queue's stream must be current. With `is_late`, a new buffer gets late_memory().
+  c10::Storage allocate(int64_t bytes, bool is_late);
+  // Drops a storage, and keeps it as a spare if make_buffer_storage() made it and nothing else refers to it.
   void retire(c10::Storage storage);
   void clear();
 

@@ -27,6 +27,11 @@ using Grid = std::array<int64_t, 2>;
 // Made by eagerlayout/compile/service.py. Never destroyed, and shared by the kernel slots whose generated
 // source is the same.
 struct Kernel {
+  // Null on the CPU. Needs the Lock.
+  void* handle_on(c10::Device device) const {
+    return device.is_cuda() ? functions[device.index()].handle : nullptr;
+  }
+
   std::string name;
   // Empty if the kernel is interpreted, by `interpreter(grid, arguments)`.
   std::string cubin;

@@ -1,19 +1,44 @@
 #include "device/queue.h"
 
-#include "base/calls.h"
+#include <ATen/record_function.h>
+
+#include "base/state.h"
 
 namespace eagerlayout {
 namespace {
 
 // The CPU's queue, and then one for each GPU.
 std::array<std::atomic<Queue*>, std::numeric_limits<c10::DeviceIndex>::max() + 2> queues;
+std::atomic<bool> has_launch_threads = false;
+
+// The program may pin itself to one core at any time.
+constexpr int64_t kUsesPerCoreCheck = 2048;
+
+void note_wait(const char* reason) {
+  ++counters.waits;
+  if (process.reporting) {
+    report("wait", reason, 0);
+  }
+}
+
+// A forked child has no launch threads, and must not find torch's allocator locked by one.
+void drain_before_each_fork() {
+  static thread_local std::optional<Lock> lock;
+  const auto unlock = [] { lock.reset(); };
+  const auto drain = [] {
+    lock.emplace();
+    try {
+      Queue::drain_all("the process forked");
+    } catch (const std::exception&) {
+      // Whatever needs the failed command raises its error.
+    }
+  };
+  pthread_atfork(drain, unlock, unlock);
+}
 
 } // namespace
 
-Queue::Queue(c10::Device device)
-    : stream(c10::Stream::DEFAULT, device),
-      buffers(device),
-      handle_(device.is_cuda() ? stream.native_handle() : nullptr) {}
+Queue::Queue(c10::Device device) : stream(c10::Stream::DEFAULT, device), buffers(device) {}
 
 Queue& Queue::of(c10::Device device) {
   TORCH_INTERNAL_ASSERT(device.is_cpu() || device.has_index());
@@ -40,33 +65,138 @@ void Queue::free_spare_buffers() {
   for_each([](Queue& queue) { queue.buffers.clear(); });
 }
 
-void Queue::submit(const KernelLaunch& command) {
-  const auto& [kernel, grid, arguments] = command;
-  TORCH_INTERNAL_ASSERT(
-      std::ssize(arguments) == kernel.parameters,
-      "eagerlayout: ",
-      kernel.name,
-      " takes ",
-      kernel.parameters,
-      " arguments, but got ",
-      arguments.size());
-  if (kernel.cubin.empty()) {
-    PythonCall python;
-    kernel.interpreter(py::make_tuple(grid[0], grid[1]), IntArrayRef(arguments).vec());
-  } else {
-    arguments.append(kernel.extra_pointers, 0);
-    // A 32-bit parameter reads the low half of its 64-bit argument.
-    static_assert(std::endian::native == std::endian::little);
-    c10::SmallVector<void*, 96> parameters;
-    for (int64_t& argument : arguments) {
-      parameters.push_back(&argument);
-    }
-    const c10::DeviceIndex index = stream.device_index();
-    Gpu::get(index).launch(
-        handle_, kernel.functions[index].handle, grid, kernel.warps, kernel.shared_bytes, parameters.data());
+void Queue::drain_all(const char* reason) {
+  if (has_launch_threads && !thread_state.is_launch_thread) {
+    for_each([&](Queue& queue) { queue.drain(reason); });
   }
-  ++counters.launches;
-  counters.fused_ops += kernel.ops;
+}
+
+void Queue::issue(const Kernel& kernel, Grid grid, Arguments& arguments) const {
+  launch_kernel(kernel, kernel.handle_on(stream.device()), grid, arguments, stream);
+}
+
+void Queue::start_thread() {
+  thread_ = new LaunchThread(stream);
+  if (!has_launch_threads.exchange(true)) {
+    drain_before_each_fork();
+  }
+}
+
+bool Queue::accepts_commands(const Policy& policy) {
+  // A profiler's callbacks attribute a kernel to the op that is running on the thread which launches it.
+  if (!policy.has_launch_thread || !(stream.device().is_cuda() || process.queues_on_cpu) ||
+      process.launches_inline || at::hasCallbacks() || in_forked_child()) {
+    return false;
+  }
+  if (!thread()) {
+    start_thread();
+  }
+  if (--uses_until_core_check_ < 0) {
+    uses_until_core_check_ = kUsesPerCoreCheck;
+    has_spare_core_ = thread()->has_own_core() || process.queues_on_cpu;
+  }
+  if (C10_UNLIKELY(thread()->is_stalled())) {
+    buffers.clear();
+    if (!has_raised() || !thread()->abandoned_commands().empty()) {
+      drain("a queued command failed");
+    }
+    return !thread()->is_stalled() && has_spare_core_;
+  }
+  return has_spare_core_;
+}
+
+Command& Queue::prepare() {
+  if (const Ticket ticket = next_ticket(); ticket > room_through_) {
+    wait_for(ticket - std::min(ticket, LaunchThread::kCapacity), "the queue is full");
+    room_through_ = thread()->issued() + LaunchThread::kCapacity;
+  }
+  Command& command = thread()->next();
+  command.kernel = nullptr;
+  command.call = nullptr;
+  command.pointers.clear();
+  command.arguments.clear();
+  return command;
+}
+
+void Queue::publish() {
+  thread()->publish();
+  ++counters.queued;
+}
+
+void Queue::publish_and_wait() {
+  thread()->publish();
+  TORCH_INTERNAL_ASSERT(thread()->wait_for(thread()->last_ticket()));
+  note_wait("a call's sizes are new");
+}
+
+void Queue::wait_for_unissued(Ticket ticket, const char* reason) {
+  TORCH_CHECK(!in_forked_child(), "eagerlayout: the parent process could not compute this tensor");
+  const bool is_issued = thread()->wait_for(ticket);
+  note_wait(reason);
+  if (!is_issued) {
+    retry_until(ticket);
+  }
+}
+
+// Usually the command ran out of memory, and the program may have freed some since. If it has instead given
+// up the results, as a loop that retries with a smaller batch does, their commands are dropped: in eager, the
+// error would have kept them from running.
+void Queue::retry_until(Ticket ticket) {
+  const Lock lock;
+  LaunchThread& stalled = *thread();
+  Ticket retried = 0;
+  while (!stalled.wait_for(ticket)) {
+    buffers.clear();
+    if (std::exchange(retried, stalled.issued() + 1) == stalled.issued() + 1) {
+      const std::vector<Command*> abandoned = stalled.abandoned_commands();
+      if (!has_raised() || abandoned.empty()) {
+        raised_through_ = stalled.last_ticket();
+        std::rethrow_exception(stalled.error());
+      }
+      for (Command* command : abandoned) {
+        command->kernel = nullptr;
+        command->call = nullptr;
+      }
+    }
+    stalled.resume();
+  }
+}
+
+void Queue::wait_for_all(const char* reason) {
+  wait_for(thread() ? thread()->last_ticket() : 0, reason);
+}
+
+void Queue::drain(const char* reason) {
+  if (!thread() || in_forked_child()) {
+    return;
+  }
+  const Lock lock;
+  const bool had_raised = has_raised();
+  try {
+    wait_for_all(reason);
+  } catch (const std::exception&) {
+    if (!had_raised) {
+      throw;
+    }
+  }
+}
+
+c10::Storage Queue::allocate(int64_t bytes) {
+  // A size beyond any before is the likeliest not to fit, so it is allocated at the call.
+  const bool is_late = thread() && bytes <= largest_allocation_;
+  if (!is_late) {
+    drain("the largest buffer so far was allocated");
+  }
+  c10::Storage storage = buffers.allocate(bytes, is_late);
+  largest_allocation_ = std::max(largest_allocation_, bytes);
+  return storage;
+}
+
+void Queue::resolve(c10::StorageImpl& storage) {
+  if (const Block* block = block_of(storage)) {
+    wait_for(block->last_use, "the program's thread needed a result");
+    show_address(storage);
+  }
 }
 
 Workspace Queue::workspace() {

@@ -1,24 +1,21 @@
-// All of the runtime's device work is submitted to a queue as commands: launches of our own kernels, and
-// calls into ATen, cuDNN, cuBLAS or oneDNN. A queue names the stream that the work runs on, and owns the
-// memory that only one stream may use. Commands run in order, on the calling thread, before submit() returns.
+// All of the runtime's device work goes through a queue: launches of our own kernels, and calls into ATen,
+// cuDNN, cuBLAS or oneDNN. A queue names the stream that the work runs on, and owns the memory that only one
+// stream may use. Work is either issued by the calling thread, or queued as a command for the launch thread.
 //
-// An op that the runtime leaves entirely to torch may run on any stream, and so is no command.
+// Invariant: work that is issued directly may overtake queued commands, but never one that uses the same
+// memory. A private buffer's address is only had through resolve(), and the program's own memory has barriers
+// while a command uses it: see ir/loans.h.
 #pragma once
 
 #include "base/lock.h"
+#include "base/policy.h"
 #include "base/report.h"
 #include "device/buffer_cache.h"
-#include "device/kernel.h"
+#include "device/launch_thread.h"
 
 namespace eagerlayout {
 
-struct KernelLaunch {
-  const Kernel& kernel;
-  Grid grid;
-  Arguments& arguments;
-};
-
-// A call into ATen or another library. `run` issues its work on the current stream, which must be the
+// A call that the calling thread issues. `run` issues its work on the current stream, which must be the
 // queue's.
 template <class Run>
 struct LibraryCall {
@@ -51,12 +48,14 @@ class Queue {
   // Empties every queue's `buffers`. Needs the Lock.
   static void free_spare_buffers();
 
-  // Needs the Lock and a QueueScope.
-  void submit(const KernelLaunch& command);
+  // drain() on every queue.
+  static void drain_all(const char* reason);
 
+  // Needs the Lock and a QueueScope.
+  void issue(const Kernel& kernel, Grid grid, Arguments& arguments) const;
   // Returns what the call returns.
   template <class Run>
-  auto submit(const LibraryCall<Run>& command) const {
+  auto issue(const LibraryCall<Run>& command) const {
     if constexpr (std::is_void_v<std::invoke_result_t<Run>>) {
       run_paused(stream.device(), command.bytes, command.run);
     } else {
@@ -66,6 +65,38 @@ class Queue {
     }
   }
 
+  // Whether the next piece of work may be queued. Raises a queued command's error, once. Needs the Lock.
+  bool accepts_commands(const Policy& policy);
+  // An empty command, for which there is room. Then call publish(). These need the Lock and a QueueScope.
+  Command& prepare();
+  void publish();
+  // For a command that cannot fail, behind no other.
+  void publish_and_wait();
+  // The ticket of the prepared command. Needs the Lock.
+  Ticket next_ticket() const {
+    return thread()->last_ticket() + 1;
+  }
+
+  bool has_issued(Ticket ticket) const {
+    return ticket == 0 || thread()->issued() >= ticket;
+  }
+  // Returns once the command has reached the stream. A command that failed is tried again, and raises its
+  // error if it fails again. `reason` is reported.
+  void wait_for(Ticket ticket, const char* reason) {
+    if (!has_issued(ticket)) {
+      wait_for_unissued(ticket, reason);
+    }
+  }
+  // wait_for() the last command. Needs the Lock.
+  void wait_for_all(const char* reason);
+  // The same, but raises an error only once. The failed command then stays queued, for whatever needs it.
+  void drain(const char* reason);
+
+  // A buffer for a kernel to write. Its memory may come late. Needs the Lock and a QueueScope.
+  c10::Storage allocate(int64_t bytes);
+  // Waits for the commands that use a private storage, and makes its address valid. Needs the Lock.
+  void resolve(c10::StorageImpl& storage);
+
   // Allocated on first use. Needs the Lock.
   Workspace workspace();
 
@@ -74,13 +105,35 @@ class Queue {
   BufferCache buffers;
   // Whether a QueueScope has ever been opened for this queue. If so, other streams may have work to wait for.
   std::atomic<bool> has_deferred_work = false;
+  // The count of QueueScopes whose work the host has last waited for.
+  std::atomic<int64_t> finished_epoch = 0;
+  // The last command that writes to one of the program's tensors: see device/read_hook.h.
+  std::atomic<Ticket> last_plain_write = 0;
 
  private:
   explicit Queue(c10::Device device);
 
-  // `stream` as a CUstream.
-  void* const handle_;
+  LaunchThread* thread() const {
+    return thread_.load(std::memory_order_acquire);
+  }
+  void start_thread();
+  void wait_for_unissued(Ticket ticket, const char* reason);
+  void retry_until(Ticket ticket);
+  // Whether the program has seen the error of the command that the thread is stalled on.
+  bool has_raised() const {
+    return thread()->issued() < raised_through_;
+  }
+
+  std::atomic<LaunchThread*> thread_ = nullptr;
+  // The rest need the Lock.
   Workspace workspace_;
+  // The last ticket when an error was last raised.
+  Ticket raised_through_ = 0;
+  // The commands up to this ticket are known to fit the ring.
+  Ticket room_through_ = 0;
+  int64_t largest_allocation_ = 0;
+  bool has_spare_core_ = true;
+  int64_t uses_until_core_check_ = 0;
 };
 
 } // namespace eagerlayout

@@ -45,6 +45,7 @@ void for_each_gpu_used(Visit visit) {
 // create a context there.
 c10::Event end_of_default_stream(c10::Device device) {
   const Lock lock;
+  Queue::of(device).drain("another stream, or the host, had to follow the queue");
   std::optional<Gpu::Current> primary;
   if (has_foreign_context()) {
     primary.emplace(Gpu::get(device.index()));
@@ -127,7 +128,7 @@ QueueScope::~QueueScope() {
 }
 
 bool read_flag(const at::Tensor& flag) {
-  const at::Tensor copy = Queue::of(flag.device()).submit(LibraryCall{[&] {
+  const at::Tensor copy = Queue::of(flag.device()).issue(LibraryCall{[&] {
     return flag.to(at::kCPU, at::kBool, /*non_blocking=*/true);
   }});
   if (flag.is_cuda()) {
@@ -136,20 +137,22 @@ bool read_flag(const at::Tensor& flag) {
   return copy.item<bool>();
 }
 
-bool is_default_stream_idle(c10::Device device) {
-  const Lock lock;
-  return cuda().queryStream(Queue::of(device).stream);
-}
-
 void finish_deferred_work(c10::Device device) {
   // Nothing is deferred during a suspension, and a capture forbids the wait.
   if (!device.is_cuda() || process.suspensions > 0) {
+    return;
+  }
+  Queue& queue = Queue::of(device);
+  const int64_t epoch = immortal<Progress>().epoch;
+  if (!queue.has_deferred_work || queue.finished_epoch == epoch) {
     return;
   }
   if (Lock::held() && owed.value_or(device) == device) {
     owed = device;
   } else {
     wait_for_default_stream(device);
+    // A scope that is still open may have more work to submit.
+    queue.finished_epoch = Lock::held() ? 0 : epoch;
   }
 }
 

@@ -46,8 +46,6 @@ void finish_owed_waits();
 // Like `flag.item<bool>()`, but does not trigger torch.cuda.set_sync_debug_mode().
 bool read_flag(const at::Tensor& flag);
 
-bool is_default_stream_idle(c10::Device device);
-
 // Counts the points at which the program waited for the GPU or recorded an event. After such a point the
 // program may touch, on any stream, whatever its earlier ops read and wrote.
 struct Synchronisations {

@@ -165,7 +165,9 @@ class Interceptor final : public c10::OperatorKernel {
         .structural = field("structural"),
         .weights = field("weights"),
         .unread = field("unread"),
-        .has_lowerings = field("has_lowerings") != 0};
+        .has_lowerings = field("has_lowerings") != 0,
+        .is_queueable = field("is_queueable") != 0,
+        .dropout = field("dropout")};
     rule->next = rules_;
     rules_ = rule;
     return *rule;

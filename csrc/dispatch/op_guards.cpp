@@ -1,6 +1,7 @@
 #include "dispatch/op_guards.h"
 
 #include "base/torch_versions.h"
+#include "ir/loans.h"
 #include "ir/write_barrier.h"
 #include "ops/call.h"
 #include "ops/fallback.h"
@@ -37,6 +38,8 @@ void release_written(const c10::OperatorHandle& op, c10::DispatchKeySet keys, to
 
 void escape_all(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   escape_arguments(Call(op, keys, *stack), "a collective");
+  // A barrier has no operands to wait for.
+  drain_queues("a collective");
   pass_on(op, keys, stack);
 }
 

@@ -6,6 +6,7 @@
 #include "device/streams.h"
 #include "device/write_hook.h"
 #include "eval/weight_refresh.h"
+#include "ir/loans.h"
 #include "ir/write_barrier.h"
 #include "tensor/flush.h"
 #include "tensor/lazy_tensor.h"
@@ -19,7 +20,13 @@ using c10::Stream;
 
 std::atomic<bool> uses_side_streams = false;
 
+// Whether a call into torch is the runtime's own, and not the program's.
+bool is_ours() {
+  return Lock::held() || thread_state.is_launch_thread;
+}
+
 void note_unflushed_synchronisation() {
+  drain_queues("the program synchronised");
   end_forward_pass();
   synchronisations.last_unflushed = ++synchronisations.count;
 }
@@ -63,7 +70,7 @@ class WatchingGuard final : public c10::impl::DeviceGuardImplInterface {
   explicit WatchingGuard(const DeviceGuardImplInterface& real) : real_(real) {}
 
   Stream exchangeStream(Stream stream) const override {
-    if (stream.id() != 0 && !Lock::held()) {
+    if (stream.id() != 0 && !is_ours()) {
       before_side_stream();
     }
     return real_.exchangeStream(stream);
@@ -153,7 +160,7 @@ class WatchingGuard final : public c10::impl::DeviceGuardImplInterface {
     stream.id() == 0 ? before_synchronisation() : end_pass_unless_ours();
   }
   static void end_pass_unless_ours() {
-    if (!Lock::held()) {
+    if (!is_ours()) {
       end_forward_pass();
     }
   }
@@ -172,8 +179,8 @@ class WatchingGuard final : public c10::impl::DeviceGuardImplInterface {
 } // namespace
 
 void before_synchronisation() {
-  // The runtime's own events are recorded under the Lock.
-  if (!Lock::held() && !in_forked_child()) {
+  // The runtime's own events are recorded under the Lock, or by a library on the launch thread.
+  if (!is_ours() && !in_forked_child()) {
     end_forward_pass();
     flush("the program synchronised");
     ++synchronisations.count;
@@ -195,12 +202,14 @@ void before_side_stream() {
 }
 
 void before_raw_address(const c10::Storage& storage, Address use) {
-  if (!storage) {
+  if (!storage || thread_state.is_launch_thread) {
     return;
   }
   if (use == Address::Transient) {
     release(storage);
   } else if (mark_escaped(storage)) {
+    // The program may have waited for the GPU through another library, unseen by us, and go on to use the
+    // memory on a stream that we do not know.
     finish_deferred_work(storage.device());
   }
   if (storage.device().is_cuda()) {
@@ -210,20 +219,9 @@ void before_raw_address(const c10::Storage& storage, Address use) {
 }
 
 void before_raw_address(const at::Tensor& tensor, Address use) {
-  if (!is_ordinary(tensor)) {
-    return;
-  }
-  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
-  // The program may have waited for the GPU through another library, unseen by us, and assume that this
-  // tensor is ready. Such a wait leaves the stream idle. So if the stream is idle, the host waits for the
-  // deferred work, which costs little.
-  const bool may_have_waited = use == Address::Kept && tensor.is_cuda() && process.suspensions == 0 &&
-      (has_lazy_storage(tensor) || (storage && may_be_armed(*storage.unsafeGetStorageImpl()))) &&
-      is_default_stream_idle(tensor.device());
-  escape(tensor, "raw access");
-  before_raw_address(storage, use);
-  if (may_have_waited) {
-    finish_deferred_work(tensor.device());
+  if (is_ordinary(tensor) && !thread_state.is_launch_thread) {
+    escape(tensor, "raw access");
+    before_raw_address(tensor.unsafeGetTensorImpl()->unsafe_storage(), use);
   }
 }
 

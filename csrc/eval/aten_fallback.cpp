@@ -2,6 +2,7 @@
 
 #include "base/tensors.h"
 #include "device/queue.h"
+#include "ir/operand.h"
 
 namespace eagerlayout {
 namespace {
@@ -36,14 +37,14 @@ at::Tensor call(const c10::OperatorHandle& op, const Node& node, c10::ArrayRef<a
     }
   }
   Queue::of(node.device)
-      .submit(LibraryCall{[&] { op.callBoxed(stack); }, std::max<int64_t>(node.bytes(), inputs[0].nbytes())});
+      .issue(LibraryCall{[&] { op.callBoxed(stack); }, std::max<int64_t>(node.bytes(), inputs[0].nbytes())});
   return std::move(stack[node.primitive->result]).toTensor();
 }
 
 at::Tensor copy_as(const at::Tensor& source, IntArrayRef strides) {
   at::Tensor copy = at::empty_strided(source.sizes(), strides, source.options());
   Queue::of(source.device())
-      .submit(LibraryCall{[&] { copy.copy_(source); }, static_cast<int64_t>(source.nbytes())});
+      .issue(LibraryCall{[&] { copy.copy_(source); }, static_cast<int64_t>(source.nbytes())});
   return copy;
 }
 
@@ -91,10 +92,10 @@ at::Tensor compute(Node& node) {
     case Kind::View:
       return read_view(node);
     case Kind::Constant:
-      return queue.submit(LibraryCall{[&] { return at::scalar_tensor(node.scalars[0].scalar(), options); }})
+      return queue.issue(LibraryCall{[&] { return at::scalar_tensor(node.scalars[0].scalar(), options); }})
           .expand(node.sizes);
     case Kind::Iota:
-      return queue.submit(LibraryCall{[&] { return at::arange(node.numel, options); }});
+      return queue.issue(LibraryCall{[&] { return at::arange(node.numel, options); }});
     default:
       break;
   }
@@ -103,8 +104,7 @@ at::Tensor compute(Node& node) {
     inputs.push_back(read(*input));
   }
   if (node.kind == Kind::Concat) {
-    return queue.submit(
-        LibraryCall{[&] { return at::cat(at::TensorList(inputs), node.dims); }, node.bytes()});
+    return queue.issue(LibraryCall{[&] { return at::cat(at::TensorList(inputs), node.dims); }, node.bytes()});
   }
   TORCH_INTERNAL_ASSERT(node.primitive, "eagerlayout: an extern node was left for the ATen fallback");
   std::ranges::for_each(inputs, regularise_strides);

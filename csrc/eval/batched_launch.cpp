@@ -3,8 +3,9 @@
 #include "base/key_map.h"
 #include "base/state.h"
 #include "base/tensors.h"
-#include "device/launch.h"
+#include "device/grid.h"
 #include "device/queue.h"
+#include "eval/kernel_launch.h"
 #include "fusion/demand.h"
 #include "fusion/graph_key.h"
 #include "fusion/plan.h"
@@ -12,7 +13,7 @@
 namespace eagerlayout {
 
 std::optional<Launch> plan_launch(const NodePtr& value, const at::Tensor& destination, const Policy& policy) {
-  const Root root{value, std::nullopt, &destination};
+  const Root root{value, std::nullopt, &destination, /*is_private=*/true};
   const Demand demand{.roots = root};
   GraphKey graph(demand, policy);
   const std::shared_ptr<const FusionPlan> plan = find_plan(graph, demand, policy);
@@ -24,9 +25,10 @@ std::optional<Launch> plan_launch(const NodePtr& value, const at::Tensor& destin
       kind != KernelKind::Flat && kind != KernelKind::Tiled) {
     return std::nullopt;
   }
-  Arguments arguments = plan->bind(graph);
-  arguments[plan->outputs[0].position] = address_of(destination);
-  return Launch{plan->slot, plan->extents, {arguments.begin(), arguments.end()}};
+  KernelArguments arguments = plan->bind(graph);
+  resolve_pointers(arguments, value->device);
+  arguments.words[plan->outputs[0].position] = address_of(destination);
+  return Launch{plan->slot, plan->extents, {arguments.words.begin(), arguments.words.end()}};
 }
 
 BatchedLaunch::BatchedLaunch(std::vector<Launch> launches, const Policy& policy)
@@ -55,7 +57,7 @@ void BatchedLaunch::upload_table(const Kernel& kernel) {
   // `words` may die on return: CUDA has read pageable memory by the time that even a non-blocking copy
   // returns.
   const at::Tensor on_host = at::from_blob(words.data(), std::ssize(words), at::kLong);
-  table_ = Queue::of(slot_->device).submit(LibraryCall{[&] {
+  table_ = Queue::of(slot_->device).issue(LibraryCall{[&] {
     return at::empty(on_host.sizes(), at::dtype(at::kLong).device(slot_->device))
         .copy_(on_host, /*non_blocking=*/true);
   }});
@@ -70,7 +72,11 @@ bool BatchedLaunch::run(const Policy& policy) {
     upload_table(*kernel);
   }
   Arguments arguments{address_of(table_), address_of(table_) + owners_offset_};
-  Queue::of(slot_->device).submit(KernelLaunch{*kernel, {thread_blocks_, 1}, arguments});
+  note_launch(*kernel, arguments);
+  // A queued command would have to take each of the table's operands on loan.
+  Queue& queue = Queue::of(slot_->device);
+  queue.wait_for_all("cached weights were refreshed");
+  queue.issue(*kernel, {thread_blocks_, 1}, arguments);
   if (process.reporting) {
     report("fusion", kernel->name, 0);
   }

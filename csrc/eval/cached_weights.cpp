@@ -4,6 +4,7 @@
 #include "eval/evaluate.h"
 #include "eval/fingerprint.h"
 #include "eval/weight_refresh.h"
+#include "ir/operand.h"
 
 namespace eagerlayout {
 namespace {

@@ -4,15 +4,16 @@
 #include "base/tensors.h"
 #include "device/kernel.h"
 #include "device/kernel_cache.h"
-#include "device/launch.h"
 #include "device/queue.h"
 #include "device/streams.h"
 #include "eval/aten_fallback.h"
 #include "eval/extern_calls.h"
+#include "eval/kernel_launch.h"
 #include "fusion/graph_key.h"
 #include "fusion/plan.h"
 #include "fusion/siblings.h"
 #include "ir/weight_cache.h"
+#include "ir/write_barrier.h"
 
 namespace eagerlayout {
 namespace {
@@ -24,7 +25,8 @@ constexpr int kLevelsToActivation = 4;
 
 void write(const at::Tensor& destination, Node& value) {
   const at::Tensor source = tensor_at(*locate(value), value.sizes);
-  Queue::of(value.device).submit(LibraryCall{[&] { destination.copy_(source); }});
+  Queue::of(value.device).resolve(*destination.storage().unsafeGetStorageImpl());
+  Queue::of(value.device).issue(LibraryCall{[&] { destination.copy_(source); }});
 }
 
 // For roots that will never get a kernel: ATen computes and stores each node in turn.
@@ -67,21 +69,38 @@ void run_plan_with_aten(const FusionPlan& plan, const Roots& roots, c10::ArrayRe
   }
 }
 
-void launch_plan(const FusionPlan& plan, const Kernel& kernel, const GraphKey& graph, const Roots& roots) {
+void add_destination(KernelArguments& arguments, size_t position, const Root& root) {
+  const at::Tensor& tensor = *root.destination;
+  arguments.words[position] = tensor.storage_offset() * tensor.itemsize();
+  arguments.pointers.push_back(
+      {.storage = tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl(),
+       .borrowed = root.is_private ? nullptr : &borrowed_storage_of(tensor),
+       .position = position,
+       .is_written = true,
+       .destination = &tensor});
+}
+
+void launch_plan(
+    const FusionPlan& plan,
+    const Kernel& kernel,
+    const GraphKey& graph,
+    const Roots& roots,
+    const Policy& policy) {
   const c10::Device device = roots[0].node->device;
-  Arguments arguments = plan.bind(graph);
+  KernelArguments arguments = plan.bind(graph);
   c10::SmallVector<c10::Storage, 8> buffers(plan.outputs.size());
   int64_t bytes = 0;
   for (size_t i = 0; i < buffers.size(); ++i) {
     const FusionPlan::Output& output = plan.outputs[i];
     if (output.root < 0) {
       buffers[i] = plan.storage_for(output, graph);
+      arguments.pointers.push_back({buffers[i].unsafeGetStorageImpl(), nullptr, output.position, true});
+    } else {
+      add_destination(arguments, output.position, roots[output.root]);
     }
-    arguments[output.position] = output.root < 0 ? reinterpret_cast<int64_t>(buffers[i].data())
-                                                 : address_of(*roots[output.root].destination);
     bytes += output.bytes;
   }
-  launch(kernel, plan.extents, arguments, device);
+  launch(kernel, plan.extents, arguments, device, policy);
   if (process.reporting) {
     report("fusion", kernel.name, bytes);
   }
@@ -106,7 +125,7 @@ void run(const FusionPlan& plan, const GraphKey& graph, const Roots& roots, cons
   Node* source = plan.relu_source >= 0 ? &graph[plan.relu_source] : nullptr;
   NodePtr expression = source && source->holders > 0 ? make_twin(*stored[0]) : NodePtr();
   if (const Kernel* kernel = kernel_of(plan.slot, policy)) {
-    launch_plan(plan, *kernel, graph, roots);
+    launch_plan(plan, *kernel, graph, roots, policy);
   } else {
     run_plan_with_aten(plan, roots, stored);
   }
@@ -228,8 +247,8 @@ NodePtr stored_as(const NodePtr& node, IntArrayRef strides, const Policy& policy
   return locate_as(*node, strides) ? node : stored_as(make_copy(node), strides, policy);
 }
 
-at::Tensor read_node_as(const NodePtr& node, IntArrayRef strides, const Policy& policy) {
-  return tensor_at(*locate_as(*stored_as(node, strides, policy), strides), node->sizes);
+Operand read_node_as(const NodePtr& node, IntArrayRef strides, const Policy& policy) {
+  return operand_at(*locate_as(*stored_as(node, strides, policy), strides), node->sizes);
 }
 
 } // namespace eagerlayout

@@ -4,6 +4,7 @@
 
 #include "base/policy.h"
 #include "fusion/demand.h"
+#include "ir/operand.h"
 
 namespace eagerlayout {
 
@@ -17,7 +18,7 @@ std::optional<Location> locate_as(Node& node, IntArrayRef strides);
 // or a copy if `node` is a buffer in another layout, which its other users keep.
 NodePtr stored_as(const NodePtr& node, IntArrayRef strides, const Policy& policy);
 
-// The result of stored_as() as a plain tensor, for reading only.
-at::Tensor read_node_as(const NodePtr& node, IntArrayRef strides, const Policy& policy);
+// The result of stored_as() as an operand.
+Operand read_node_as(const NodePtr& node, IntArrayRef strides, const Policy& policy);
 
 } // namespace eagerlayout

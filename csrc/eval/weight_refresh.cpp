@@ -132,7 +132,10 @@ bool RefreshedWeight::make_result_private() {
     return false;
   }
   const QueueScope on_queue(expression_->device);
-  c10::Storage memory = Queue::of(expression_->device).buffers.allocate(expression_->bytes());
+  Queue& queue = Queue::of(expression_->device);
+  c10::Storage memory = queue.allocate(expression_->bytes());
+  // A batched launch needs the address.
+  queue.resolve(*memory.unsafeGetStorageImpl());
   result_ = make_tensor(std::move(memory), expression_->dtype, {expression_->sizes, strides_}, 0);
   computed_in_ = 0;
   launch_.reset();
@@ -154,7 +157,7 @@ bool RefreshedWeight::has_moved() const {
 
 void RefreshedWeight::compute(const Policy& policy) {
   const bool is_new = make_result_private();
-  const Root root{GraphCopier().copy(*expression_), std::nullopt, &result_};
+  const Root root{GraphCopier().copy(*expression_), std::nullopt, &result_, /*is_private=*/true};
   evaluate({.roots = root}, policy);
   if (is_new || has_moved()) {
     plan(policy);

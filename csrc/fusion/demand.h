@@ -13,6 +13,8 @@ struct Root {
   // A plain tensor to write the value into, instead of a new buffer. The node then stays pending. A pending
   // node may read this tensor only at the index that is being written.
   const at::Tensor* destination = nullptr;
+  // Whether the destination is the runtime's own tensor, and not the program's.
+  bool is_private = false;
 };
 
 struct Demand {

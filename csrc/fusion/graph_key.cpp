@@ -1,5 +1,6 @@
 #include "fusion/graph_key.h"
 
+#include "base/tensors.h"
 #include "device/kernel.h"
 #include "fusion/kernel_graph.h"
 
@@ -25,7 +26,7 @@ GraphKey::GraphKey(const Demand& demand, const Policy& policy) : identity_(++gra
   for (const Root& root : demand.roots) {
     add_each({number_of(*root.node), root.destination ? 2 : root.strides ? 1 : 0});
     if (root.destination) {
-      add_each({misalignment(root.destination->const_data_ptr(), 0), root.destination->dim()});
+      add_each({address_of(*root.destination) % kVectorBytes, root.destination->dim()});
       add_each(root.destination->strides());
     } else if (root.strides) {
       add(root.strides->size());

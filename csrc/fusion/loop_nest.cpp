@@ -1,6 +1,7 @@
 #include "fusion/loop_nest.h"
 
 #include "base/limits.h"
+#include "base/tensors.h"
 
 namespace eagerlayout {
 namespace {
@@ -216,9 +217,7 @@ LoopNest::LoopNest(const KernelGraph& kernel) {
     key.append({static_cast<int64_t>(store.node->dtype), store.instruction});
     store_positions.push_back(arguments.size());
     arguments.push_back(0);
-    add_address(
-        store_strides[i],
-        !destination || reinterpret_cast<uintptr_t>(destination->const_data_ptr()) % kVectorBytes == 0);
+    add_address(store_strides[i], !destination || address_of(*destination) % kVectorBytes == 0);
   }
 }
 

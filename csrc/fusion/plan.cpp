@@ -96,13 +96,16 @@ std::shared_ptr<const FusionPlan> make_plan(GraphKey& graph, const Demand& deman
 
 } // namespace
 
-Arguments FusionPlan::bind(const GraphKey& graph) const {
-  Arguments bound(arguments.begin(), arguments.end());
+KernelArguments FusionPlan::bind(const GraphKey& graph) const {
+  KernelArguments bound{{arguments.begin(), arguments.end()}};
   for (const Input& input : inputs) {
     const Node& node = graph[input.node];
-    bound[input.position] += input.scalar >= 0
-        ? scalar_argument(node.scalars[input.scalar], input.type)
-        : reinterpret_cast<int64_t>(node.storage.data()) + node.offset * c10::elementSize(node.dtype);
+    if (input.scalar >= 0) {
+      bound.words[input.position] += scalar_argument(node.scalars[input.scalar], input.type);
+    } else {
+      bound.words[input.position] += node.offset * c10::elementSize(node.dtype);
+      bound.pointers.push_back({node.storage.unsafeGetStorageImpl(), node.borrowed, input.position});
+    }
   }
   return bound;
 }
@@ -121,7 +124,7 @@ c10::Storage FusionPlan::storage_for(const Output& output, const GraphKey& graph
       return buffer.storage;
     }
   }
-  return Queue::of(graph[output.node].device).buffers.allocate(output.bytes);
+  return Queue::of(graph[output.node].device).allocate(output.bytes);
 }
 
 std::shared_ptr<const FusionPlan> find_plan(GraphKey& graph, const Demand& demand, const Policy& policy) {

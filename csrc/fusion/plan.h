@@ -4,6 +4,7 @@
 
 #include "device/kernel_cache.h"
 #include "fusion/graph_key.h"
+#include "ir/kernel_arguments.h"
 
 namespace eagerlayout {
 
@@ -38,7 +39,7 @@ struct FusionPlan {
   };
 
   // The kernel's arguments for this graph, except for the outputs' addresses.
-  Arguments bind(const GraphKey& graph) const;
+  KernelArguments bind(const GraphKey& graph) const;
   // Memory for an output: a donor's if nothing could read the donor afterwards, or else a new buffer.
   c10::Storage storage_for(const Output& output, const GraphKey& graph) const;
 

@@ -238,26 +238,27 @@ std::optional<Location> locate(Node& node) {
   return view;
 }
 
-at::Tensor tensor_at(const Location& location, IntArrayRef sizes) {
-  const Node& buffer = *location.buffer;
-  c10::Storage storage = buffer.borrowed ? unguarded(buffer.storage) : buffer.storage;
-  return make_tensor(std::move(storage), buffer.dtype, {sizes, location.strides}, location.offset);
-}
-
-BorrowedStorage::BorrowedStorage(const c10::Storage& original)
-    : storage(original.getWeakStorageImpl()), met_at(synchronisations.count) {}
+BorrowedStorage::BorrowedStorage(const c10::Storage& original) : storage(original.getWeakStorageImpl()) {}
 
 void stop_borrowing(Node& node) {
   BorrowedStorage& borrowed = *std::exchange(node.borrowed, nullptr);
   *std::find(borrowed.readers.rbegin(), borrowed.readers.rend(), &node) = borrowed.readers.back();
   borrowed.readers.pop_back();
-  if (borrowed.readers.empty() && std::exchange(borrowed.armed_memory, nullptr)) {
-    disarm(*node.storage.unsafeGetStorageImpl());
+  disarm_if_unused(borrowed, node.storage);
+}
+
+void disarm_if_unused(BorrowedStorage& borrowed, const c10::Storage& storage) {
+  if (borrowed.readers.empty() && !borrowed.loan && std::exchange(borrowed.armed_memory, nullptr)) {
+    disarm(*storage.unsafeGetStorageImpl());
   }
 }
 
+int64_t count_tensors(const BorrowedStorage& borrowed, c10::StorageImpl& storage) {
+  return owners_of(storage) - std::ssize(borrowed.readers) - static_cast<bool>(borrowed.loan);
+}
+
 bool is_abandoned(const Node& node) {
-  return owners_of(*node.storage.unsafeGetStorageImpl()) <= std::ssize(node.borrowed->readers);
+  return count_tensors(*node.borrowed, *node.storage.unsafeGetStorageImpl()) <= 0;
 }
 
 } // namespace eagerlayout

@@ -6,6 +6,7 @@
 #include "base/number.h"
 #include "base/pool.h"
 #include "base/strides.h"
+#include "device/block.h"
 #include "ir/primitive.h"
 
 namespace eagerlayout {
@@ -215,7 +216,7 @@ inline void Use::reset() {
 
 // The runtime's record of a plain tensor's storage that it has borrowed: see write_barrier.h.
 //
-// Invariant: between calls into the runtime, a storage is armed exactly while it has readers.
+// Invariant: between calls into the runtime, a storage is armed exactly while it has readers or is on loan.
 struct BorrowedStorage final : Pooled<BorrowedStorage, Threads::UnderLock> {
   explicit BorrowedStorage(const c10::Storage& original);
 
@@ -228,8 +229,10 @@ struct BorrowedStorage final : Pooled<BorrowedStorage, Threads::UnderLock> {
   const void* armed_memory = nullptr;
   // Whether the program holds a raw address, through which it can write without firing the write hook.
   bool escaped = false;
-  // `synchronisations.count` when this record was created.
-  const int64_t met_at;
+  // Holds the storage while it is on loan to queued commands: see loans.h.
+  c10::Storage loan;
+  // The last such command, and the last that writes.
+  Ticket last_use = 0, last_write = 0;
   // A private copy of a CPU weight that cannot be armed: see borrow_weight().
   NodePtr mirror;
   Backoff backoff;
@@ -239,6 +242,9 @@ struct BorrowedStorage final : Pooled<BorrowedStorage, Threads::UnderLock> {
 // dies or gets a private copy.
 void stop_borrowing(Node& node);
 
+void disarm_if_unused(BorrowedStorage& borrowed, const c10::Storage& storage);
+// How many of the program's tensors and storage objects have a borrowed storage.
+int64_t count_tensors(const BorrowedStorage& borrowed, c10::StorageImpl& storage);
 // Whether only the runtime still holds a borrowed node's storage.
 bool is_abandoned(const Node& borrowed);
 
@@ -294,8 +300,5 @@ struct Location {
 };
 // The location of a buffer, or of a view of a buffer that strides can express. Empty for any other node.
 std::optional<Location> locate(Node& node);
-
-// A read-only alias of a located value. It does not fire a borrowed storage's write hook.
-at::Tensor tensor_at(const Location& location, IntArrayRef sizes);
 
 } // namespace eagerlayout

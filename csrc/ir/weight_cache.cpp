@@ -2,6 +2,7 @@
 
 #include "base/key_map.h"
 #include "base/limits.h"
+#include "ir/operand.h"
 
 namespace eagerlayout {
 namespace {
@@ -60,9 +61,7 @@ bool WeightKey::add(Node& node) {
     add(node.strides);
     const size_t start = key_.size();
     key_.append((node.bytes() + sizeof(int64_t) - 1) / sizeof(int64_t), 0);
-    const char* contents =
-        static_cast<const char*>(node.storage.data()) + node.offset * c10::elementSize(node.dtype);
-    std::memcpy(&key_[start], contents, node.bytes());
+    std::memcpy(&key_[start], tensor_at(*locate(node), node.sizes).const_data_ptr(), node.bytes());
     return true;
   }
   key_.push_back(node.primitive ? node.primitive->id : -1);

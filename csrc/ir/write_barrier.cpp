@@ -4,6 +4,7 @@
 #include "device/queue.h"
 #include "device/streams.h"
 #include "device/write_hook.h"
+#include "ir/loans.h"
 #include "ir/weight_cache.h"
 
 namespace eagerlayout {
@@ -41,21 +42,6 @@ BorrowedStorage& record_of(const c10::Storage& storage) {
           std::make_unique<BorrowedStorage>(storage));
 }
 
-// Whether a write hook would see every write. It would not for memory from numpy, DLPack, a file or another
-// process, which has a foreign deleter or cannot be resized.
-bool can_hook(const BorrowedStorage& borrowed, const c10::Storage& storage) {
-  if (borrowed.armed_memory) {
-    return true;
-  }
-  const c10::Allocator* allocator = allocator_of(storage.device_type());
-  const c10::DataPtr& pointer = storage.data_ptr();
-  const bool escaped =
-      borrowed.escaped || (immortal<BorrowedStorages>().gpu_memory_has_escaped && storage.device().is_cuda());
-  return !escaped && storage.resizable() && real_allocator(*storage.unsafeGetStorageImpl()) == allocator &&
-      pointer.get_deleter() == allocator->raw_deleter() && pointer.get_context() == pointer.get() &&
-      !may_be_armed(*storage.unsafeGetStorageImpl());
-}
-
 // A clone in which broadcast dimensions stay broadcast.
 at::Tensor compact_copy(const at::Tensor& source) {
   QueueScope on_queue(source.device());
@@ -66,13 +52,14 @@ at::Tensor compact_copy(const at::Tensor& source) {
     }
   }
   return Queue::of(source.device())
-      .submit(LibraryCall{[&] { return distinct.clone(); }})
+      .issue(LibraryCall{[&] { return distinct.clone(); }})
       .expand(source.sizes());
 }
 
 // Ends the borrowing of a storage: drops the cached weights made from it, and gives each reader that is still
 // needed a private copy, a "snapshot".
 void copy_for_readers(BorrowedStorage& borrowed) {
+  end_loan(borrowed);
   const c10::SmallVector<Node*, 4> readers(borrowed.readers.begin(), borrowed.readers.end());
   c10::SmallVector<NodePtr, 4> alive;
   for (Node* reader : readers) {
@@ -133,12 +120,60 @@ void before_write(c10::StorageImpl& storage) {
   borrowed->escaped |= active_policy() != nullptr;
 }
 
+void protect(BorrowedStorage& borrowed, c10::StorageImpl& storage) {
+  if (!borrowed.armed_memory) {
+    arm(storage, &before_write);
+    borrowed.armed_memory = storage.data();
+  }
+}
+
 } // namespace
 
-NodePtr borrow(const at::Tensor& tensor) {
+bool can_protect(const BorrowedStorage& borrowed, const c10::StorageImpl& storage) {
+  if (borrowed.armed_memory) {
+    return true;
+  }
+  const c10::Allocator* allocator = allocator_of(storage.device_type());
+  const c10::DataPtr& pointer = storage.data_ptr();
+  const bool escaped =
+      borrowed.escaped || (immortal<BorrowedStorages>().gpu_memory_has_escaped && storage.device().is_cuda());
+  return !escaped && storage.resizable() && real_allocator(storage) == allocator &&
+      pointer.get_deleter() == allocator->raw_deleter() && pointer.get_context() == pointer.get() &&
+      !may_be_armed(storage);
+}
+
+void add_operand(
+    Command& command,
+    Queue& queue,
+    c10::StorageImpl& storage,
+    BorrowedStorage* borrowed,
+    int position,
+    bool is_written) {
+  if (borrowed) {
+    protect(*borrowed, storage);
+    lend(*borrowed, queue, is_written);
+    command.arguments[position] += reinterpret_cast<int64_t>(storage.data());
+  } else {
+    command.pointers.push_back({share_memory(storage), position, is_written});
+    command.pointers.back().block->last_use = queue.next_ticket();
+  }
+}
+
+Operand plain_operand(const at::Tensor& tensor) {
+  Operand operand = private_operand(tensor);
+  operand.borrowed = &borrowed_storage_of(tensor);
+  return operand;
+}
+
+BorrowedStorage& borrowed_storage_of(const at::Tensor& tensor) {
   const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
   BorrowedStorage& borrowed = record_of(storage);
   check_memory(borrowed, storage);
+  return borrowed;
+}
+
+NodePtr borrow(const at::Tensor& tensor) {
+  BorrowedStorage& borrowed = borrowed_storage_of(tensor);
   const size_t searched = std::min(borrowed.readers.size(), kReadersSearched);
   for (Node* reader : c10::ArrayRef<Node*>(borrowed.readers).slice(0, searched)) {
     if (reader->offset == tensor.storage_offset() && reader->dtype == tensor.scalar_type() &&
@@ -157,9 +192,9 @@ NodePtr borrow(const at::Tensor& tensor) {
 
 NodePtr borrow_weight(const at::Tensor& tensor) {
   const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
-  BorrowedStorage& borrowed = record_of(storage);
-  check_memory(borrowed, storage);
-  if (!tensor.is_cpu() || !tensor.is_non_overlapping_and_dense() || can_hook(borrowed, storage)) {
+  BorrowedStorage& borrowed = borrowed_storage_of(tensor);
+  if (!tensor.is_cpu() || !tensor.is_non_overlapping_and_dense() ||
+      can_protect(borrowed, *storage.unsafeGetStorageImpl())) {
     return borrow(tensor);
   }
   if (NodePtr mirror = borrowed.mirror; mirror && has_same_contents(*mirror, tensor)) {
@@ -182,7 +217,8 @@ c10::SmallVector<NodePtr, 4> unprotectable_nodes() {
   c10::SmallVector<NodePtr, 4> nodes;
   for (const BorrowedStorage* borrowed : immortal<BorrowedStorages>().unprotected) {
     for (Node* reader : borrowed->readers) {
-      if (!can_hook(*borrowed, reader->storage) && !contains(nodes, NodePtr(reader))) {
+      if (!can_protect(*borrowed, *reader->storage.unsafeGetStorageImpl()) &&
+          !contains(nodes, NodePtr(reader))) {
         nodes.push_back(NodePtr(reader));
       }
     }
@@ -196,9 +232,8 @@ void protect_borrowed() {
     BorrowedStorage& borrowed = *unprotected.back();
     if (!borrowed.readers.empty() && !borrowed.armed_memory) {
       const c10::Storage& storage = borrowed.readers[0]->storage;
-      if (can_hook(borrowed, storage)) {
-        arm(*storage.unsafeGetStorageImpl(), &before_write);
-        borrowed.armed_memory = storage.data();
+      if (can_protect(borrowed, *storage.unsafeGetStorageImpl())) {
+        protect(borrowed, *storage.unsafeGetStorageImpl());
       } else {
         copy_for_readers(borrowed);
       }
@@ -220,11 +255,11 @@ void release(const c10::Storage& storage) {
 bool mark_escaped(const c10::Storage& storage) {
   const Lock lock;
   BorrowedStorage& borrowed = record_of(storage);
-  if (!borrowed.readers.empty()) {
+  if (!borrowed.readers.empty() || borrowed.loan) {
     lock.make_exclusive();
     copy_for_readers(borrowed);
   }
-  return !std::exchange(borrowed.escaped, true) && synchronisations.last_unflushed > borrowed.met_at;
+  return !std::exchange(borrowed.escaped, true);
 }
 
 void escape_gpu_memory() {

@@ -2,7 +2,8 @@
 // read just before the program overwrites it.
 #pragma once
 
-#include "ir/node.h"
+#include "device/queue.h"
+#include "ir/operand.h"
 
 namespace eagerlayout {
 
@@ -15,6 +16,24 @@ NodePtr borrow(const at::Tensor& tensor);
 // "mirror", instead. Unchanged contents then give the same node, and so hit the weight cache.
 NodePtr borrow_weight(const at::Tensor& tensor);
 
+// The record of a plain tensor's storage, and the tensor as an operand. Both need the Lock.
+BorrowedStorage& borrowed_storage_of(const at::Tensor& tensor);
+Operand plain_operand(const at::Tensor& tensor);
+
+// Whether a write hook would see every write. It would not for memory from numpy, DLPack, a file or another
+// process, which has a foreign deleter or cannot be resized.
+bool can_protect(const BorrowedStorage& borrowed, const c10::StorageImpl& storage);
+
+// Has the queue's prepared command use a storage, whose address is added to the argument at `position`. The
+// storage is private, or else `borrowed` is its record and can_protect() holds.
+void add_operand(
+    Command& command,
+    Queue& queue,
+    c10::StorageImpl& storage,
+    BorrowedStorage* borrowed,
+    int position,
+    bool is_written);
+
 // The nodes that protect_borrowed() would have to copy.
 c10::SmallVector<NodePtr, 4> unprotectable_nodes();
 
@@ -24,9 +43,8 @@ void protect_borrowed();
 // Gives the storage's readers copies and disarms it, ahead of a write. Takes the Lock if there is work.
 void release(const c10::Storage& storage);
 
-// Releases the storage and never arms it again, because the program now has its address. Returns whether
-// deferred work may still be reading it, even though the program has synchronised with the ops that asked for
-// that work.
+// Releases the storage and never arms it again, because the program now has its address. Returns false if it
+// had escaped before.
 bool mark_escaped(const c10::Storage& storage);
 
 // Treats every GPU storage as escaped from now on. Call it once no value is pending. Needs the Lock.

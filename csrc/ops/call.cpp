@@ -43,8 +43,7 @@ Pass Call::pass() const {
 }
 
 void Call::redispatch() const {
-  constexpr c10::DispatchKeySet below_python(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Python);
-  op.redispatchBoxed(keys & below_python, &stack);
+  op.redispatchBoxed(keys_below(), &stack);
 }
 
 void Call::finish(at::Tensor result) const {

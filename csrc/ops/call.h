@@ -28,6 +28,10 @@ struct Call {
   c10::IValue& argument(size_t index) const {
     return stack[base + index];
   }
+  // The dispatch keys below the interceptor.
+  c10::DispatchKeySet keys_below() const {
+    return keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Python);
+  }
   // Runs the op's own kernel on what is on the stack.
   void redispatch() const;
   // Replaces the arguments by the results.

@@ -6,8 +6,10 @@
 #include "device/write_hook.h"
 #include "eval/cached_weights.h"
 #include "ir/weight_cache.h"
+#include "ir/write_barrier.h"
 #include "ops/channels_last.h"
 #include "ops/op_scope.h"
+#include "ops/queued_op.h"
 #include "tensor/lazy_tensor.h"
 #include "tensor/operands.h"
 
@@ -16,7 +18,8 @@ namespace {
 
 using Constraint = Rule::Constraint;
 
-at::Tensor read_only_alias(const at::Tensor& tensor, const Rule& rule, bool channels_last) {
+// Not set for a plain tensor that the op can take as it is.
+Operand operand_for(const at::Tensor& tensor, const Rule& rule, bool channels_last) {
   if (channels_last && is_image(tensor)) {
     return read_as(tensor, channels_last_strides(tensor.sizes()), *rule.policy);
   }
@@ -30,6 +33,84 @@ at::Tensor read_only_alias(const at::Tensor& tensor, const Rule& rule, bool chan
     return read_as(tensor, row_major_strides(tensor.sizes()), *rule.policy);
   }
   return read_visible(tensor);
+}
+
+// What an op reads in place of its arguments.
+struct Inputs {
+  // One for each of the call's tensors.
+  c10::SmallVector<Operand, 8> operands;
+  bool channels_last = false;
+  Pass pass = 0;
+};
+
+void read_inputs(const Call& call, const Rule& rule, Inputs& inputs) {
+  inputs.channels_last = may_run_channels_last(call, rule);
+  inputs.pass = call.pass();
+  for (size_t index = 0; index < call.count; ++index) {
+    for_each_tensor(call.argument(index), [&](const at::Tensor& tensor) {
+      if (has_bit(rule.written, index)) {
+        inputs.operands.emplace_back();
+        return;
+      }
+      if (LazyStorage* lazy =
+              has_bit(rule.weights, index) && !call.needs_grad ? lazy_storage_of(tensor) : nullptr) {
+        use_weight_cache(lazy->node, lazy->strides, Admit::SeenBefore, inputs.pass, *rule.policy);
+      }
+      inputs.operands.push_back(operand_for(tensor, rule, inputs.channels_last));
+      // Reading the argument may have run a deferred convolution, which may have begun a forward pass.
+      if (const LazyStorage* lazy = lazy_storage_of(tensor)) {
+        inputs.pass = std::max(inputs.pass, lazy->node->pass);
+      }
+    });
+  }
+}
+
+// Before torch 2.13, a CPU kernel must not fire a write hook from its worker threads.
+bool needs_unguarded_alias(const at::Tensor* tensor) {
+  return !kTripsInParallel && tensor->is_cpu() &&
+      may_be_armed(*tensor->unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+}
+
+c10::IValue wrap_queued(CallResult result, const Inputs& inputs, const Policy& policy) {
+  Operand& buffer = result.buffer;
+  if (!buffer) {
+    return std::move(result.constant);
+  }
+  const bool hides = inputs.channels_last && (buffer.sizes.size() == 4 || buffer.sizes.size() == 5);
+  if (hides ||
+      (buffer.sizes.size() <= kMaxRank && buffer.offset == 0 && is_dense(buffer.sizes, buffer.strides) &&
+       buffer.bytes() == static_cast<int64_t>(buffer.storage.nbytes()))) {
+    const Dims visible = hides ? row_major_strides(buffer.sizes) : buffer.strides;
+    return adopt(std::move(buffer), visible, inputs.pass, policy);
+  }
+  // A lazy storage cannot stand for memory with gaps.
+  at::Tensor plain = to_tensor(buffer);
+  buffer.storage.set_data_ptr_noswap(take_memory(*buffer.storage.unsafeGetStorageImpl()));
+  return plain;
+}
+
+// False, with nothing done, if the calling thread must run the op.
+bool run_queued(const Call& call, const Rule& rule, const Inputs& inputs, OpScope& scope) {
+  c10::SmallVector<Operand, 8> operands;
+  for (size_t i = 0; i < call.tensors.size(); ++i) {
+    const at::Tensor& tensor = *call.tensors[i];
+    operands.push_back(
+        call.is_host_scalar(tensor) ? Operand()
+            : inputs.operands[i]    ? inputs.operands[i]
+                                    : plain_operand(tensor));
+  }
+  std::optional<CallResults> results = queue_op(call, operands, *rule.policy);
+  if (!results) {
+    return false;
+  }
+  c10::SmallVector<c10::IValue, 4> wrapped;
+  for (CallResult& result : *results) {
+    wrapped.push_back(wrap_queued(std::move(result), inputs, *rule.policy));
+  }
+  scope.commit();
+  torch::jit::drop(call.stack, call.count);
+  std::ranges::move(wrapped, std::back_inserter(call.stack));
+  return true;
 }
 
 bool may_alias(const at::Tensor& result, c10::ArrayRef<const c10::StorageImpl*> storages) {
@@ -49,13 +130,13 @@ void wrap_results(const Call& call, const Policy& policy, bool channels_last, Pa
     if (hides) {
       counters.restores += !adoptable && !result.is_contiguous();
       const Dims visible = row_major_strides(result.sizes());
-      return adoptable ? adopt(result, visible, pass, policy)
-                       : Queue::of(call.device).submit(LibraryCall{[&] {
+      return adoptable ? adopt(private_operand(result), visible, pass, policy)
+                       : Queue::of(call.device).issue(LibraryCall{[&] {
                            return result.clone(at::MemoryFormat::Contiguous);
                          }});
     }
     if (adoptable && adopts) {
-      return adopt(result, result.strides(), pass, policy);
+      return adopt(private_operand(result), result.strides(), pass, policy);
     }
     return adoptable && call.needs_grad ? cheap_to_save(result) : at::Tensor();
   });
@@ -87,61 +168,42 @@ void run_on_aliases(const Call& call, const Rule& rule) {
   }
   c10::SmallVector<std::pair<size_t, c10::IValue>, 4> originals;
   c10::SmallVector<const c10::StorageImpl*, 8> lent;
-  const auto substitute = [&](size_t index, auto make) {
-    const auto lend = [&](const at::Tensor& tensor) {
-      at::Tensor other = make(tensor);
-      if (other.defined()) {
-        lent.push_back(other.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
-      }
-      return other;
-    };
-    if (auto original = replace_tensors(call.argument(index), lend)) {
-      originals.emplace_back(index, std::move(*original));
-    }
-  };
-  const auto is_armed = [](const at::Tensor* tensor) {
-    return !kTripsInParallel && tensor->is_cpu() &&
-        may_be_armed(*tensor->unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
-  };
-  bool channels_last = false;
-  Pass pass = 0;
-  if (call.any_lazy || rule.constraint == Constraint::ChannelsLast ||
-      std::any_of(call.tensors.begin(), call.tensors.end(), is_armed)) {
+  Inputs inputs;
+  if (const bool may_queue = may_queue_op(call, rule); may_queue || call.any_lazy ||
+      rule.constraint == Constraint::ChannelsLast ||
+      std::ranges::any_of(call.tensors, needs_unguarded_alias)) {
     OpScope scope(call, rule);
-    channels_last = may_run_channels_last(call, rule);
-    pass = call.pass();
-    for (size_t index = 0; index < call.count; ++index) {
-      if (has_bit(rule.written, index)) {
-        continue;
-      }
-      substitute(index, [&](const at::Tensor& tensor) {
-        if (LazyStorage* lazy =
-                has_bit(rule.weights, index) && !call.needs_grad ? lazy_storage_of(tensor) : nullptr) {
-          use_weight_cache(lazy->node, lazy->strides, Admit::SeenBefore, pass, *rule.policy);
-        }
-        at::Tensor other = read_only_alias(tensor, rule, channels_last);
-        // Reading the argument may have run a deferred convolution, which may have begun a forward pass.
-        if (const LazyStorage* lazy = other.defined() ? lazy_storage_of(tensor) : nullptr) {
-          pass = std::max(pass, lazy->node->pass);
-        }
-        if (!other.defined() && is_armed(&tensor)) {
-          const Strided geometry{tensor.sizes(), tensor.strides()};
-          other = make_tensor(
-              unguarded(tensor.storage()), tensor.scalar_type(), geometry, tensor.storage_offset());
-        }
-        return other;
-      });
-    }
+    read_inputs(call, rule, inputs);
     scope.run_now();
+    if (may_queue && run_queued(call, rule, inputs, scope)) {
+      return;
+    }
+    Operand* next = inputs.operands.begin();
+    for (size_t index = 0; index < call.count; ++index) {
+      const auto lend = [&](const at::Tensor& tensor) {
+        at::Tensor alias = to_tensor(std::exchange(*next++, {}));
+        if (!alias.defined() && !has_bit(rule.written, index) && needs_unguarded_alias(&tensor)) {
+          alias = to_tensor(plain_operand(tensor));
+        }
+        if (alias.defined()) {
+          lent.push_back(alias.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+        }
+        return alias;
+      };
+      if (auto original = replace_tensors(call.argument(index), lend)) {
+        originals.emplace_back(index, std::move(*original));
+      }
+    }
     scope.commit();
   }
+
   const bool functional = !call.op.schema().is_mutable();
   // The kernel pops its arguments, so keep them in case it has to run again.
   c10::SmallVector<c10::IValue, 8> arguments;
   if (functional && !lent.empty()) {
     arguments.append(call.stack.begin() + call.base, call.stack.end());
   }
-  Queue::of(call.device).submit(LibraryCall{[&] { call.redispatch(); }});
+  Queue::of(call.device).issue(LibraryCall{[&] { call.redispatch(); }});
   if (!functional) {
     return;
   }
@@ -151,7 +213,7 @@ void run_on_aliases(const Call& call, const Rule& rule) {
   }
   if (!aliased) {
     arguments.clear();
-    return wrap_results(call, *rule.policy, channels_last, pass);
+    return wrap_results(call, *rule.policy, inputs.channels_last, inputs.pass);
   }
   // The result is a view that the schema did not declare. It must alias the program's tensor and not our
   // read-only alias, so run the op again on the originals. An op with lowerings keeps its kind: they know
@@ -166,7 +228,7 @@ void run_on_aliases(const Call& call, const Rule& rule) {
   call.stack.insert(call.stack.end(), arguments.begin(), arguments.end());
   const Call again(call.op, call.keys, call.stack);
   escape_arguments(again, "the op returns an alias");
-  Queue::of(call.device).submit(LibraryCall{[&] { again.redispatch(); }});
+  Queue::of(call.device).issue(LibraryCall{[&] { again.redispatch(); }});
 }
 
 } // namespace eagerlayout

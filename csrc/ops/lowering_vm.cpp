@@ -4,6 +4,7 @@
 #include "device/queue.h"
 #include "device/streams.h"
 #include "eval/evaluate.h"
+#include "eval/library_call.h"
 #include "ir/write_barrier.h"
 #include "ops/visible_strides.h"
 #include "tensor/lazy_tensor.h"
@@ -41,7 +42,7 @@ const Node* whole_value(const at::Tensor& tensor) {
 // values.
 NodePtr dropout_mask(const at::Tensor& like, double probability) {
   const QueueScope on_queue(like.device());
-  return make_buffer(Queue::of(like.device()).submit(LibraryCall{[&] {
+  return make_buffer(Queue::of(like.device()).issue(LibraryCall{[&] {
     const at::Tensor blank = at::empty_strided(like.sizes(), like.strides(), like.options());
     return std::get<1>(at::native_dropout(blank, probability, true));
   }}));
@@ -49,10 +50,15 @@ NodePtr dropout_mask(const at::Tensor& like, double probability) {
 
 void assert_on_device(const NodePtr& condition, const Policy& policy) {
   const QueueScope on_queue(condition->device);
-  const at::Tensor holds = read_node_as(condition, {}, policy);
-  Queue::of(condition->device).submit(LibraryCall{[&] {
-    at::_assert_async(holds, "a target is out of range");
-  }});
+  const auto check = [](Tensors holds) {
+    at::_assert_async(holds[0], "a target is out of range");
+    return PreparedCall::Values();
+  };
+  const Operand holds = read_node_as(condition, {}, policy);
+  // The CPU's kernel raises the error itself.
+  if (!condition->device.is_cuda() || !OwnCall{{}, holds, check}.queue(condition->device, policy)) {
+    Queue::of(condition->device).issue(LibraryCall{[&] { check(to_tensor(holds)); }});
+  }
 }
 
 // The registers for one run of a lowering.
@@ -281,7 +287,7 @@ class Machine {
       case Op::Escape:
         escape(tensor(0), "written in place");
         // Triggers torch's own copy-on-write, if the storage has one pending.
-        tensor(0).mutable_data_ptr();
+        tensor(0).unsafeGetTensorImpl()->unsafe_storage().mutable_data();
         return true;
       case Op::Evaluate:
         evaluate_together();

@@ -2,6 +2,7 @@
 
 #include "device/write_hook.h"
 #include "eval/evaluate.h"
+#include "ir/loans.h"
 #include "ir/write_barrier.h"
 #include "tensor/lazy_tensor.h"
 #include "tensor/memory_pressure.h"
@@ -51,6 +52,7 @@ void OpScope::run_now() {
 void OpScope::commit() {
   // This comes first, since the calls below may pause the Lock and let another thread write.
   protect_borrowed();
+  end_finished_loans();
   expire_waiting_sums();
   ++lazy_storages.clock;
   limit_retained_memory();

@@ -4,6 +4,7 @@
 
 #include "base/calls.h"
 #include "device/queue.h"
+#include "eval/library_call.h"
 #include "ops/call.h"
 #include "ops/rule.h"
 
@@ -19,17 +20,21 @@ class OpScope {
   // arguments, whose kernels those sums may join.
   void run_now();
 
-  // Submits a library call to the device's queue, without the Lock and with clean dispatch keys.
-  template <class Run>
-  auto submit_unlocked(Run run) {
+  // Queues a library call, or else makes it without the Lock and with clean dispatch keys.
+  template <class Function>
+  CallResults call_library(OwnCall<Function> own) {
     run_now();
+    if (std::optional<CallResults> results = own.queue(call_.device, *rule_.policy)) {
+      return std::move(*results);
+    }
+    const auto tensors = to_tensors(own.operands);
     unlock();
-    auto result = [&] {
+    PreparedCall::Values values = [&] {
       const CleanDispatch dispatch;
-      return Queue::of(call_.device).submit(LibraryCall{run});
+      return Queue::of(call_.device).issue(LibraryCall{[&] { return own.function(tensors); }});
     }();
     lock();
-    return result;
+    return to_results(std::move(values));
   }
 
   // Arms the write barrier on what the op borrowed, counts the op, bounds retained memory, and releases the

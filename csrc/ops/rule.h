@@ -44,6 +44,9 @@ struct Rule {
   // its weights, and those that its lowerings do not look at.
   uint64_t written, structural, weights, unread;
   bool has_lowerings;
+  // Whether the launch thread may run the op, provided that the arguments in the mask `dropout` are zero.
+  bool is_queueable;
+  uint64_t dropout;
   // The op's lowerings, keyed by the structure of the arguments. Needs the Lock.
   mutable KeyMap<std::shared_ptr<const Decision>> decisions = {};
   // The same op's rule under another policy, or from an earlier generation.

@@ -1,5 +1,6 @@
 #include "tensor/flush.h"
 
+#include "ir/loans.h"
 #include "tensor/memory_pressure.h"
 
 namespace eagerlayout {
@@ -8,13 +9,14 @@ void flush(const char* reason, Whose whose) {
   const Lock lock;
   whose == Whose::AllThreads ? lock.make_exclusive() : lock.allow_pauses();
   reset_recent_peak();
+  std::exception_ptr error;
   if (lazy_storages.pending) {
-    const std::exception_ptr error =
-        evaluate_each(find_pending([](const LazyStorage&) { return true; }, 0, whose), reason);
+    error = evaluate_each(find_pending([](const LazyStorage&) { return true; }, 0, whose), reason);
     waiting_sums.clear();
-    if (error) {
-      std::rethrow_exception(error);
-    }
+  }
+  drain_queues(reason);
+  if (error) {
+    std::rethrow_exception(error);
   }
 }
 
@@ -26,6 +28,7 @@ void materialise_all(const char* reason) {
   while (LazyStorage* lazy = lazy_storages.pending ? lazy_storages.pending : lazy_storages.settled) {
     lazy->materialise(reason);
   }
+  drain_queues(reason);
 }
 
 } // namespace eagerlayout

@@ -5,7 +5,7 @@
 
 namespace eagerlayout {
 
-// Evaluates pending values. Their tensors stay lazy, and keep their hidden layouts.
+// Evaluates pending values, and drains the queues. Their tensors stay lazy, and keep their hidden layouts.
 void flush(const char* reason, Whose whose = Whose::ThisThreads);
 
 // Makes every lazy tensor plain.

@@ -39,14 +39,14 @@ void unlink(LazyStorage& lazy) {
   lazy.node.reset();
 }
 
-class LazyImpl final : public c10::TensorImpl, public Pooled<LazyImpl> {
+class LazyImpl final : public HookedImpl, public Pooled<LazyImpl> {
  public:
   // A new tensor, with the keys that a factory would give it now.
   LazyImpl(LazyStoragePtr shared, c10::Storage storage, c10::DispatchKeySet keys, caffe2::TypeMeta dtype)
-      : TensorImpl(std::move(storage), keys, dtype), lazy(std::move(shared)) {}
+      : HookedImpl(std::move(storage), keys, dtype), lazy(std::move(shared)) {}
   // An alias, with exactly these keys.
   LazyImpl(LazyStoragePtr shared, const TensorImpl& like)
-      : TensorImpl(VIEW, c10::Storage(like.unsafe_storage()), like.key_set(), like.dtype()),
+      : HookedImpl(VIEW, c10::Storage(like.unsafe_storage()), like.key_set(), like.dtype()),
         lazy(std::move(shared)) {}
 
   // set_() swaps the storage with no virtual call, so `lazy` applies only while the tensor still has its
@@ -104,7 +104,7 @@ class LazyImpl final : public c10::TensorImpl, public Pooled<LazyImpl> {
  private:
   void on_raw_access() const {
     if (C10_LIKELY(!is_lazy())) {
-      return;
+      return wait_for_plain_writes(device_default());
     }
     lazy->materialise("raw access");
     // The interceptor takes the mode off the stack while an op runs. So if the mode is on, the caller is not
@@ -150,7 +150,8 @@ std::optional<Location> locate_own(Node& node, IntArrayRef strides) {
 } // namespace
 
 LazyStorage::LazyStorage(NodePtr value, IntArrayRef value_strides, const Policy& policy)
-    : ValueHolder{.node = {}, .owner = value->device.is_cpu() ? this_thread() : nullptr},
+    : ReadHookMeta(value->device),
+      ValueHolder{.node = {}, .owner = value->device.is_cpu() ? this_thread() : nullptr},
       storage(
           c10::make_intrusive<PooledStorage>(
               c10::StorageImpl::use_byte_size_t(),
@@ -181,7 +182,7 @@ c10::intrusive_ptr<c10::BackendMeta> LazyStorage::clone(
     return self;
   }
   const_cast<LazyStorage*>(this)->materialise("assignment to .data");
-  return {};
+  return ReadHookMeta::clone(self);
 }
 
 void LazyStorage::bind(NodePtr value, IntArrayRef value_strides) {
@@ -228,7 +229,8 @@ int64_t LazyStorage::fill_storage(const char* reason) {
   if (!allocated && holder == &buffer && node->owners == 1 && buffer.is_private() &&
       buffer.storage.use_count() == 1 && location.offset == 0 &&
       buffer.storage.nbytes() == storage.nbytes()) {
-    storage.set_data_ptr_noswap(buffer.storage.set_data_ptr(c10::DataPtr(nullptr, device)));
+    Queue::of(device).resolve(*buffer.storage.unsafeGetStorageImpl());
+    storage.set_data_ptr_noswap(take_memory(*buffer.storage.unsafeGetStorageImpl()));
     return buffer.stored_at;
   }
   if (!allocated) {
@@ -236,7 +238,7 @@ int64_t LazyStorage::fill_storage(const char* reason) {
   }
   const int64_t count = std::min<int64_t>(node->numel, storage.nbytes() / c10::elementSize(node->dtype));
   const at::Tensor source = tensor_at({&buffer, {1}, location.offset}, count);
-  Queue::of(device).submit(
+  Queue::of(device).issue(
       LibraryCall{[&] { make_tensor(storage, node->dtype, {count, 1}, 0).copy_(source); }});
   return synchronisations.count;
 }

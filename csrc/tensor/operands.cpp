@@ -36,12 +36,7 @@ bool is_representable(const at::Tensor& tensor) {
     default:
       return false;
   }
-  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
-  int64_t last = tensor.storage_offset();
-  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
-    last += (tensor.sizes()[dim] - 1) * tensor.strides()[dim];
-  }
-  return storage && static_cast<size_t>(last + 1) * tensor.itemsize() <= storage.nbytes();
+  return fits_its_storage(tensor);
 }
 
 NodePtr value_of(const at::Tensor& tensor) {
@@ -89,15 +84,15 @@ bool is_pending(const at::Tensor& tensor) {
   return lazy && !locate(*lazy->node);
 }
 
-at::Tensor read_visible(const at::Tensor& tensor) {
+Operand read_visible(const at::Tensor& tensor) {
   LazyStorage* lazy = lazy_storage_of(tensor);
   if (!lazy) {
-    return tensor;
+    return plain_operand(tensor);
   }
   Location location = store_visibly(*lazy, "the op needs eager's strides");
   location.strides = Dims(tensor.strides());
   location.offset += tensor.storage_offset();
-  return tensor_at(location, tensor.sizes());
+  return operand_at(location, tensor.sizes());
 }
 
 NodePtr value_as(const at::Tensor& tensor, IntArrayRef strides, const Policy& policy) {
@@ -122,11 +117,11 @@ NodePtr value_as(const at::Tensor& tensor, IntArrayRef strides, const Policy& po
   return lazy->node;
 }
 
-at::Tensor read_as(const at::Tensor& tensor, IntArrayRef strides, const Policy& policy) {
-  return tensor_at(*locate_as(*value_as(tensor, strides, policy), strides), tensor.sizes());
+Operand read_as(const at::Tensor& tensor, IntArrayRef strides, const Policy& policy) {
+  return operand_at(*locate_as(*value_as(tensor, strides, policy), strides), tensor.sizes());
 }
 
-at::Tensor read_dense(const at::Tensor& tensor, const Policy& policy) {
+Operand read_dense(const at::Tensor& tensor, const Policy& policy) {
   if (LazyStorage* lazy = lazy_storage_of(tensor); lazy && !locate(*lazy->node)) {
     evaluate(lazy->node, std::nullopt, policy);
   }
@@ -150,8 +145,8 @@ bool is_adoptable(const at::Tensor& result) {
       !result.unsafeGetTensorImpl()->is_wrapped_number() && !result.requires_grad();
 }
 
-at::Tensor adopt(const at::Tensor& result, IntArrayRef strides, Pass pass, const Policy& policy) {
-  NodePtr node = make_buffer(result);
+at::Tensor adopt(Operand result, IntArrayRef strides, Pass pass, const Policy& policy) {
+  NodePtr node = make_buffer(std::move(result));
   node->pass = pass;
   return make_lazy(std::move(node), strides, policy);
 }

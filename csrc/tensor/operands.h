@@ -1,6 +1,7 @@
 // Converts between the program's tensors and graph nodes. Everything here needs the Lock.
 #pragma once
 
+#include "ir/operand.h"
 #include "tensor/lazy_tensor.h"
 
 namespace eagerlayout {
@@ -25,11 +26,11 @@ bool is_hidden(const at::Tensor& tensor);
 // Whether the tensor's value has yet to be computed.
 bool is_pending(const at::Tensor& tensor);
 
-// Plain tensors for an op to read in place of `tensor`: with its visible strides, with the given dense
+// Operands for an op to read in place of `tensor`: with its visible strides, with the given dense
 // strides, or in whichever dense layout costs least.
-at::Tensor read_visible(const at::Tensor& tensor);
-at::Tensor read_as(const at::Tensor& tensor, IntArrayRef strides, const Policy& policy);
-at::Tensor read_dense(const at::Tensor& tensor, const Policy& policy);
+Operand read_visible(const at::Tensor& tensor);
+Operand read_as(const at::Tensor& tensor, IntArrayRef strides, const Policy& policy);
+Operand read_dense(const at::Tensor& tensor, const Policy& policy);
 
 // The tensor's value as a node that is in memory with `strides`.
 NodePtr value_as(const at::Tensor& tensor, IntArrayRef strides, const Policy& policy);
@@ -38,6 +39,6 @@ NodePtr value_as(const at::Tensor& tensor, IntArrayRef strides, const Policy& po
 bool is_adoptable(const at::Tensor& result);
 
 // Wraps an adoptable result in a lazy tensor, which the program sees with `strides`.
-at::Tensor adopt(const at::Tensor& result, IntArrayRef strides, Pass pass, const Policy& policy);
+at::Tensor adopt(Operand result, IntArrayRef strides, Pass pass, const Policy& policy);
 
 } // namespace eagerlayout

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import os
-import re
 import threading
 import time
 import weakref
@@ -13,13 +12,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-import joblib
-import torch
-
 from eagerlayout.codegen.source import Binary, KernelSource
 from eagerlayout.compile import toolchain
 from eagerlayout.compile.disk_cache import DiskCache
 from eagerlayout.compile.worker_process import EXIT_SECONDS, CompileError, WorkerLost, WorkerProcess
+from eagerlayout.config import cores
 
 __all__ = ["CompileError", "Compiler", "available"]
 
@@ -29,17 +26,6 @@ IDLE_SECONDS = 30.0
 # How many kernels are remembered in memory. The least recently submitted go first, and reload from disk.
 MAX_REMEMBERED = 1024
 
-# Where torchrun, Open MPI, MPICH, MVAPICH and Slurm say how many ranks a node has.
-_LOCAL_RANK_COUNTS = (
-    "LOCAL_WORLD_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",
-    "MV2_COMM_WORLD_LOCAL_SIZE",
-    "SLURM_STEP_TASKS_PER_NODE",
-)
-# Where only the whole job's size is known, a node is taken to have up to this many of its ranks.
-_USUAL_RANKS = 8
-
 
 def available() -> bool:
     """Whether Triton is installed. Does not import it."""
@@ -47,22 +33,8 @@ def available() -> bool:
 
 
 def worker_limit() -> int:
-    """This rank's share of half the cores that its affinity and its cgroup's quota allow; at least one."""
-    return max(1, min(MAX_WORKERS, joblib.cpu_count() // 2 // _ranks_on_node()))
-
-
-def _ranks_on_node() -> int:
-    # A launcher that starts one process for each node does not know of the ranks which that process starts.
-    if (ranks := max(map(_count_in, _LOCAL_RANK_COUNTS))) > 1 or "LOCAL_WORLD_SIZE" in os.environ:
-        return ranks
-    grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return min(torch.distributed.get_world_size() if grouped else _count_in("WORLD_SIZE"), _USUAL_RANKS)
-
-
-def _count_in(variable: str) -> int:
-    """The number that a variable starts with, or else 1. Slurm writes "8(x2),4" for three nodes."""
-    number = re.match(r"[1-9][0-9]*", os.environ.get(variable, "").strip())
-    return int(number[0]) if number else 1
+    """Half of this rank's cores; at least one."""
+    return max(1, min(MAX_WORKERS, cores.for_this_rank() // 2))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from . import op_names
 
 _TRUE = ("1", "true", "on", "yes")
 _FALSE = ("0", "false", "off", "no")
-_SWITCHES = ("layout", "fusion", "folding", "exact")
+_SWITCHES = ("layout", "fusion", "folding", "launch_thread", "exact")
 _OPTIONS = (*_SWITCHES, "skip")
 
 _reported: set[str] = set()
@@ -44,6 +44,7 @@ class Settings:
         layout: Run convolutions and their neighbours in a hidden memory layout.
         fusion: Defer ops and fuse them into generated kernels.
         folding: Fold batch norms into convolution weights when no gradient is needed.
+        launch_thread: Issue GPU work from a second thread.
         exact: Keep only what is bit-identical to eager.
         skip: Ops to leave to stock eager, as "aten::add" (every overload) or "aten::add.Tensor".
         force: Ignore profitability thresholds and compile synchronously.
@@ -52,6 +53,7 @@ class Settings:
     layout: bool = True
     fusion: bool = True
     folding: bool = True
+    launch_thread: bool = True
     exact: bool = False
     skip: frozenset[str] = frozenset()
     force: bool = False
@@ -95,7 +97,7 @@ class Off(Settings):
     """For code outside every block, while another task's or generator's block keeps a mode on the stack."""
 
     def __init__(self) -> None:
-        super().__init__(layout=False, fusion=False, folding=False)
+        super().__init__(layout=False, fusion=False, folding=False, launch_thread=False)
 
     def skips(self, name: str, overload: str) -> bool:
         return True

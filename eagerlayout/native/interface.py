@@ -43,6 +43,7 @@ class Extension(Protocol):
         compiles_cpu: bool,
         compiles_cuda: bool,
         interprets: bool,
+        has_launch_thread: bool,
         exact_mode: object | None,
     ) -> None: ...
 
@@ -106,6 +107,14 @@ class Extension(Protocol):
     def end_block(self) -> None: ...
 
     def flush(self, reason: str) -> None: ...
+
+    def drain(self, reason: str) -> None:
+        """Waits until the launch threads have issued every queued command."""
+
+    def set_launches_inline(self, on: bool) -> None: ...
+
+    def test_launch_thread(self, on_cpu: bool, delay_microseconds: int) -> None:
+        """For tests: gives the CPU a launch thread too, and has the threads sleep before each command."""
 
     def sweep(self) -> None: ...
 

@@ -13,7 +13,7 @@ import torch
 
 from ..config.settings import Settings
 from ..lowering import table
-from . import layouts, replaced
+from . import layouts, queued, replaced
 from .layouts import Constraint
 
 Key = torch._C.DispatchKey
@@ -70,6 +70,9 @@ class Rule:
     # The arguments that lowerings see as None. They come after every other tensor.
     unread: int = 0
     has_lowerings: bool = False
+    # Whether the launch thread may run the op, provided that the arguments in the mask `dropout` are zero.
+    is_queueable: bool = False
+    dropout: int = 0
     waits: Waits = Waits.NEVER
 
 
@@ -177,4 +180,6 @@ def _classify(op: table.Op, name: str, overload: str, settings: Settings) -> Rul
         weights=table.mask(op, lambda argument: keeps_weights and argument.name in _WEIGHTS.get(short, ())),
         unread=table.mask(op, lambda argument: argument.name == _UNREAD.get(short)),
         has_lowerings=(name, overload) in table.ROWS,
+        is_queueable=queued.is_queueable(op),
+        dropout=table.mask(op, lambda argument: queued.draws_for(op, argument)),
     )

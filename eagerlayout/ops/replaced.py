@@ -10,6 +10,7 @@ import torch
 _REGISTRATION = re.compile(
     r"^(?:CPU|CUDA|Composite\w+\[alias\]): (?:registered at )?(.*?)(?::\d+)? ::", re.MULTILINE
 )
+_PYTHON_KERNEL = re.compile(r"aten/(\w+)[.\w]*/(?:CPU|CUDA|CompositeExplicit\w+)")
 _TORCH = str(Path(torch.__file__).parent)
 
 _CONVOLUTION = """_convolution cudnn_convolution cudnn_convolution_transpose mkldnn_convolution
@@ -31,6 +32,7 @@ _CALLEES = {
 
 # What was found for each op that was asked about, by its name without a trailing underscore.
 _found: dict[str, bool] = {}
+_python_kernels: frozenset[str] = frozenset()
 
 
 def is_replaced(name: str) -> bool:
@@ -40,12 +42,24 @@ def is_replaced(name: str) -> bool:
     return namespace == "aten" and any(map(_look_up, [short, *_CALLEES.get(short, "").split()]))
 
 
+def has_python_kernel(name: str) -> bool:
+    """Whether some form of an op such as "aten::bmm" runs Python on a device. Some of torch's own do."""
+    return name.removeprefix("aten::") in _python_kernels
+
+
+def program_has_python_kernels() -> bool:
+    """If so, any op's kernel may call Python, through the ops that it dispatches."""
+    return any(_look_up(short.removesuffix("_")) for short in _python_kernels)
+
+
 def has_changed() -> bool:
-    """Looks again at each op that was asked about."""
-    before = dict(_found)
-    now = {short: _has_foreign_kernel(short) for short in before}
-    _found.update(now)
-    return now != before
+    """Looks again at each op that was asked about, and for kernels in Python."""
+    global _python_kernels
+    before = dict(_found), _python_kernels
+    matches = map(_PYTHON_KERNEL.fullmatch, list(torch.library._impls))
+    _python_kernels = frozenset(match[1] for match in matches if match)
+    _found.update({short: _has_foreign_kernel(short) for short in before[0]})
+    return (_found, _python_kernels) != before
 
 
 def _look_up(short: str) -> bool:

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..compile import pool
 from ..config import op_names
 from ..config.settings import Off, Settings
+from .hooks import launch_thread
 from .process import Runtime
 from .rules import Rules
 
@@ -39,8 +40,9 @@ class Mode(TorchDispatchMode):
         rules = Rules(runtime.primitives, settings, compiles)
         rounds = not settings.exact and not isinstance(settings, Off)
         exact = Mode(runtime, settings.updated(exact=True), interpret) if rounds else None
+        is_threaded = settings.launch_thread and launch_thread.is_possible()
         runtime.extension.add_policy(
-            self, rules, settings.force, compiles["cpu"], compiles["cuda"], interpret, exact
+            self, rules, settings.force, compiles["cpu"], compiles["cuda"], interpret, is_threaded, exact
         )
         for skipped in settings.skip:
             for name, overload in op_names.overloads(skipped):

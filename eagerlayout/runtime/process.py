@@ -23,7 +23,7 @@ from . import hooks
 class Event:
     """One decision of the runtime."""
 
-    # "convolution", "fusion", "fold", "restore", "flush", "snapshot" or "fallback".
+    # "convolution", "fusion", "fold", "restore", "flush", "snapshot", "fallback" or "wait".
     kind: str
     # The op at which it was taken; empty at a barrier or a flush.
     op: str
@@ -63,6 +63,7 @@ class Runtime:
     def check_kernels(self) -> None:
         if replaced.has_changed():
             self.extension.forget_rules()
+        hooks.launch_thread.hold("the program has kernels in Python", replaced.program_has_python_kernels())
 
     def compile_now(self, slot: KernelSlot) -> None:
         with torch._C.DisableTorchFunction():
@@ -111,6 +112,8 @@ class Stats:
         kernels_compiled: Kernels compiled, rather than found in a cache.
         folds: Convolutions that took in the norm or the constants after them.
         python_calls: Ops that reached Python.
+        queued: Kernel launches and library calls that were left to the launch thread.
+        waits: Times that the program waited for the launch thread.
     """
 
     hidden_convs: int = 0
@@ -122,6 +125,8 @@ class Stats:
     kernels_compiled: int = 0
     folds: int = 0
     python_calls: int = 0
+    queued: int = 0
+    waits: int = 0
 
 
 def stats() -> Stats:

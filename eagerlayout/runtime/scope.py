@@ -186,6 +186,7 @@ def enable(function: Callable[..., Any] | None = None, /, **options: object) -> 
         layout: Run convolutions in the layout that their backend wants.
         fusion: Fuse the ops between convolutions and matmuls into Triton kernels.
         folding: Fold constants into convolutions and keep the result, when no gradient is needed.
+        launch_thread: Issue GPU work from a second thread, if there is a core for it.
         exact: Keep only what is bit-identical to eager.
         skip: Ops to leave alone, such as `["conv2d", torch.ops.aten.add]`.
     """

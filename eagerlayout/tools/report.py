@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-COSTS = ("restore", "snapshot", "flush", "fallback")
+COSTS = ("restore", "snapshot", "flush", "fallback", "wait")
 WORK = ("convolution", "fold", "fusion")
 # The table's limits. `entries` and the JSON leave nothing out.
 COST_ROWS = 10
@@ -24,8 +24,9 @@ class Entry:
 
     Attributes:
         kind: A cost: "restore" (a copy back to eager's layout), "snapshot" (pending work or a copy, done
-            because an input was about to change), "flush" (pending work run early) or "fallback" (an op that
-            could not be fused). Or else work done: "convolution", "fold" or "fusion".
+            because an input was about to change), "flush" (pending work run early), "fallback" (an op that
+            could not be fused) or "wait" (for the launch thread). Or else work done: "convolution", "fold" or
+            "fusion".
         op: The op at which it was taken; empty outside any op.
         detail: A cost's reason, a convolution's backend and layout, or a kernel's name.
         source: The user's file and line, and in a backward pass the autograd node.

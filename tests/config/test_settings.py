@@ -44,7 +44,7 @@ def test_bad_flag_warns_once_and_gives_the_default(monkeypatch):
         assert Settings.from_environment() == Settings()
 
 
-@pytest.mark.parametrize("name", ["layout", "fusion", "folding", "exact", "force"])
+@pytest.mark.parametrize("name", ["layout", "fusion", "folding", "launch_thread", "exact", "force"])
 def test_each_variable_flips_its_own_switch(monkeypatch, name):
     flipped = not getattr(Settings(), name)
     monkeypatch.setenv(f"EAGERLAYOUT_{name.upper()}", str(flipped))
@@ -111,7 +111,7 @@ def test_updated_changes_only_what_is_given():
 
 
 def test_unknown_option_lists_the_valid_ones():
-    with pytest.raises(TypeError, match=r"'fuse'.*layout, fusion, folding, exact, skip"):
+    with pytest.raises(TypeError, match=r"'fuse'.*layout, fusion, folding, launch_thread, exact, skip"):
         Settings().updated(fuse=False)
 
 

@@ -38,7 +38,7 @@ class Campaign:
 
     def work(self):
         options = self.options
-        with contextlib.closing(Worker(options.mode)) as worker:
+        with contextlib.closing(Worker(options.mode, options.launch_delay)) as worker:
             while (seed := self._next_seed()) is not None:
                 try:
                     difference, counters = worker.call(try_seed, self._write, seed, options.device)
@@ -81,6 +81,12 @@ def main():
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--mode", default="forced", choices=list(MODES))
     parser.add_argument("--layers", action="store_true", help="programs of one layer, with odd operands")
+    parser.add_argument(
+        "--launch-delay",
+        type=int,
+        metavar="MICROSECONDS",
+        help="as for pytest",
+    )
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no program after this long")
     parser.add_argument("--grace", type=float, default=20, help="seconds more in which to finish shrinking")

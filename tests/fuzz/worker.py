@@ -8,6 +8,7 @@ import torch
 
 import eagerlayout
 from eagerlayout.compile.service import KernelService
+from eagerlayout.runtime import process
 
 from .compare import first_difference
 from .programs import MODES
@@ -29,11 +30,13 @@ def try_seed(write, seed, device):
     return first_difference(write(seed), device), vars(eagerlayout.stats())
 
 
-def _serve(connection, mode):
+def _serve(connection, mode, launch_delay):
     faulthandler.enable()
     os.environ.update(MODES[mode])
     if mode == "replayed":
         KernelService.compile_now = lambda _, slot: slot.install(None)
+    if launch_delay is not None:
+        process.start().extension.test_launch_thread(True, launch_delay)
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
     while True:
@@ -42,14 +45,14 @@ def _serve(connection, mode):
 
 
 class Worker:
-    def __init__(self, mode):
-        self._mode = mode
+    def __init__(self, mode, launch_delay=None):
+        self._options = mode, launch_delay
         self._process = None
 
     def call(self, function, *arguments):
         if self._process is None:
             self._connection, theirs = _context.Pipe()
-            self._process = _context.Process(target=_serve, args=(theirs, self._mode), daemon=True)
+            self._process = _context.Process(target=_serve, args=(theirs, *self._options), daemon=True)
             self._process.start()
             theirs.close()
         try:

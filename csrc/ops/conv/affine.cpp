@@ -83,7 +83,7 @@ at::Tensor may_be_exact(const at::Tensor& filters) {
 bool is_faithful(const ConvChain& chain, const at::Tensor& weight, const at::Tensor& bias) {
   const Dims sizes = grouped_sizes(chain);
   const at::Tensor filters = normalises(chain) ? at::Tensor() : evaluate_copy(*chain.convolution->inputs[1]);
-  return read_flag(Queue::of(weight.device()).submit(LibraryCall{[&] {
+  return read_flag(Queue::of(weight.device()).issue(LibraryCall{[&] {
     // An infinite weight would make a NaN of a sum that eager scales to infinity.
     at::Tensor verdict = weight.isfinite().all() & bias.isfinite().all();
     if (filters.defined()) {
@@ -102,9 +102,9 @@ CachedWeights fold_on_cpu(const ConvChain& chain, Node& weight_node, Node& bias_
   if (!is_faithful(chain, scaled, bias)) {
     return {};
   }
-  return Queue::of(c10::kCPU).submit(LibraryCall{[&] {
-    const at::Tensor weight =
-        call.lift(at::empty_strided(scaled.sizes(), strides, scaled.options()).copy_(scaled));
+  return Queue::of(c10::kCPU).issue(LibraryCall{[&] {
+    const at::Tensor weight = to_tensor(call.lift(
+        private_operand(at::empty_strided(scaled.sizes(), strides, scaled.options()).copy_(scaled))));
     return call.plan->prepacks ? prepack(call, weight, bias, convolution.inputs[0]->sizes)
                                : CachedWeights{weight, bias};
   }});
@@ -149,7 +149,7 @@ bool can_fold(Links links) {
   });
 }
 
-std::optional<CachedWeights>
+std::optional<ConvWeights>
 folded_weights(const ConvChain& chain, IntArrayRef strides, Pass& pass, const Policy& policy) {
   const Node& convolution = *chain.convolution;
   const ConvolutionCall& call = chain.call;
@@ -161,7 +161,7 @@ folded_weights(const ConvChain& chain, IntArrayRef strides, Pass& pass, const Po
     }
     use_weight_cache(weight, strides, Admit::Borrowed, pass, policy);
     use_weight_cache(bias, 1, Admit::Borrowed, pass, policy);
-    return CachedWeights{call.lift(read_node_as(weight, strides, policy)), read_node_as(bias, 1, policy)};
+    return ConvWeights{call.lift(read_node_as(weight, strides, policy)), stored_as(bias, 1, policy)};
   }
   WeightKey key(/*by_contents=*/true);
   if (!key.add(*weight) || !key.add(*bias)) {
@@ -177,7 +177,11 @@ folded_weights(const ConvChain& chain, IntArrayRef strides, Pass& pass, const Po
       find_or_make(key, Admit::Borrowed, weight->bytes(), policy, [&] {
         return fold_on_cpu(chain, *weight, *bias, strides);
       });
-  return folded && folded->weight.defined() ? folded : std::nullopt;
+  if (!folded || !folded->weight.defined()) {
+    return std::nullopt;
+  }
+  return folded->weight.is_mkldnn() ? ConvWeights{{}, make_buffer(folded->bias), folded}
+                                    : ConvWeights{private_operand(folded->weight), make_buffer(folded->bias)};
 }
 
 } // namespace eagerlayout

@@ -23,6 +23,13 @@ struct ConvChain {
   Links links;
 };
 
+struct ConvWeights {
+  // Lifted. Not set if `prepacked` is.
+  Operand weight;
+  NodePtr bias;
+  std::optional<CachedWeights> prepacked = std::nullopt;
+};
+
 // Whether `operand`, broadcast to `output`, is the same for every sample and position.
 bool varies_only_by_channel(const Node& operand, const Node& output);
 
@@ -35,7 +42,7 @@ bool can_fold(Links links);
 // The folded weight, with `strides`, and bias, which together do the whole chain's work. Empty if they are
 // not worth making, or could change a result that eager computes exactly. `pass` is as for
 // use_weight_cache().
-std::optional<CachedWeights>
+std::optional<ConvWeights>
 folded_weights(const ConvChain& chain, IntArrayRef strides, Pass& pass, const Policy& policy);
 
 } // namespace eagerlayout

@@ -28,21 +28,21 @@ bool may_suggest_another_format(const at::Tensor& operand, const ConvolutionCall
   return operand.is_contiguous(call.visible_format) && operand.suggest_memory_format() != call.visible_format;
 }
 
-// Runs a Triton convolution with no bias and no epilogue, as training needs. Undefined if the library must
+// Runs a Triton convolution with no bias and no epilogue, as training needs. Not set if the library must
 // compute the result instead. Needs the Lock.
-at::Tensor run_bare(
+Operand run_bare(
     const TritonConv& triton,
     TritonConv::Result result,
-    const at::Tensor& source,
-    const at::Tensor& other,
+    const Operand& source,
+    const Operand& other,
     const Policy& policy) {
   if (!triton.wants_kernel(result)) {
     return {};
   }
-  QueueScope on_queue(source.device());
-  const Kernel* kernel =
-      kernel_of(find_kernel_slot(triton.key(result, false), source.device(), policy), policy);
-  return kernel ? triton.run(*kernel, result, {source, other}) : at::Tensor();
+  const c10::Device device = source.storage.device();
+  QueueScope on_queue(device);
+  const Kernel* kernel = kernel_of(find_kernel_slot(triton.key(result, false), device, policy), policy);
+  return kernel ? triton.run(*kernel, result, {source, other}, policy) : Operand();
 }
 
 NodePtr defer(
@@ -81,16 +81,19 @@ NodePtr run_at_once(
     const Policy& policy) {
   const bool fuses_bias = bias && conv.plan->add_bias;
   const TritonConv triton{conv, input.sizes(), weight.sizes(), input.scalar_type()};
-  const at::Tensor filters = conv.lift(read_as(weight, triton.weight_strides(), policy));
-  const at::Tensor image = conv.lift(read_as(input, conv.layout(input.sizes()), policy));
-  const at::Tensor addend = bias && !fuses_bias ? read_as(*bias, 1, policy) : at::Tensor();
+  Operand operands[3];
+  auto& [image, filters, addend] = operands;
+  filters = conv.lift(read_as(weight, triton.weight_strides(), policy));
+  image = conv.lift(read_as(input, conv.layout(input.sizes()), policy));
+  addend = bias && !fuses_bias ? read_as(*bias, 1, policy) : Operand();
   scope.run_now();
-  at::Tensor output = run_bare(triton, TritonConv::Result::Output, image, filters, policy);
+  Operand output = run_bare(triton, TritonConv::Result::Output, image, filters, policy);
   note_convolution(conv, c10::multiply_integers(conv.output_sizes) * input.itemsize());
-  if (!output.defined()) {
-    output = scope.submit_unlocked([&] { return convolve(conv, image, filters, addend); });
+  if (!output) {
+    output = std::move(scope.call_library(convolution_call(conv, operands))[0].buffer);
   }
-  return convolution_result(conv, output, conv.output_sizes, fuses_bias ? value_of(*bias) : NodePtr());
+  return convolution_result(
+      conv, std::move(output), conv.output_sizes, fuses_bias ? value_of(*bias) : NodePtr());
 }
 
 } // namespace
@@ -134,7 +137,8 @@ bool run_convolution_backward(const Call& call, const Rule& rule) {
   const bool fuses_bias = mask[2].toBool() && conv.plan->sum_bias;
   const TritonConv triton{
       conv, call.tensors[1]->sizes(), call.tensors[2]->sizes(), call.tensors[1]->scalar_type()};
-  at::Tensor operands[3], results[3], generated[2];
+  Operand operands[3], grads[3];
+  at::Tensor results[3];
   OpScope scope(call, rule);
   for (size_t i = 0; i < 3; ++i) {
     const Dims strides = i == 2 ? triton.weight_strides() : conv.layout(call.tensors[i]->sizes());
@@ -153,22 +157,33 @@ bool run_convolution_backward(const Call& call, const Rule& rule) {
     results[2] = make_lazy(std::move(sum), 1, policy);
   }
   if (mask[0].toBool()) {
-    generated[0] = run_bare(triton, TritonConv::Result::InputGradient, operands[0], operands[2], policy);
+    grads[0] = run_bare(triton, TritonConv::Result::InputGradient, operands[0], operands[2], policy);
   }
   if (mask[1].toBool()) {
-    generated[1] = run_bare(triton, TritonConv::Result::WeightGradient, operands[1], operands[0], policy);
+    grads[1] = run_bare(triton, TritonConv::Result::WeightGradient, operands[1], operands[0], policy);
   }
-  note_convolution(conv, operands[0].nbytes());
-  const auto is_missing = [&](size_t i) { return mask[i].toBool() && !generated[i].defined(); };
+  note_convolution(conv, operands[0].bytes());
+  const auto is_missing = [&](size_t i) { return mask[i].toBool() && !grads[i]; };
   const std::array<bool, 3> missing{is_missing(0), is_missing(1), mask[2].toBool() && !fuses_bias};
-  std::array<at::Tensor, 3> grads;
   if (contains(missing, true)) {
-    grads = scope.submit_unlocked([&] { return convolve_backward(conv, operands, missing); });
+    Key key = conv.key();
+    key.push_back(missing[0] | missing[1] << 1 | missing[2] << 2);
+    const auto differentiate = [planned, missing](Tensors tensors) {
+      const std::array<at::Tensor, 3> all = convolve_backward(*planned, tensors, missing);
+      return PreparedCall::Values(all.begin(), all.end());
+    };
+    CallResults computed = scope.call_library(OwnCall{std::move(key), operands, differentiate});
+    for (size_t i = 0; i < 3; ++i) {
+      if (!grads[i]) {
+        grads[i] = std::move(computed[i].buffer);
+      }
+    }
   }
+
   for (size_t i = 0; i < 2; ++i) {
-    if (const at::Tensor& grad = generated[i].defined() ? generated[i] : grads[i]; grad.defined()) {
+    if (grads[i]) {
       const IntArrayRef shape = call.tensors[i + 1]->sizes();
-      NodePtr node = result_node(grad, shape);
+      NodePtr node = result_node(std::move(grads[i]), shape);
       // A weight's gradient always ends up in eager's layout. Making that copy explicit keeps it out of the
       // `restores` count.
       results[i] = make_lazy(
@@ -177,8 +192,9 @@ bool run_convolution_backward(const Call& call, const Rule& rule) {
           policy);
     }
   }
-  if (!fuses_bias) {
-    results[2] = grads[2];
+  if (!fuses_bias && grads[2]) {
+    const Dims strides = grads[2].strides;
+    results[2] = adopt(std::move(grads[2]), strides, 0, policy);
   }
   scope.commit(results);
   return true;

@@ -7,7 +7,7 @@ namespace eagerlayout {
 namespace {
 
 // The libraries choose a kernel by how its operands are aligned, up to this.
-constexpr uintptr_t kAlignmentSeen = 32;
+constexpr int64_t kAlignmentSeen = 32;
 
 struct Verdicts {
   KeyMap<bool> keeps_nan;
@@ -32,44 +32,43 @@ at::Tensor run(
 
 // A library's fused ReLU may turn a NaN into zero, as oneDNN's does, and hide a diverged model. Which kernels
 // do is undocumented, so each configuration is tried once with a bias of NaN.
-bool keeps_nan(
-    const ConvolutionCall& call,
-    const at::Tensor& input,
-    const at::Tensor& weight,
-    const at::Tensor& bias,
-    const at::Tensor& residual) {
-  const auto misalignment = [](const at::Tensor& operand) {
-    return static_cast<int64_t>(reinterpret_cast<uintptr_t>(operand.const_data_ptr()) % kAlignmentSeen);
-  };
+bool keeps_nan(const ConvolutionCall& call, const Operand (&operands)[4], const Policy& policy) {
+  const auto& [input, weight, bias, residual] = operands;
   // The trial's bias is a fresh, aligned allocation, so its verdict does not cover a misaligned one.
-  if (misalignment(bias) != 0) {
+  if (bias.misalignment(kAlignmentSeen) != 0) {
     return false;
   }
-  Key key{input.get_device(), static_cast<int64_t>(input.scalar_type()), call.is_matmul(), call.flags.bits()};
-  for (IntArrayRef words :
-       std::array<IntArrayRef, 5>{input.sizes(), weight.sizes(), call.stride, call.padding, call.dilation}) {
-    key.append(words.begin(), words.end());
+  const c10::Device device = input.storage.device();
+  Key key{device.index(), static_cast<int64_t>(input.dtype), call.is_matmul(), call.flags.bits()};
+  for (const Dims* words : {&input.sizes, &weight.sizes, &call.stride, &call.padding, &call.dilation}) {
+    key.append(*words);
   }
-  key.append({misalignment(input), misalignment(weight), residual.defined() ? misalignment(residual) : -1});
+  for (const Operand* operand : {&input, &weight, &residual}) {
+    key.push_back(*operand ? operand->misalignment(kAlignmentSeen) : -1);
+  }
   auto& verdicts = immortal<Verdicts>().keeps_nan;
   if (const auto* found = verdicts.find(key)) {
     return *found;
   }
-  const at::Tensor poison = at::full_like(bias, std::numeric_limits<double>::quiet_NaN());
-  const bool verdict = read_flag(run(call, input, weight, poison, residual).isnan().all());
-  return verdicts.remember(key, verdict, limits.exact_shapes);
+  const auto trial = [held = call.shared_from_this()](Tensors tensors) {
+    const at::Tensor poison = at::full_like(tensors[2], std::numeric_limits<double>::quiet_NaN());
+    return PreparedCall::Values{run(*held, tensors[0], tensors[1], poison, tensors[3]).isnan().all()};
+  };
+  const CallResults flag = call_library(OwnCall{call.key(), operands, trial}, device, policy);
+  return verdicts.remember(key, read_flag(to_tensor(flag[0].buffer)), limits.exact_shapes);
 }
 
 } // namespace
 
-at::Tensor convolve_with_relu(
-    const ConvolutionCall& call,
-    const at::Tensor& input,
-    const at::Tensor& weight,
-    const at::Tensor& bias,
-    const at::Tensor& residual) {
-  return keeps_nan(call, input, weight, bias, residual) ? run(call, input, weight, bias, residual)
-                                                        : at::Tensor();
+Operand convolve_with_relu(const ConvolutionCall& call, const Operand (&operands)[4], const Policy& policy) {
+  if (!keeps_nan(call, operands, policy)) {
+    return {};
+  }
+  const auto fused = [held = call.shared_from_this()](Tensors tensors) {
+    return PreparedCall::Values{run(*held, tensors[0], tensors[1], tensors[2], tensors[3])};
+  };
+  const c10::Device device = operands[0].storage.device();
+  return std::move(call_library(OwnCall{call.key(), operands, fused}, device, policy)[0].buffer);
 }
 
 } // namespace eagerlayout

@@ -26,26 +26,20 @@ struct LibraryEpilogue {
   bool is_last = false;
 };
 
-struct Weights {
-  at::Tensor weight;
-  NodePtr bias;
-  std::optional<CachedWeights> folded;
-};
-
 // The weight and bias with the chain folded in. Empty if the chain does not fold, which is then not tried
 // again. The convolution's input must have been computed, so that its forward pass is known.
-std::optional<Weights> weights_of(const ConvChain& chain, const Policy& policy) {
+std::optional<ConvWeights> weights_of(const ConvChain& chain, const Policy& policy) {
   Node& convolution = *chain.convolution;
   const Dims strides = triton_conv_of(chain).weight_strides();
   Pass& pass = convolution.pass = std::max(convolution.pass, convolution.inputs[0]->pass);
   if (chain.links.empty()) {
     const NodePtr weight = cached_weight(convolution.inputs[1], strides, pass, policy);
-    return Weights{
+    return ConvWeights{
         chain.call.lift(read_node_as(weight, strides, policy)),
         convolution.inputs.size() > 2 ? cached_weight(convolution.inputs[2], 1, pass, policy) : NodePtr()};
   }
-  if (const std::optional<CachedWeights> folded = folded_weights(chain, strides, pass, policy)) {
-    return Weights{folded->weight, make_buffer(folded->bias), folded};
+  if (std::optional<ConvWeights> folded = folded_weights(chain, strides, pass, policy)) {
+    return folded;
   }
   for (const Link& link : chain.links) {
     link.node->foldable = false;
@@ -55,7 +49,7 @@ std::optional<Weights> weights_of(const ConvChain& chain, const Policy& policy) 
 
 // Makes `top` hold `output`, plus `bias` if given, which drops the chain's nodes. `folded` is how many
 // per-channel ops were absorbed, for stats() and reports.
-void finish(Node& top, const ConvChain& chain, size_t folded, const at::Tensor& output, NodePtr bias) {
+void finish(Node& top, const ConvChain& chain, size_t folded, Operand output, NodePtr bias) {
   const ConvolutionCall& call = chain.call;
   note_convolution(call, top.bytes());
   if (folded > 0) {
@@ -65,7 +59,7 @@ void finish(Node& top, const ConvChain& chain, size_t folded, const at::Tensor& 
     }
   }
   top.pass = std::max(top.pass, chain.convolution->pass);
-  top.become(*convolution_result(call, output, top.sizes, std::move(bias)));
+  top.become(*convolution_result(call, std::move(output), top.sizes, std::move(bias)));
 }
 
 // Computes `top` with one library call, from the folded chain and the epilogue. Returns false if the chain
@@ -76,39 +70,45 @@ bool run_chain(Node& top, const ConvChain& chain, const LibraryEpilogue& epilogu
   const auto read = [&](const NodePtr& node) {
     return call.lift(read_node_as(node, call.layout(node->sizes), policy));
   };
-  const at::Tensor input = read(convolution.inputs[0]);
-  std::optional<Weights> weights = weights_of(chain, policy);
+  const Operand input = read(convolution.inputs[0]);
+  std::optional<ConvWeights> weights = weights_of(chain, policy);
   if (!weights) {
     return false;
   }
-  const at::Tensor residual = epilogue.residual ? read(epilogue.residual) : at::Tensor();
+  const Operand residual = epilogue.residual ? read(epilogue.residual) : Operand();
   const bool backend_adds = weights->bias &&
       (epilogue.activation || !call.plan->add_bias || (epilogue.is_last && call.is_matmul()));
-  const at::Tensor bias =
-      backend_adds ? read_node_as(std::exchange(weights->bias, {}), 1, policy) : at::Tensor();
-  const at::Tensor& weight = weights->weight;
-  const double input_magnitude = convolution.inputs[0]->magnitude;
-  at::Tensor output;
+  const Operand operands[] = {
+      input,
+      weights->weight,
+      backend_adds ? read_node_as(std::exchange(weights->bias, {}), 1, policy) : Operand(),
+      residual};
+
+  Operand output;
   double magnitude = std::numeric_limits<double>::infinity();
-  const auto call_library = [&] {
-    if (weight.is_mkldnn()) {
-      std::tie(output, magnitude) =
-          convolve_prepacked(call, input, input_magnitude, *weights->folded, bias, epilogue.activation);
-    } else if (epilogue.activation) {
-      output = convolve_with_relu(call, input, weight, bias, residual);
-    } else {
-      output = convolve(call, input, weight, bias);
-    }
-  };
-  const int64_t bytes = input.nbytes() + convolution.inputs[1]->bytes() + top.bytes();
-  Queue::of(top.device).submit(LibraryCall{call_library, bytes});
-  if (!output.defined()) {
+  const int64_t bytes = input.bytes() + convolution.inputs[1]->bytes() + top.bytes();
+  if (weights->prepacked) {
+    const auto tensors = to_tensors(operands);
+    const double input_magnitude = convolution.inputs[0]->magnitude;
+    const auto convolve = [&] {
+      return convolve_prepacked(
+          call, tensors[0], input_magnitude, *weights->prepacked, tensors[2], epilogue.activation);
+    };
+    const auto [result, bound] = Queue::of(top.device).issue(LibraryCall{convolve, bytes});
+    output = private_operand(result);
+    magnitude = bound;
+  } else if (epilogue.activation) {
+    output = convolve_with_relu(call, operands, policy);
+  } else {
+    output = std::move(call_library(convolution_call(call, operands), top.device, policy, bytes)[0].buffer);
+  }
+  if (!output) {
     return false;
   }
   if (!weights->bias) {
     top.magnitude = magnitude;
   }
-  finish(top, chain, chain.links.size(), output, std::move(weights->bias));
+  finish(top, chain, chain.links.size(), std::move(output), std::move(weights->bias));
   return true;
 }
 
@@ -118,13 +118,13 @@ bool run_generated(const ConvChain& chain, const Policy& policy) {
     return false;
   }
   const NodePtr& image = chain.convolution->inputs[0];
-  const at::Tensor input = read_node_as(image, channels_last_strides(image->sizes), policy);
-  const Weights weights = *weights_of({chain.convolution, chain.call, {}}, policy);
-  const at::Tensor output = launch_generated(*kernel, chain, input, weights.weight, weights.bias, policy);
-  if (output.defined()) {
+  const Operand input = read_node_as(image, channels_last_strides(image->sizes), policy);
+  const ConvWeights weights = *weights_of({chain.convolution, chain.call, {}}, policy);
+  const Operand output = launch_generated(*kernel, chain, input, weights.weight, weights.bias, policy);
+  if (output) {
     finish(chain.top(), chain, count_affine(chain.links), output, {});
   }
-  return output.defined();
+  return static_cast<bool>(output);
 }
 
 // The other operand, if the link adds two tensors of one shape and dtype.

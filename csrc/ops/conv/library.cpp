@@ -48,11 +48,8 @@ at::Tensor as_image(const at::Tensor& rows, IntArrayRef like) {
   return restride(rows, sizes, channels_last_strides(sizes));
 }
 
-at::Tensor convolve(
-    const ConvolutionCall& call,
-    const at::Tensor& input,
-    const at::Tensor& weight,
-    const at::Tensor& bias) {
+at::Tensor convolve(const ConvolutionCall& call, Tensors operands) {
+  const at::Tensor &input = operands[0], &weight = operands[1], &bias = operands[2];
   if (call.is_matmul()) {
     const at::Tensor rows = as_rows(input), columns = as_columns(weight);
     return as_image(bias.defined() ? at::addmm(bias, rows, columns) : at::mm(rows, columns), input.sizes());
@@ -76,8 +73,8 @@ at::Tensor convolve(
 }
 
 std::array<at::Tensor, 3>
-convolve_backward(const ConvolutionCall& call, const at::Tensor (&operands)[3], std::array<bool, 3> wanted) {
-  const auto& [grad, input, weight] = operands;
+convolve_backward(const ConvolutionCall& call, Tensors operands, std::array<bool, 3> wanted) {
+  const at::Tensor &grad = operands[0], &input = operands[1], &weight = operands[2];
   std::array<at::Tensor, 3> grads;
   const bool is_matmul = call.is_matmul();
   const bool input_by_matmul = is_matmul && std::exchange(wanted[0], false);
@@ -107,17 +104,17 @@ convolve_backward(const ConvolutionCall& call, const at::Tensor (&operands)[3], 
   return grads;
 }
 
-NodePtr result_node(const at::Tensor& result, IntArrayRef sizes) {
-  TORCH_INTERNAL_ASSERT(result.sizes().equals(lifted_sizes(sizes)));
-  if (sizes.size() != 3) {
-    return make_buffer(result);
+NodePtr result_node(Operand result, IntArrayRef sizes) {
+  TORCH_INTERNAL_ASSERT(result.sizes == lifted_sizes(sizes));
+  if (sizes.size() == 3) {
+    result.sizes = Dims(sizes);
+    result.strides.erase(result.strides.begin() + 2);
   }
-  return make_buffer(restride(result, sizes, {result.stride(0), result.stride(1), result.stride(3)}));
+  return make_buffer(std::move(result));
 }
 
-NodePtr
-convolution_result(const ConvolutionCall& call, const at::Tensor& result, IntArrayRef sizes, NodePtr bias) {
-  NodePtr node = result_node(result, sizes);
+NodePtr convolution_result(const ConvolutionCall& call, Operand result, IntArrayRef sizes, NodePtr bias) {
+  NodePtr node = result_node(std::move(result), sizes);
   node->from_hidden = call.hidden;
   if (!bias) {
     return node;

@@ -1,7 +1,7 @@
 // A convolution and its gradients as calls into cuDNN, cuBLAS or oneDNN.
 #pragma once
 
-#include "ir/node.h"
+#include "eval/library_call.h"
 #include "ops/conv/params.h"
 
 namespace eagerlayout {
@@ -15,22 +15,24 @@ at::Tensor as_rows(const at::Tensor& image);
 at::Tensor as_columns(const at::Tensor& image);
 at::Tensor as_image(const at::Tensor& rows, IntArrayRef like);
 
-// The library's convolution on lifted operands (see params.h), with no epilogue but the bias. Needs no Lock.
-at::Tensor convolve(
-    const ConvolutionCall& call,
-    const at::Tensor& input,
-    const at::Tensor& weight,
-    const at::Tensor& bias);
+// The library's convolution of a lifted input, weight and optional bias (see params.h). Needs no Lock.
+at::Tensor convolve(const ConvolutionCall& call, Tensors operands);
 
-// The gradients of the input, the weight and the bias, from lifted operands. Needs no Lock.
+inline auto convolution_call(const ConvolutionCall& call, c10::ArrayRef<Operand> operands) {
+  return OwnCall{call.key(), operands, [held = call.shared_from_this()](Tensors tensors) {
+                   return PreparedCall::Values{convolve(*held, tensors)};
+                 }};
+}
+
+// The gradients of the input, the weight and the bias, from the lifted gradient, input and weight. Needs no
+// Lock.
 std::array<at::Tensor, 3>
-convolve_backward(const ConvolutionCall& call, const at::Tensor (&operands)[3], std::array<bool, 3> wanted);
+convolve_backward(const ConvolutionCall& call, Tensors operands, std::array<bool, 3> wanted);
 
-// A buffer node of shape `sizes` for a library's result, which may be lifted. Needs the Lock.
-NodePtr result_node(const at::Tensor& result, IntArrayRef sizes);
+// A buffer node of shape `sizes` for a convolution's result, which may be lifted. Needs the Lock.
+NodePtr result_node(Operand result, IntArrayRef sizes);
 
 // The same, with a pending add of `bias` if given. Needs the Lock.
-NodePtr
-convolution_result(const ConvolutionCall& call, const at::Tensor& result, IntArrayRef sizes, NodePtr bias);
+NodePtr convolution_result(const ConvolutionCall& call, Operand result, IntArrayRef sizes, NodePtr bias);
 
 } // namespace eagerlayout

@@ -30,12 +30,20 @@ bool ConvolutionCall::is_matmul() const {
       !forbids_split_k(at::kHalf) && !forbids_split_k(at::kBFloat16);
 }
 
-at::Tensor ConvolutionCall::lift(const at::Tensor& operand) const {
-  if (operand.dim() != 3) {
-    return operand;
+Operand ConvolutionCall::lift(Operand operand) const {
+  if (operand.sizes.size() == 3) {
+    operand.sizes = lifted_sizes(operand.sizes);
+    operand.strides = layout(operand.sizes);
   }
-  const Dims sizes = lifted_sizes(operand.sizes());
-  return restride(operand, sizes, layout(sizes));
+  return operand;
+}
+
+Key ConvolutionCall::key() const {
+  Key words{reinterpret_cast<int64_t>(plan.get()), groups, flags.bits() << 2 | transposed << 1 | generated};
+  for (const Dims* parameter : {&stride, &padding, &dilation, &output_padding}) {
+    words.append(*parameter);
+  }
+  return words;
 }
 
 } // namespace eagerlayout

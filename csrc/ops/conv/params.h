@@ -1,7 +1,9 @@
 // A convolution's arguments, and the plan that Python chose for it.
 #pragma once
 
+#include "base/key_map.h"
 #include "base/strides.h"
+#include "ir/operand.h"
 #include "ir/primitive.h"
 #include "ops/conv/shape_history.h"
 
@@ -50,14 +52,16 @@ struct ConvolutionFlags {
 
 // One convolution's arguments and plan. A 1d convolution is described, and run, as a 2d one of height 1. An
 // operand with that dimension inserted is called "lifted".
-struct ConvolutionCall {
+struct ConvolutionCall : std::enable_shared_from_this<ConvolutionCall> {
   // The strides that the backend wants for an operand of this shape.
   Dims layout(IntArrayRef sizes) const {
     return channels_last ? channels_last_strides(sizes) : row_major_strides(sizes);
   }
   // The lifted form of an operand that has the strides of layout(). Other ranks than 3 are returned as they
   // are.
-  at::Tensor lift(const at::Tensor& operand) const;
+  Operand lift(Operand operand) const;
+  // All that a library call depends on, besides its operands.
+  Key key() const;
   // Whether to run it as a matrix product now.
   bool is_matmul() const;
   bool is_generated_depthwise() const {

@@ -2,8 +2,8 @@
 
 #include "base/state.h"
 #include "base/tensors.h"
-#include "device/launch.h"
 #include "device/queue.h"
+#include "eval/kernel_launch.h"
 
 namespace eagerlayout {
 namespace {
@@ -91,13 +91,15 @@ Key TritonConv::key(Result result, bool has_bias) const {
   return key;
 }
 
-at::Tensor TritonConv::run(const Kernel& kernel, Result result, const Operands& operands) const {
+Operand TritonConv::run(const Kernel& kernel, Result result, const Operands& operands, const Policy& policy)
+    const {
   const bool sums = result == Result::WeightGradient, swaps = sums && call.transposed;
-  const at::Tensor& source = swaps ? operands.other : operands.source;
-  const int64_t source_address = address_of(source);
-  const int64_t other_address = address_of(swaps ? operands.source : operands.other);
-  const int64_t bias_address = operands.bias ? address_of(*operands.bias) : 0;
-  if ((source_address | other_address | bias_address) % kVectorBytes != 0) {
+  const Operand &source = swaps ? operands.other : operands.source,
+                &other = swaps ? operands.source : operands.other;
+  const auto is_misaligned = [](const Operand* operand) {
+    return operand && operand->misalignment(kVectorBytes) != 0;
+  };
+  if (is_misaligned(&source) || is_misaligned(&other) || is_misaligned(operands.bias)) {
     return {};
   }
   const IntArrayRef windows = result == Result::InputGradient || swaps ? image : call.output_sizes;
@@ -110,20 +112,27 @@ at::Tensor TritonConv::run(const Kernel& kernel, Result result, const Operands& 
       windows[0] * divide_up(windows[2], is_depthwise ? kStripRows : down) * divide_up(windows[3], across);
   const int64_t channels = windows[1];
   const IntArrayRef sizes = sums ? weight : windows;
-  const int64_t bytes = c10::multiply_integers(sizes) * source.itemsize();
-  c10::Storage output = Queue::of(source.device()).buffers.allocate(bytes);
+  const int64_t bytes = c10::multiply_integers(sizes) * c10::elementSize(dtype);
+  const c10::Device device = source.storage.device();
+  Operand output{
+      Queue::of(device).allocate(bytes), nullptr, dtype, Dims(sizes), channels_last_strides(sizes)};
 
-  Arguments arguments{sums ? channels : positions, sums ? positions : channels};
-  arguments.append(operands.epilogue.begin(), operands.epilogue.end());
-  arguments.push_back(reinterpret_cast<int64_t>(output.data()));
+  KernelArguments arguments{{sums ? channels : positions, sums ? positions : channels}};
+  if (operands.epilogue) {
+    arguments.append(*operands.epilogue);
+  }
+  arguments.append(output, /*is_written=*/true);
   if (!sums) {
-    arguments.push_back(channels);
+    arguments.words.push_back(channels);
   }
-  arguments.append({source_address, source.size(1), other_address});
+  arguments.append(source);
+  arguments.words.push_back(source.sizes[1]);
+  arguments.append(other);
   if (operands.bias) {
-    arguments.push_back(bias_address);
+    arguments.append(*operands.bias);
   }
-  arguments.append({source.size(2), source.size(3), windows[2], windows[3]});
+  arguments.words.append({source.sizes[2], source.sizes[3], windows[2], windows[3]});
+
   int64_t thread_blocks = divide_up(channels, sums ? kernel.x_block : kernel.r_block);
   if (!sums) {
     thread_blocks *= divide_up(positions, kernel.x_block) * down * across;
@@ -131,14 +140,14 @@ at::Tensor TritonConv::run(const Kernel& kernel, Result result, const Operands& 
     // Each thread block takes a column of taps if depthwise, or else one tap for a tile of input channels.
     thread_blocks *= weight[3] * (is_depthwise ? 1 : weight[2] * divide_up(weight[1], kernel.x_block));
   }
-  launch(kernel, {.x = thread_blocks * kernel.x_block, .r = positions}, arguments, source.device());
+  launch(kernel, {.x = thread_blocks * kernel.x_block, .r = positions}, arguments, device, policy);
   if (call.plan->launches_per_size > 0) {
     --call.plan->shape_history.launches_left(image, call.plan->launches_per_size);
   }
   if (process.reporting) {
     report("fusion", kernel.name, bytes);
   }
-  return make_tensor(std::move(output), dtype, {sizes, channels_last_strides(sizes)}, 0);
+  return output;
 }
 
 } // namespace eagerlayout

@@ -2,7 +2,9 @@
 // conv_depthwise.py in eagerlayout/codegen/triton/ generate the kernels.
 #pragma once
 
+#include "base/policy.h"
 #include "device/kernel.h"
+#include "ir/kernel_arguments.h"
 #include "ops/conv/params.h"
 
 namespace eagerlayout {
@@ -25,13 +27,13 @@ struct TritonConv {
   // output's gradient and the weight; for WeightGradient, the input and the output's gradient. The weight has
   // weight_strides(). Images are channels-last, and so is the result.
   struct Operands {
-    const at::Tensor &source, &other;
-    const at::Tensor* bias = nullptr;
+    const Operand &source, &other;
+    const Operand* bias = nullptr;
     // The kernel's arguments for the ops after the convolution.
-    IntArrayRef epilogue = {};
+    const KernelArguments* epilogue = nullptr;
   };
-  // Undefined if an operand is not aligned. Needs the Lock and a QueueScope.
-  at::Tensor run(const Kernel& kernel, Result result, const Operands& operands) const;
+  // Not set if an operand is not aligned. Needs the Lock and a QueueScope.
+  Operand run(const Kernel& kernel, Result result, const Operands& operands, const Policy& policy) const;
 
   const ConvolutionCall& call;
   IntArrayRef image, weight;

@@ -13,10 +13,12 @@ namespace {
 constexpr size_t kMaxEpilogueOps = 8;
 
 // Mirrors eagerlayout.ir.convolution.Operand.
-enum class Operand { Image, Channel, Single };
+enum class OperandKind { Image, Channel, Single };
 
-Operand kind_of(const Node& input, const Node& user) {
-  return input.sizes == user.sizes ? Operand::Image : input.numel > 1 ? Operand::Channel : Operand::Single;
+OperandKind kind_of(const Node& input, const Node& user) {
+  return input.sizes == user.sizes ? OperandKind::Image
+      : input.numel > 1            ? OperandKind::Channel
+                                   : OperandKind::Single;
 }
 
 // A pending node counts as aligned, since it will get a new allocation.
@@ -91,44 +93,45 @@ const Kernel* generated_kernel(const ConvChain& chain, const Policy& policy) {
   return kernel_of(find_kernel_slot(key, convolution.device, policy), policy);
 }
 
-at::Tensor launch_generated(
+Operand launch_generated(
     const Kernel& kernel,
     const ConvChain& chain,
-    const at::Tensor& input,
-    const at::Tensor& weight,
+    const Operand& input,
+    const Operand& weight,
     const NodePtr& bias,
     const Policy& policy) {
   Node& convolution = *chain.convolution;
-  c10::SmallVector<int64_t, 16> arguments;
-  c10::SmallVector<at::Tensor, kMaxEpilogueOps> others;
+  KernelArguments arguments;
+  c10::SmallVector<Operand, kMaxEpilogueOps> others;
   for (const auto& [node, operand] : std::views::reverse(chain.links)) {
     for (size_t position = 0; position < node->inputs.size(); ++position) {
       const NodePtr& other = node->inputs[position];
       if (position == operand) {
         continue;
       }
-      if (kind_of(*other, *node) == Operand::Image) {
+      if (kind_of(*other, *node) == OperandKind::Image) {
         others.push_back(read_node_as(other, channels_last_strides(other->sizes), policy));
-        arguments.append({address_of(others.back()), node->sizes[1]});
+        arguments.append(others.back());
+        arguments.words.push_back(node->sizes[1]);
         convolution.pass = std::max(convolution.pass, other->pass);
       } else {
         const Dims strides = row_major_strides(other->sizes);
         others.push_back(
             read_node_as(cached_weight(other, strides, convolution.pass, policy), strides, policy));
-        arguments.push_back(address_of(others.back()));
+        arguments.append(others.back());
       }
     }
     for (size_t i = 0; i < node->scalars.size(); ++i) {
-      arguments.push_back(scalar_argument(node->scalars[i], node->primitive->scalar_types[i]));
+      arguments.words.push_back(scalar_argument(node->scalars[i], node->primitive->scalar_types[i]));
     }
   }
   if (std::ranges::any_of(
-          others, [](const at::Tensor& other) { return address_of(other) % kVectorBytes != 0; })) {
+          others, [](const Operand& other) { return other.misalignment(kVectorBytes) != 0; })) {
     return {};
   }
-  const at::Tensor addend = bias ? read_node_as(bias, 1, policy) : at::Tensor();
+  const Operand addend = bias ? read_node_as(bias, 1, policy) : Operand();
   return triton_conv_of(chain).run(
-      kernel, TritonConv::Result::Output, {input, weight, bias ? &addend : nullptr, arguments});
+      kernel, TritonConv::Result::Output, {input, weight, bias ? &addend : nullptr, &arguments}, policy);
 }
 
 } // namespace eagerlayout

@@ -15,12 +15,12 @@ size_t count_affine(Links epilogue);
 // The kernel for the whole chain. Null while it is compiling, or if the chain does not suit one.
 const Kernel* generated_kernel(const ConvChain& chain, const Policy& policy);
 
-// The chain's result, channels-last. Undefined if an operand turns out not to be aligned.
-at::Tensor launch_generated(
+// The chain's result, channels-last. Not set if an operand turns out not to be aligned.
+Operand launch_generated(
     const Kernel& kernel,
     const ConvChain& chain,
-    const at::Tensor& input,
-    const at::Tensor& weight,
+    const Operand& input,
+    const Operand& weight,
     const NodePtr& bias,
     const Policy& policy);
 

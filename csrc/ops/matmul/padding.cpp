@@ -33,11 +33,11 @@ Dims padded_strides(IntArrayRef sizes, int64_t inner) {
   return strides;
 }
 
-at::Tensor read_aligned(const at::Tensor& matrix, const Policy& policy) {
+Operand read_aligned(const at::Tensor& matrix, const Policy& policy) {
   const NodePtr value = value_of(matrix);
   const std::optional<Location> location = locate(*value);
   if (location && is_aligned(location->strides) && location->buffer->is_private()) {
-    return tensor_at(*location, matrix.sizes());
+    return operand_at(*location, matrix.sizes());
   }
   if (is_aligned(matrix.strides())) {
     return read_visible(matrix);
@@ -128,7 +128,9 @@ bool run_aligned_matmul(const Call& call, const Rule& rule) {
   if (!policy.compiles(call.device) || shortest < (policy.force ? 2 : limits.padded_matmul_extent) ||
       forbids_split_k(left.scalar_type()) || left.size(1) != right.size(0) ||
       !std::all_of(call.tensors.begin(), call.tensors.end(), usable) ||
-      (bias && !bias->sizes().equals(sizes[1]))) {
+      (bias &&
+       (!bias->sizes().equals(sizes[1]) || call.argument(3).isComplexDouble() ||
+        call.argument(4).isComplexDouble()))) {
     return false;
   }
   OpScope scope(call, rule);
@@ -137,15 +139,18 @@ bool run_aligned_matmul(const Call& call, const Rule& rule) {
       lazy && is_aligned(right.strides())) {
     use_weight_cache(lazy->node, lazy->strides, Admit::SeenBefore, pass, policy);
   }
-  const at::Tensor a = read_aligned(left, policy), b = read_aligned(right, policy);
-  const at::Tensor addend = bias ? read_visible(*bias) : at::Tensor();
-  const auto factor = [&](size_t index) { return bias ? call.argument(index).toScalar() : at::Scalar(1); };
-  const at::Tensor product = scope.submit_unlocked([&] {
-    at::Tensor padded = at::empty_strided(sizes, padded_strides(sizes, 1), a.options());
-    multiply_in_blocks(padded, a, b, addend, factor(3), factor(4));
-    return padded;
-  });
-  scope.commit(adopt(product, row_major_strides(sizes), pass, policy));
+  const Operand operands[] = {
+      read_aligned(left, policy), read_aligned(right, policy), bias ? read_visible(*bias) : Operand()};
+  const Number beta = bias ? Number::of(call.argument(3).toScalar()) : Number::of(int64_t{1});
+  const Number alpha = bias ? Number::of(call.argument(4).toScalar()) : Number::of(int64_t{1});
+  const auto multiply = [=](Tensors tensors) {
+    at::Tensor padded = at::empty_strided(sizes, padded_strides(sizes, 1), tensors[0].options());
+    multiply_in_blocks(padded, tensors[0], tensors[1], tensors[2], beta.scalar(), alpha.scalar());
+    return PreparedCall::Values{std::move(padded)};
+  };
+  Key key{std::bit_cast<int64_t>(beta.real), std::bit_cast<int64_t>(alpha.real)};
+  CallResults product = scope.call_library(OwnCall{std::move(key), operands, multiply});
+  scope.commit(adopt(std::move(product[0].buffer), row_major_strides(sizes), pass, policy));
   return true;
 }
 

@@ -13,7 +13,7 @@ from ...ir.program import SumOfRows, rounded
 from .tuning import Launch
 from .writer import Writer
 
-# kGroupSize in csrc/device/launch.cpp.
+# kGroupSize in csrc/device/grid.cpp.
 GROUP_SIZE = 16
 
 

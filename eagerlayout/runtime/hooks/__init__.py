@@ -13,13 +13,14 @@ import gc
 import torch
 
 from ...native.interface import Extension
-from . import addresses, ordering, settings, wrapping
+from . import addresses, launch_thread, ordering, settings, wrapping
 
 
 @functools.cache
 def watch() -> None:
     addresses.wrap()
     ordering.wrap()
+    launch_thread.wrap()
     wrapping.rebind_aliases()
 
 
@@ -27,6 +28,7 @@ def connect(extension: Extension) -> None:
     watch()
     addresses.connect(extension)
     ordering.connect(extension)
+    launch_thread.connect(extension)
     settings.wrap(extension)
     _wrap_backward(extension)
     # Cached weights hold on to their sources, so they go when the program asks for memory back.

@@ -9,7 +9,4 @@ namespace eagerlayout {
 // workspace's addresses, if the kernel takes them. Needs the Lock.
 Grid choose_grid(const Kernel& kernel, Extents extents, Arguments& arguments, c10::Device device);
 
-// Submits `kernel` to the device's queue with that grid. Needs a QueueScope.
-void launch(const Kernel& kernel, Extents extents, Arguments& arguments, c10::Device device);
-
 } // namespace eagerlayout

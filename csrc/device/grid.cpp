@@ -1,4 +1,4 @@
-#include "device/launch.h"
+#include "device/grid.h"
 
 #include "device/queue.h"
 
@@ -59,10 +59,6 @@ Grid choose_grid(const Kernel& kernel, Extents extents, Arguments& arguments, c1
     arguments.append({workspace.counters, workspace.partials});
   }
   return grid;
-}
-
-void launch(const Kernel& kernel, Extents extents, Arguments& arguments, c10::Device device) {
-  Queue::of(device).submit(KernelLaunch{kernel, choose_grid(kernel, extents, arguments, device), arguments});
 }
 
 } // namespace eagerlayout

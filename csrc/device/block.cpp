@@ -1,0 +1,64 @@
+#include "device/block.h"
+
+namespace eagerlayout {
+namespace {
+
+void drop_storages_share(void* context) {
+  auto* block = static_cast<Block*>(context);
+  block->has_storage.store(false, std::memory_order_relaxed);
+  DropBlock()(block);
+}
+
+} // namespace
+
+int64_t Block::address(c10::Device device) {
+  if (!memory) {
+    const c10::OptionalDeviceGuard guard(device);
+    memory = allocator_of(device.type())->allocate(bytes);
+  }
+  return reinterpret_cast<int64_t>(memory.get());
+}
+
+void DropBlock::operator()(Block* block) const {
+  if (block->owners.fetch_sub(1, std::memory_order_acq_rel) == 1) {
+    delete block;
+  }
+}
+
+c10::DataPtr late_memory(size_t bytes, c10::Device device) {
+  auto* block = new Block;
+  block->bytes = bytes;
+  return {nullptr, block, &drop_storages_share, device};
+}
+
+Block* block_of(const c10::StorageImpl& storage) {
+  return storage.data_ptr().cast_context<Block>(&drop_storages_share);
+}
+
+BlockPtr share_memory(c10::StorageImpl& storage) {
+  Block* block = block_of(storage);
+  if (!block) {
+    block = new Block;
+    block->bytes = storage.nbytes();
+    block->memory = storage.set_data_ptr(
+        {const_cast<void*>(storage.data()), block, &drop_storages_share, storage.device()});
+  }
+  block->owners.fetch_add(1, std::memory_order_relaxed);
+  return BlockPtr(block);
+}
+
+void show_address(c10::StorageImpl& storage) {
+  if (Block* block = storage.data() ? nullptr : block_of(storage)) {
+    auto* const address = reinterpret_cast<void*>(block->address(storage.device()));
+    storage._mutable_data_ptr_no_checks().release_context();
+    storage.set_data_ptr_noswap({address, block, &drop_storages_share, storage.device()});
+  }
+}
+
+c10::DataPtr take_memory(c10::StorageImpl& storage) {
+  Block* block = block_of(storage);
+  c10::DataPtr own = storage.set_data_ptr(c10::DataPtr(nullptr, storage.device()));
+  return block ? std::move(block->memory) : std::move(own);
+}
+
+} // namespace eagerlayout

@@ -1,0 +1,45 @@
+#include "device/command.h"
+
+#include "base/calls.h"
+
+namespace eagerlayout {
+
+void launch_kernel(
+    const Kernel& kernel,
+    void* function,
+    Grid grid,
+    Arguments& arguments,
+    c10::Stream stream) {
+  if (kernel.cubin.empty()) {
+    PythonCall python;
+    kernel.interpreter(py::make_tuple(grid[0], grid[1]), IntArrayRef(arguments).vec());
+    return;
+  }
+  arguments.append(kernel.extra_pointers, 0);
+  // A 32-bit parameter reads the low half of its 64-bit argument.
+  static_assert(std::endian::native == std::endian::little);
+  c10::SmallVector<void*, 96> parameters;
+  for (int64_t& argument : arguments) {
+    parameters.push_back(&argument);
+  }
+  Gpu::get(stream.device_index())
+      .launch(stream.native_handle(), function, grid, kernel.warps, kernel.shared_bytes, parameters.data());
+}
+
+void Command::issue(c10::Stream stream) {
+  if (kernel || call) {
+    Arguments bound(arguments.begin(), arguments.end());
+    c10::SmallVector<Block*, 8> results;
+    for (const Pointer& pointer : pointers) {
+      if (pointer.position == kResult) {
+        results.push_back(pointer.block.get());
+      } else {
+        bound[pointer.position] += pointer.block->address(stream.device());
+      }
+    }
+    kernel ? launch_kernel(*kernel, function, grid, bound, stream) : call->run(bound, results);
+  }
+  pointers.clear();
+}
+
+} // namespace eagerlayout

@@ -1,0 +1,36 @@
+// A unit of device work that the launch thread can issue: a launch of one of our kernels, or a prepared
+// library call. It holds blocks and numbers, and never a node or one of the program's tensors.
+#pragma once
+
+#include "device/block.h"
+#include "device/kernel.h"
+#include "device/prepared_call.h"
+
+namespace eagerlayout {
+
+// Launches a kernel on `stream`, from the calling thread. `function` is its handle on that GPU.
+void launch_kernel(const Kernel& kernel, void* function, Grid grid, Arguments& arguments, c10::Stream stream);
+
+struct Command {
+  struct Pointer {
+    BlockPtr block;
+    // The argument to which the block's address is added, or kResult if a library call's result fills it.
+    int position;
+    bool is_written;
+  };
+  static constexpr int kResult = -1;
+
+  // Does the work, and then lets go of the blocks. If it throws, it has had no effect and can be repeated.
+  void issue(c10::Stream stream);
+
+  // At most one of the two is set. With neither, the command does nothing.
+  const Kernel* kernel = nullptr;
+  PreparedCall* call = nullptr;
+  void* function = nullptr;
+  Grid grid = {};
+  c10::SmallVector<Pointer, 8> pointers;
+  // The kernel's arguments, or the address of each of the call's operands.
+  c10::SmallVector<int64_t, 32> arguments;
+};
+
+} // namespace eagerlayout

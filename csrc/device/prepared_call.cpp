@@ -1,0 +1,98 @@
+#include "device/prepared_call.h"
+
+#include "base/tensors.h"
+#include "device/buffer_cache.h"
+
+namespace eagerlayout {
+namespace {
+
+struct WarningList final : c10::WarningHandler {
+  void process(const c10::Warning& warning) override {
+    warnings.push_back(warning);
+  }
+  std::vector<c10::Warning> warnings;
+};
+
+bool owns_its_memory(const at::Tensor& tensor) {
+  const c10::Storage& storage = tensor.storage();
+  return tensor.use_count() == 1 && storage.use_count() == 1 && storage.resizable() &&
+      storage.allocator() == allocator_of(storage.device_type());
+}
+
+// The tensor's memory, laid out as the program was promised. A library may choose another layout from one
+// call to the next, say when memory is short.
+c10::DataPtr memory_as(const PreparedCall::Result& promised, const at::Tensor& tensor) {
+  TORCH_INTERNAL_ASSERT(tensor.sizes().equals(promised.sizes) && tensor.scalar_type() == promised.dtype);
+  c10::Storage storage = tensor.storage();
+  if (!tensor.strides().equals(promised.strides) || tensor.storage_offset() != promised.offset ||
+      storage.nbytes() != promised.bytes || !storage.resizable()) {
+    storage =
+        make_buffer_storage(promised.bytes, allocator_of(storage.device_type())->allocate(promised.bytes));
+    make_tensor(storage, promised.dtype, {promised.sizes, promised.strides}, promised.offset).copy_(tensor);
+  }
+  return take_memory(*storage.unsafeGetStorageImpl());
+}
+
+} // namespace
+
+void PreparedCall::run(IntArrayRef addresses, c10::ArrayRef<Block*> blocks) {
+  for (size_t i = 0; i < operands_.size(); ++i) {
+    operands_[i].storage().set_data_ptr_noswap({reinterpret_cast<void*>(addresses[i]), device_});
+  }
+  if (first_run_) {
+    return run_first();
+  }
+  const Values values = routine_();
+  for (size_t i = 0, next = 0; i < values.size(); ++i) {
+    if (const Result& promised = (*results)[i]; promised.bytes > 0) {
+      blocks[next++]->memory = memory_as(promised, values[i].toTensor());
+    }
+  }
+}
+
+void PreparedCall::run_first() {
+  WarningList handler;
+  const c10::WarningUtils::WarningHandlerGuard guard(&handler);
+  try {
+    first_run_->values = routine_();
+  } catch (const std::exception&) {
+    first_run_->error = std::current_exception();
+  }
+  first_run_->warnings = std::move(handler.warnings);
+}
+
+std::optional<PreparedCall::Result> PreparedCall::describe(const c10::IValue& value) const {
+  if (!value.isTensor() || !value.toTensor().defined()) {
+    return value.isList() ? std::nullopt : std::optional(Result{.constant = value});
+  }
+  const at::Tensor& tensor = value.toTensor();
+  if (!is_ordinary(tensor) || !owns_its_memory(tensor)) {
+    return std::nullopt;
+  }
+  // Without dropout, attention returns an uninitialised seed on the CPU.
+  if (!is_device_result(tensor, device_)) {
+    return Result{.constant = tensor.clone()};
+  }
+  return Result{
+      tensor.storage().nbytes(),
+      tensor.scalar_type(),
+      Dims(tensor.sizes()),
+      Dims(tensor.strides()),
+      tensor.storage_offset()};
+}
+
+PreparedCall::FirstRun PreparedCall::learn() {
+  FirstRun first = std::move(*std::exchange(first_run_, nullptr));
+  results.emplace();
+  for (const c10::IValue& value : first.values) {
+    std::optional<Result> result = describe(value);
+    if (!result) {
+      results.reset();
+      break;
+    }
+    results->push_back(std::move(*result));
+  }
+  return first;
+}
+
+} // namespace eagerlayout

@@ -1,0 +1,23 @@
+// Launches one of our kernels: through the launch thread if its operands can be protected until then, and
+// otherwise at once. Needs the Lock and a QueueScope.
+#pragma once
+
+#include "base/policy.h"
+#include "ir/kernel_arguments.h"
+
+namespace eagerlayout {
+
+void launch(
+    const Kernel& kernel,
+    Extents extents,
+    KernelArguments& arguments,
+    c10::Device device,
+    const Policy& policy);
+
+// Turns each pointer's word into an address, once the commands that a launch could overtake are issued.
+void resolve_pointers(KernelArguments& arguments, c10::Device device);
+
+// Checks the number of arguments, and counts the launch.
+void note_launch(const Kernel& kernel, const Arguments& words);
+
+} // namespace eagerlayout

@@ -1,0 +1,131 @@
+#include "ops/queued_op.h"
+
+#include <ATen/autocast_mode.h>
+
+#include "base/calls.h"
+#include "base/state.h"
+#include "base/tensors.h"
+
+namespace eagerlayout {
+namespace {
+
+enum ArgumentTag : int64_t {
+  kAbsent,
+  kOperand,
+  kHostScalar,
+  kFlag,
+  kInteger,
+  kReal,
+  kText,
+  kItems,
+  kOwnDevice
+};
+
+// Appends all that the argument holds, but for a device tensor's data and geometry. Any number may decide
+// whether the op raises, or the size of a result. Returns false for a kind of argument that cannot be queued.
+bool add_argument(const Call& call, const c10::IValue& value, Key& key) {
+  if (value.isTensor() && value.toTensor().defined()) {
+    const at::Tensor& tensor = value.toTensor();
+    key.push_back(kOperand);
+    if (call.is_host_scalar(tensor)) {
+      const bool is_wrapped = tensor.unsafeGetTensorImpl()->is_wrapped_number();
+      key.back() = kHostScalar | static_cast<int64_t>(tensor.scalar_type()) << 8 | is_wrapped << 16;
+      key.append(2, 0);
+      std::memcpy(key.end() - 2, tensor.const_data_ptr(), tensor.itemsize());
+    }
+  } else if (value.isNone() || value.isTensor()) {
+    key.push_back(kAbsent);
+  } else if (value.isBool()) {
+    key.push_back(kFlag | value.toBool() << 8);
+  } else if (value.isInt()) {
+    key.append({kInteger, value.toInt()});
+  } else if (value.isDouble()) {
+    key.append({kReal, std::bit_cast<int64_t>(value.toDouble())});
+  } else if (value.isString()) {
+    key.push_back(kText | value.toStringView().size() << 8);
+    key.append(value.toStringView().begin(), value.toStringView().end());
+  } else if (value.isList()) {
+    key.push_back(kItems | value.toListRef().size() << 8);
+    return std::ranges::all_of(value.toListRef(), [&](auto& item) { return add_argument(call, item, key); });
+  } else {
+    key.push_back(kOwnDevice);
+    return value.isDevice() && value.toDevice() == call.device;
+  }
+  return true;
+}
+
+at::Tensor copy_of_host_scalar(const at::Tensor& scalar) {
+  at::Tensor copy = scalar.clone();
+  copy.unsafeGetTensorImpl()->set_wrapped_number(scalar.unsafeGetTensorImpl()->is_wrapped_number());
+  return copy;
+}
+
+// The op's arguments, sharing nothing with the program's.
+torch::jit::Stack arguments_for(const Call& call, Tensors tensors) {
+  torch::jit::Stack arguments;
+  const at::Tensor* next = tensors.begin();
+  for (size_t index = 0; index < call.count; ++index) {
+    const c10::IValue& argument = call.argument(index);
+    arguments.push_back(argument.isList() ? c10::IValue(argument.toList().copy()) : argument);
+    replace_tensors(arguments.back(), [&](const at::Tensor& original) {
+      const at::Tensor& tensor = *next++;
+      return tensor.defined() ? tensor : copy_of_host_scalar(original);
+    });
+  }
+  return arguments;
+}
+
+} // namespace
+
+bool may_queue_op(const Call& call, const Rule& rule) {
+  if (!rule.is_queueable || rule.written != 0) {
+    return false;
+  }
+  const auto is_fit = [&](const at::Tensor* tensor) {
+    if (call.is_host_scalar(*tensor)) {
+      return true;
+    }
+    // A mask makes an op wait for the GPU, and the CPU's kernels raise errors for some integers' values.
+    const bool is_mask = tensor->scalar_type() == at::kBool || tensor->scalar_type() == at::kByte;
+    return tensor->device() == call.device && tensor->numel() > 0 && fits_its_storage(*tensor) &&
+        !(is_mask && rule.waits == Rule::Waits::WithAMask) &&
+        (tensor->is_cuda() || tensor->is_floating_point());
+  };
+  // Only the program's threads use the random number generator.
+  for (size_t index = 0; rule.dropout != 0 && index < call.count; ++index) {
+    if (has_bit(rule.dropout, index) && call.argument(index).toDouble() != 0) {
+      return false;
+    }
+  }
+  return rule.policy->defers(call.device) && rule.policy->has_launch_thread &&
+      (call.device.is_cuda() || process.queues_on_cpu) && !call.tensors.empty() &&
+      std::ranges::all_of(call.tensors, is_fit);
+}
+
+std::optional<CallResults> queue_op(const Call& call, c10::ArrayRef<Operand> operands, const Policy& policy) {
+  // Autocast stays on inside an op that it has no rule for, and may then apply to the ops which that one
+  // calls.
+  const c10::DeviceType type = call.device.type();
+  const bool autocasts = at::autocast::is_autocast_enabled(type);
+  const ScalarType autocast_dtype = at::autocast::get_autocast_dtype(type);
+  Key key{
+      reinterpret_cast<int64_t>(&call.op.schema()), autocasts ? static_cast<int64_t>(autocast_dtype) : -1};
+  for (size_t index = 0; index < call.count; ++index) {
+    if (!add_argument(call, call.argument(index), key)) {
+      return std::nullopt;
+    }
+  }
+  const auto make_routine = [&](Tensors tensors) -> PreparedCall::Routine {
+    return [=, op = call.op, keys = call.keys_below(), arguments = arguments_for(call, tensors)] {
+      const CleanDispatch restore_keys;
+      at::autocast::set_autocast_enabled(type, autocasts);
+      at::autocast::set_autocast_dtype(type, autocast_dtype);
+      torch::jit::Stack stack = arguments;
+      op.redispatchBoxed(keys, &stack);
+      return stack;
+    };
+  };
+  return queue_call(key, operands, make_routine, call.device, policy);
+}
+
+} // namespace eagerlayout

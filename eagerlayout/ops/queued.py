@@ -1,0 +1,53 @@
+"""Lists the built-in ops that the launch thread may run.
+
+A queued op returns before it has run, so its errors and its results' sizes must follow from its arguments'
+sizes, strides and numbers, never from their data. It may write nothing but its results, draw no random
+numbers and call no Python. Any other op runs on the program's thread, once its operands have been issued.
+"""
+
+from __future__ import annotations
+
+import re
+
+import torch
+
+from ..lowering import table
+from . import replaced
+
+_TAGS = frozenset({torch.Tag.pointwise, torch.Tag.reduction})
+_DATA_DEPENDENT_TAGS = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
+
+# Each name stands for its `_backward` ops too.
+_NAMES = re.compile(
+    r"""(
+        mm | addmm | bmm | baddbmm | mv | addmv | dot | _addmm_activation | _int_mm
+      | _scaled_dot_product_(flash|efficient|cudnn)_attention
+      | _(safe_|log_)?softmax | native_(layer|group)_norm | _fused_rms_norm | _weight_norm_interface
+      | embedding | embedding_dense | index | index_select | index_add | _unsafe_index_put
+      | gather | scatter | scatter_add
+      | cat | stack | clone | _to_copy | roll | flip | repeat | tril | triu
+      | select | slice | unfold | diagonal | native_dropout_backward
+      | constant_pad_nd | (reflection|replication)_pad[123]d | pixel_(un)?shuffle | im2col | col2im
+      | _?(adaptive_)?(avg|max)_pool[23]d(_with_indices)? | grid_sampler_[23]d
+      | upsample_(nearest[123]|linear1|bilinear2|bicubic2|trilinear3)d | _upsample_nearest_exact[123]d
+      | cumsum | logsumexp | sort | topk | argmax | argmin | max | min
+      | glu | _prelu_kernel | gelu | elu | leaky_relu | mish | softplus | hardswish | hardsigmoid
+      | nll_loss(2d)?(_forward)? | (mse|smooth_l1|huber)_loss | binary_cross_entropy(_with_logits)?
+    )(_backward(_data)?)?""",
+    re.VERBOSE,
+)
+
+
+def is_queueable(op: table.Op) -> bool:
+    if op._schema.is_mutable or replaced.has_python_kernel(op._schema.name):
+        return False
+    # C++ checks each call of `index` for a mask, and of attention for dropout.
+    if _NAMES.fullmatch(op._schema.name.removeprefix("aten::")):
+        return True
+    tags = set(op.tags)
+    return bool(tags & _TAGS) and not tags & {*_DATA_DEPENDENT_TAGS, torch.Tag.nondeterministic_seeded}
+
+
+def draws_for(op: table.Op, argument: torch.Argument) -> bool:
+    """Whether the op draws random numbers unless this argument is zero."""
+    return argument.name == "dropout_p" and not op._schema.name.endswith("_backward")
