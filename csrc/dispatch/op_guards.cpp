@@ -35,6 +35,11 @@ void release_written(const c10::OperatorHandle& op, c10::DispatchKeySet keys, to
   pass_on(op, keys, stack);
 }
 
+void release_source(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  release(stack->back().toTensor().unsafeGetTensorImpl()->unsafe_storage());
+  pass_on(op, keys, stack);
+}
+
 void escape_all(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   escape_arguments(Call(op, keys, *stack), "a collective");
   pass_on(op, keys, stack);
@@ -61,6 +66,8 @@ void guard_ops(const char* space, Predicate wanted) {
 
 void register_op_guards() {
   guard_ops<&release_written>("aten", writes_unseen);
+  guard_ops<&release_source>(
+      "aten", [](const c10::FunctionSchema& schema) { return schema.name() == "aten::_lazy_clone"; });
   guard_ops<&escape_all>("c10d", [](const c10::FunctionSchema&) { return true; });
 }
 
