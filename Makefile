@@ -22,7 +22,7 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 # Before 2.13 the write barrier is built on copy-on-write, and takes other locks.
 OLDEST_PIN := torch==2.11.0 torchvision==0.26.0
 OLDEST_TESTS := tests/dispatch tests/tensor tests/ir/test_write_barrier.py tests/ir/test_never_stale.py \
-	tests/runtime/test_addresses.py tests/workflows/test_threads.py
+	tests/device/test_write_hook.py tests/runtime/test_addresses.py tests/workflows/test_threads.py
 
 .PHONY: demo test test-oldest lint format clean
 .NOTPARALLEL:

@@ -1,6 +1,7 @@
 #include "device/write_hook.h"
 
 #include "base/lock.h"
+#include "base/redirect.h"
 #include "base/torch_versions.h"
 
 namespace eagerlayout {
@@ -12,6 +13,10 @@ WriteCallback on_write = nullptr;
 } // namespace
 
 #if EAGERLAYOUT_HAS_MATERIALIZER
+
+bool can_arm() {
+  return true;
+}
 
 bool may_be_armed(const c10::StorageImpl& storage) {
   return storage.has_materializer();
@@ -38,70 +43,53 @@ void disarm(c10::StorageImpl& storage) {
 
 #else
 
-// Before torch 2.13, the only hook on a write is copy-on-write (COW). Arming makes the storage COW and
-// inflates the reference count of its COW context with pretended owners, so that a write asks the storage's
-// allocator for a copy. That allocator is a WriteHook, which runs the callback and returns the same memory. A
-// "share" below is one count of that reference count.
+// Before torch 2.13, the only hook on a write is copy-on-write (COW), so arming makes the storage COW.
+// Torch's own COW code cannot serve threads that share a storage. A writer tests for COW and then calls
+// materialize_cow_storage(), which fails if the storage has stopped being COW in between, whether by disarm()
+// or by a second writer. It also fails inside at::parallel_for, where a kernel meets a storage that another
+// thread has armed since the kernel began.
+//
+// So the two functions that start and end COW are redirected to ones that take the Lock, and fire the hook if
+// the storage is armed by then. Torch's never see an armed storage. Without the Lock, a thread reads only the
+// address and device, which never change, and the deleter, which it tests again under the Lock.
 namespace {
 
 using c10::impl::cow::COWDeleterContext;
 using Memory = std::unique_ptr<void, c10::DeleterFnPtr>;
 
-// Each writer gives up one share before it calls the allocator, so the shares must outnumber the threads.
-constexpr int64_t kPretendedOwners = 1 << 20;
 // How many hooks arm() examines to find one whose storage has died. More than one, so that dead hooks are
 // reused before the pool grows further.
 constexpr int kHooksExamined = 4;
 
-// The context's fields are private, but an explicit instantiation may name them.
-std::atomic<int64_t>& shares_of(COWDeleterContext& context);
+// The context's memory is private, but an explicit instantiation may name it.
 Memory& memory_of(COWDeleterContext& context);
-template <auto Shares, auto Data>
+template <auto Data>
 struct Fields {
-  friend std::atomic<int64_t>& shares_of(COWDeleterContext& context) {
-    return context.*Shares;
-  }
   friend Memory& memory_of(COWDeleterContext& context) {
     return context.*Data;
   }
 };
-template struct Fields<&COWDeleterContext::refcount_, &COWDeleterContext::data_>;
+template struct Fields<&COWDeleterContext::data_>;
 
+// The allocator of a storage that has been armed. It holds the hook's state, and fires the hook on a resize,
+// which may replace the memory without asking for a writable pointer.
+//
 // Torch copies allocator pointers between storages, so a WriteHook is never freed, never changes its real
 // allocator, and may be called for another storage. Such a call causes a needless snapshot at worst, and then
 // forwards to the real allocator.
-//
-// A writer on another thread may be anywhere in torch's COW code, holding the context's lock and waiting for
-// the Lock. So a hook keeps its storage and its context for as long as that storage lives.
 struct WriteHook final : c10::Allocator {
   explicit WriteHook(c10::Allocator* real) : real(real) {}
 
   c10::DataPtr allocate(size_t bytes) override;
   void copy_data(void* destination, const void* source, size_t bytes) const override {
-    if (destination != source) {
-      real->copy_data(destination, source, bytes);
-    }
+    real->copy_data(destination, source, bytes);
   }
-  // How many writers have given up their share and have yet to call allocate(), which gives it back. Each
-  // `torch._lazy_clone` of the storage adds a share, and so makes this negative.
-  int64_t writers_waiting() const {
-    return kPretendedOwners + 1 - shares_of(*context);
-  }
-  // Returns an owning pointer to the armed memory. Torch releases the pointer that it replaces without
-  // freeing it, so it is safe to give one to every writer.
-  c10::DataPtr hand_over() {
-    static_cast<void>(memory_of(*context).release());
-    return {address, address, real->raw_deleter(), device};
-  }
-  // Removes the pretended owners and leaves the context, which still owns the memory, to torch. Used when a
-  // lazy clone shares the memory, or the storage gets new memory.
-  void abandon_context();
 
   c10::Allocator* const real;
   std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> storage;
+  // Owns the memory while the storage is armed, and is kept for the next arming. It counts two references
+  // throughout: the hook's and the armed storage's.
   COWDeleterContext* context = nullptr;
-  void* address = nullptr;
-  c10::Device device = c10::kCPU;
   bool armed = false;
 };
 
@@ -135,32 +123,61 @@ WriteHook* unused_hook(c10::Allocator* real) {
   return hooks.emplace_back(new WriteHook(real));
 }
 
-void WriteHook::abandon_context() {
-  shares_of(*context) -= kPretendedOwners - 1;
-  c10::impl::cow::cow_deleter(std::exchange(context, nullptr));
+void fire_if_armed(c10::StorageImpl& storage, const Lock& lock) {
+  const auto is_armed = [&] {
+    const WriteHook* hook = own_hook_of(storage);
+    return hook && hook->armed;
+  };
+  if (is_armed()) {
+    lock.make_exclusive();
+  }
+  // Another writer may have fired the hook during that wait.
+  if (is_armed()) {
+    on_write(storage);
+    disarm(storage);
+  }
 }
 
 c10::DataPtr WriteHook::allocate(size_t bytes) {
   const Lock lock;
-  lock.make_exclusive();
-  const auto alive = context ? storage->lock() : nullptr;
-  // A resize needs new memory. It calls allocate() before it gives up its share, and so is not taken for a
-  // writer.
-  const bool copying = alive && writers_waiting() > 0 && alive->data() == address && alive->nbytes() == bytes;
-  if (copying) {
-    ++shares_of(*context);
+  if (const auto alive = armed ? storage->lock() : nullptr) {
+    fire_if_armed(*alive, lock);
   }
-  if (armed && alive) {
-    on_write(*alive);
-    armed = false;
-    if (!copying) {
-      abandon_context();
-    }
-  }
-  return copying ? hand_over() : real->allocate(bytes);
+  return real->allocate(bytes);
 }
 
+void* torchs_materialize = nullptr;
+void* torchs_lazy_clone = nullptr;
+
+void materialize_under_lock(c10::StorageImpl& storage) {
+  const Lock lock;
+  fire_if_armed(storage, lock);
+  // Only a lazy clone, or its source, is still COW.
+  if (may_be_armed(storage)) {
+    reinterpret_cast<decltype(&materialize_under_lock)>(torchs_materialize)(storage);
+  }
+}
+
+c10::intrusive_ptr<c10::StorageImpl> lazy_clone_under_lock(c10::StorageImpl& storage) {
+  const Lock lock;
+  fire_if_armed(storage, lock);
+  return reinterpret_cast<decltype(&lazy_clone_under_lock)>(torchs_lazy_clone)(storage);
+}
+
+template <class Function>
+bool redirect_cow(Function* function, Function* replacement, void*& original) {
+  return redirect_calls(reinterpret_cast<void*>(function), reinterpret_cast<void*>(replacement), original);
+}
+
+const bool cow_is_redirected =
+    redirect_cow(&c10::impl::cow::materialize_cow_storage, &materialize_under_lock, torchs_materialize) &&
+    redirect_cow(&c10::impl::cow::lazy_clone_storage, &lazy_clone_under_lock, torchs_lazy_clone);
+
 } // namespace
+
+bool can_arm() {
+  return cow_is_redirected;
+}
 
 bool may_be_armed(const c10::StorageImpl& storage) {
   return storage.data_ptr().get_deleter() == &c10::impl::cow::cow_deleter;
@@ -180,16 +197,14 @@ void arm(c10::StorageImpl& storage, WriteCallback callback) {
     storage.set_allocator(hook);
   }
   c10::DataPtr& pointer = storage._mutable_data_ptr_no_checks();
-  hook->address = pointer.get();
-  hook->device = storage.device();
   if (hook->context) {
     memory_of(*hook->context) = pointer.move_context();
   } else {
     hook->context = new COWDeleterContext(pointer.move_context());
-    shares_of(*hook->context) += kPretendedOwners;
+    hook->context->increment_refcount();
   }
   hook->armed = true;
-  storage.set_data_ptr_noswap({hook->address, hook->context, &c10::impl::cow::cow_deleter, hook->device});
+  storage.set_data_ptr_noswap({pointer.get(), hook->context, &c10::impl::cow::cow_deleter, pointer.device()});
 }
 
 void disarm(c10::StorageImpl& storage) {
@@ -197,16 +212,15 @@ void disarm(c10::StorageImpl& storage) {
   if (!hook || !std::exchange(hook->armed, false)) {
     return;
   }
-  const c10::DataPtr& pointer = storage.data_ptr();
-  if (pointer.get_context() == hook->address) {
-    // A writer that passed allocate() before this arming has since given the storage its memory back.
-    static_cast<void>(memory_of(*hook->context).release());
-  } else if (pointer.get_context() != hook->context || hook->writers_waiting() < 0) {
-    hook->abandon_context();
-  } else if (hook->writers_waiting() == 0) {
-    storage._mutable_data_ptr_no_checks().release_context();
-    storage.set_data_ptr_noswap(hook->hand_over());
+  c10::DataPtr& pointer = storage._mutable_data_ptr_no_checks();
+  if (pointer.get_context() != hook->context) {
+    // The storage was given other memory unseen. Dropping the hook's reference frees the old memory.
+    c10::impl::cow::cow_deleter(std::exchange(hook->context, nullptr));
+    return;
   }
+  Memory& memory = memory_of(*hook->context);
+  pointer.release_context();
+  storage.set_data_ptr_noswap({pointer.get(), memory.release(), memory.get_deleter(), pointer.device()});
 }
 
 #endif

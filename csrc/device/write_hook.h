@@ -9,6 +9,9 @@ namespace eagerlayout {
 // Runs under an exclusive Lock. If it throws, the storage stays armed.
 using WriteCallback = void (*)(c10::StorageImpl&);
 
+// False in a process that cannot hook writes safely, where no storage may be armed.
+bool can_arm();
+
 // A quick test that needs no lock. True also for a storage that torch itself made copy-on-write.
 bool may_be_armed(const c10::StorageImpl& storage);
 

@@ -53,7 +53,7 @@ bool can_hook(const BorrowedStorage& borrowed, const c10::Storage& storage) {
       borrowed.escaped || (immortal<BorrowedStorages>().gpu_memory_has_escaped && storage.device().is_cuda());
   return !escaped && storage.resizable() && real_allocator(*storage.unsafeGetStorageImpl()) == allocator &&
       pointer.get_deleter() == allocator->raw_deleter() && pointer.get_context() == pointer.get() &&
-      !may_be_armed(*storage.unsafeGetStorageImpl());
+      !may_be_armed(*storage.unsafeGetStorageImpl()) && can_arm();
 }
 
 // A clone in which broadcast dimensions stay broadcast.

@@ -1,0 +1,120 @@
+#include "base/redirect.h"
+
+#include <dlfcn.h>
+#include <link.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <span>
+#include <vector>
+
+namespace eagerlayout {
+namespace {
+
+struct LoadedLibrary {
+  Elf64_Addr base;
+  std::span<const Elf64_Phdr> segments;
+};
+
+std::vector<LoadedLibrary> loaded_libraries() {
+  std::vector<LoadedLibrary> libraries;
+  dl_iterate_phdr(
+      [](dl_phdr_info* library, size_t, void* found) {
+        static_cast<std::vector<LoadedLibrary>*>(found)->push_back(
+            {library->dlpi_addr, {library->dlpi_phdr, library->dlpi_phnum}});
+        return 0;
+      },
+      &libraries);
+  return libraries;
+}
+
+// The value of an entry in the library's dynamic section, or zero.
+Elf64_Xword dynamic_entry(const LoadedLibrary& library, Elf64_Sxword tag) {
+  for (const Elf64_Phdr& segment : library.segments) {
+    if (segment.p_type != PT_DYNAMIC) {
+      continue;
+    }
+    const auto* entry = reinterpret_cast<const Elf64_Dyn*>(library.base + segment.p_vaddr);
+    for (; entry->d_tag != DT_NULL; ++entry) {
+      if (entry->d_tag == tag) {
+        return entry->d_un.d_val;
+      }
+    }
+  }
+  return 0;
+}
+
+std::span<const Elf64_Rela> relocations(const LoadedLibrary& library, Elf64_Sxword table, Elf64_Sxword size) {
+  const Elf64_Addr address = dynamic_entry(library, table);
+  // On most architectures the linker has added the base already.
+  return {
+      reinterpret_cast<const Elf64_Rela*>(address < library.base ? library.base + address : address),
+      dynamic_entry(library, size) / sizeof(Elf64_Rela)};
+}
+
+// Writes one word of a library, and leaves its page with the protection that the linker gave it.
+bool overwrite(const LoadedLibrary& library, Elf64_Addr& word, Elf64_Addr value) {
+  const Elf64_Addr address = reinterpret_cast<Elf64_Addr>(&word), page_bytes = sysconf(_SC_PAGESIZE);
+  const auto page_of = [&](Elf64_Addr inside) { return inside & ~(page_bytes - 1); };
+  int protection = PROT_READ;
+  bool is_sealed = false;
+  for (const Elf64_Phdr& segment : library.segments) {
+    const Elf64_Addr begin = library.base + segment.p_vaddr, end = begin + segment.p_memsz;
+    if (segment.p_type == PT_LOAD && begin <= address && address < end) {
+      protection |= (segment.p_flags & PF_W ? PROT_WRITE : 0) | (segment.p_flags & PF_X ? PROT_EXEC : 0);
+    }
+    is_sealed |= segment.p_type == PT_GNU_RELRO && page_of(begin) <= address && address < page_of(end);
+  }
+  void* const page = reinterpret_cast<void*>(page_of(address));
+  if (mprotect(page, page_bytes, protection | PROT_WRITE) != 0) {
+    return false;
+  }
+  std::atomic_ref(word).store(value);
+  return mprotect(page, page_bytes, is_sealed ? PROT_READ : protection) == 0;
+}
+
+// Changes the references that the linker has bound already.
+bool rebind(const LoadedLibrary& library, Elf64_Addr from, Elf64_Addr to) {
+  for (const auto table :
+       {relocations(library, DT_JMPREL, DT_PLTRELSZ), relocations(library, DT_RELA, DT_RELASZ)}) {
+    for (const Elf64_Rela& relocation : table) {
+      if (ELF64_R_SYM(relocation.r_info) == STN_UNDEF || relocation.r_offset % sizeof(Elf64_Addr) != 0) {
+        continue;
+      }
+      Elf64_Addr& slot = *reinterpret_cast<Elf64_Addr*>(library.base + relocation.r_offset);
+      if (slot == from && !overwrite(library, slot, to)) {
+        return false;
+      }
+    }
+  }
+  return true;
+}
+
+} // namespace
+
+bool redirect_calls(void* function, void* replacement, void*& original) {
+  Dl_info found;
+  Elf64_Sym* symbol = nullptr;
+  if (!dladdr1(function, &found, reinterpret_cast<void**>(&symbol), RTLD_DL_SYMENT) || !symbol ||
+      found.dli_saddr != function || symbol->st_shndx == SHN_UNDEF) {
+    return false;
+  }
+  // Not `function`, which the compiler may load again from a slot that is about to change.
+  original = found.dli_saddr;
+  const auto from = reinterpret_cast<Elf64_Addr>(original), to = reinterpret_cast<Elf64_Addr>(replacement);
+  const Elf64_Addr base = from - symbol->st_value;
+  bool has_new_value = false;
+  for (const LoadedLibrary& library : loaded_libraries()) {
+    // The symbol's value serves the references that are yet to be bound.
+    if (library.base == base) {
+      has_new_value = overwrite(library, symbol->st_value, to - base);
+    }
+    if (!rebind(library, from, to)) {
+      return false;
+    }
+  }
+  return has_new_value;
+}
+
+} // namespace eagerlayout
