@@ -13,6 +13,7 @@
 #include "dispatch/interceptor.h"
 #include "dispatch/op_guards.h"
 #include "dispatch/ordering.h"
+#include "dispatch/recomputation.h"
 #include "dispatch/skip.h"
 #include "eval/evaluate.h"
 #include "eval/weight_refresh.h"
@@ -307,6 +308,7 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
              }));
   module.def("note_kernels_may_have_changed", [] { process.kernels_may_have_changed = true; });
   module.def("distrust_earlier_nodes", &distrust_earlier_nodes);
+  module.def("set_masked_forwards", &set_masked_forwards);
   module.def("run_backward", &run_backward);
 
   module.def("counters", &read_counters);

@@ -9,6 +9,32 @@
 #include "tensor/lazy_tensor.h"
 
 namespace eagerlayout {
+namespace {
+
+// The threads that have entered `inference_mode` inside a custom function's `forward`. Needs the Lock.
+struct MaskedForwards {
+  std::vector<unsigned long> threads;
+};
+// Whether there are any, so that other programs need not take the Lock to ask.
+std::atomic<bool> any_masked_forwards = false;
+
+bool in_masked_forward() {
+  const Lock lock;
+  return contains(immortal<MaskedForwards>().threads, PyThread_get_thread_ident());
+}
+
+} // namespace
+
+void set_masked_forwards(const py::dict& threads) {
+  // The dict is read only now, since other threads may change it during the wait for the Lock.
+  const Lock lock;
+  std::vector<unsigned long>& known = immortal<MaskedForwards>().threads;
+  known.clear();
+  for (const auto& entry : threads) {
+    known.push_back(entry.second.cast<unsigned long>());
+  }
+  any_masked_forwards = !known.empty();
+}
 
 // Libraries have their own implementations of checkpointing, so this tests for the mechanisms that any of
 // them must use.
@@ -21,6 +47,9 @@ bool may_be_recomputed() {
   // forward-mode AD off. The second is that function's `backward`.
   const c10::AutogradState& state = c10::AutogradState::get_tls_state();
   if (!state.get_fw_grad_mode() && !state.get_inference_mode()) {
+    return true;
+  }
+  if (C10_UNLIKELY(any_masked_forwards.load(std::memory_order_relaxed)) && in_masked_forward()) {
     return true;
   }
   const auto node = torch::autograd::get_current_node();

@@ -13,6 +13,10 @@ namespace eagerlayout {
 // Whether the op that this thread is calling may be in either run of a checkpointed function.
 bool may_be_recomputed();
 
+// `inference_mode` overwrites the flags by which a custom function's `forward` is known, and so "masks" it.
+// The dict's values identify the threads on which that is so now (runtime/hooks/inference_mode.py).
+void set_masked_forwards(const py::dict& threads);
+
 // Computes the arguments that another policy left pending, so that both runs read one result.
 void evaluate_pending_arguments(const Call& call, const Rule& rule);
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import sys
@@ -17,6 +16,7 @@ from torch.utils._contextlib import context_decorator
 from ..config.settings import Environment, Settings, environment
 from . import blocks, process, selfcheck
 from .blocks import Block, thread
+from .hooks.wrapping import untraced
 from .mode import Mode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -52,17 +52,6 @@ def _on_first_use() -> None:
         process.give_up(f"it failed its self-check on torch {torch.__version__}: {problem}")
 
 
-def _untraced(function: Function) -> Function:
-    """As `torch.compiler.disable`, without importing Dynamo. Traced, a scope would swap Dynamo's modes."""
-    frames: Any = torch._C._dynamo.eval_frame
-    # An untested torch may have renamed these.
-    with contextlib.suppress(AttributeError, TypeError):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    vars(function)["_torchdynamo_disable"] = True
-    return function
-
-
 class Scope:
     """A context manager and decorator, which may be entered many times at once."""
 
@@ -72,7 +61,8 @@ class Scope:
         # Its open blocks on all threads, but for those in `thread.lone`.
         self._blocks: list[Block] = []
 
-    @_untraced
+    # Traced, a scope would swap Dynamo's modes.
+    @untraced
     def __enter__(self) -> None:
         global _usual
         if self._options is not None and not (on_enable or thread.lone or thread.levels or _count_modes()):
@@ -108,7 +98,7 @@ class Scope:
         blocks.begin(block, running)
         self._blocks.append(block)
 
-    @_untraced
+    @untraced
     def __exit__(self, *exception: object) -> None:
         if (lone := thread.lone) is not None and lone[0] is self._blocks:
             extension = lone[1].runtime.extension

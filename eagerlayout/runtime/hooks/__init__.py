@@ -13,12 +13,13 @@ import gc
 import torch
 
 from ...native.interface import Extension
-from . import addresses, ordering, settings, wrapping
+from . import addresses, inference_mode, ordering, settings, wrapping
 
 
 @functools.cache
 def watch() -> None:
     addresses.wrap()
+    inference_mode.wrap()
     ordering.wrap()
     wrapping.rebind_aliases()
 
@@ -26,6 +27,7 @@ def watch() -> None:
 def connect(extension: Extension) -> None:
     watch()
     addresses.connect(extension)
+    inference_mode.connect(extension)
     ordering.connect(extension)
     settings.wrap(extension)
     _wrap_backward(extension)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from torch.backends import ContextProp
 
 Function = Callable[..., Any]
+Wrapped = TypeVar("Wrapped", bound=Function)
 
 # The wrappers whose aliases have yet to be rebound, by the id of what they wrap.
 _wrappers: dict[int, Function] = {}
@@ -49,6 +52,17 @@ def run_after(owner: object, name: str, action: Function) -> None:
         return wrapper
 
     replace(owner, name, make_wrapper)
+
+
+def untraced(function: Wrapped) -> Wrapped:
+    """As `torch.compiler.disable`, without importing Dynamo."""
+    frames: Any = torch._C._dynamo.eval_frame
+    # An untested torch may have renamed these.
+    with contextlib.suppress(AttributeError, TypeError):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    vars(function)["_torchdynamo_disable"] = True
+    return function
 
 
 def rebind_aliases() -> None:
