@@ -139,7 +139,7 @@ bool can_protect(const BorrowedStorage& borrowed, const c10::StorageImpl& storag
       borrowed.escaped || (immortal<BorrowedStorages>().gpu_memory_has_escaped && storage.device().is_cuda());
   return !escaped && storage.resizable() && real_allocator(storage) == allocator &&
       pointer.get_deleter() == allocator->raw_deleter() && pointer.get_context() == pointer.get() &&
-      !may_be_armed(storage);
+      !may_be_armed(storage) && can_arm();
 }
 
 void add_operand(

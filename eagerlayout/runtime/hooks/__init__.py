@@ -13,12 +13,13 @@ import gc
 import torch
 
 from ...native.interface import Extension
-from . import addresses, launch_thread, ordering, settings, wrapping
+from . import addresses, inference_mode, launch_thread, ordering, settings, wrapping
 
 
 @functools.cache
 def watch() -> None:
     addresses.wrap()
+    inference_mode.wrap()
     ordering.wrap()
     launch_thread.wrap()
     wrapping.rebind_aliases()
@@ -27,6 +28,7 @@ def watch() -> None:
 def connect(extension: Extension) -> None:
     watch()
     addresses.connect(extension)
+    inference_mode.connect(extension)
     ordering.connect(extension)
     launch_thread.connect(extension)
     settings.wrap(extension)
