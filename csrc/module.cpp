@@ -288,6 +288,7 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
                  drain_queues(reason.c_str());
                }
              }));
+  module.def("has_launch_threads", [] { return process.has_launch_threads.load(); });
   module.def("set_launches_inline", [](bool on) { process.launches_inline = on; });
   module.def("test_launch_thread", [](bool on_cpu, int64_t delay) {
     process.queues_on_cpu = on_cpu;

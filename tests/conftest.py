@@ -4,8 +4,12 @@ import pytest
 import torch
 
 import eagerlayout
+from eagerlayout.config import cores
 from eagerlayout.lowering.trace import Target
-from eagerlayout.runtime import process
+from eagerlayout.runtime import process, scope
+
+# A mode remembers whether there was a core for the launch thread when it was made.
+_modes_with_a_core_to_spare = {}
 
 
 def pytest_addoption(parser):
@@ -63,6 +67,18 @@ def device(request, forced, monkeypatch):
     if request.param == "cpu":
         monkeypatch.setenv("TRITON_INTERPRET", "1")
     return request.param
+
+
+@pytest.fixture
+def slow_thread(device, monkeypatch):
+    """A launch thread so slow that whatever can overtake a queued command does. The CPU gets one too."""
+    monkeypatch.setattr(cores, "for_this_rank", lambda: 2)
+    monkeypatch.setattr(scope, "_modes", _modes_with_a_core_to_spare)
+    monkeypatch.setattr(scope, "_usual", None)
+    extension = process.start().extension
+    extension.test_launch_thread(True, 10_000)
+    yield extension
+    extension.test_launch_thread(False, 0)
 
 
 @pytest.fixture

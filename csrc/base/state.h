@@ -18,7 +18,9 @@ struct ProcessState {
   // While positive, every op runs as stock eager: a CUDA graph is being captured, or allocations go to one
   // of the program's memory pools.
   std::atomic<int> suspensions = 0;
-  // While set, nothing goes to a launch thread: Python is exiting, or torch records who allocates memory.
+  // Whether any queue has started its launch thread.
+  std::atomic<bool> has_launch_threads = false;
+  // While set, nothing goes to a launch thread: see eagerlayout/runtime/hooks/launch_thread.py.
   std::atomic<bool> launches_inline = false;
   // For tests: the CPU has a launch thread too.
   std::atomic<bool> queues_on_cpu = false;

@@ -27,6 +27,10 @@ inline int64_t address_of(const at::Tensor& tensor) {
   return reinterpret_cast<int64_t>(storage.data()) + tensor.storage_offset() * tensor.itemsize();
 }
 
+inline bool share_storage(const at::Tensor& a, const at::Tensor& b) {
+  return a.unsafeGetTensorImpl()->unsafe_storage().is_alias_of(b.unsafeGetTensorImpl()->unsafe_storage());
+}
+
 // Whether all the tensor's elements lie within its storage, which may have been resized.
 bool fits_its_storage(const at::Tensor& tensor);
 

@@ -3,10 +3,15 @@
 namespace eagerlayout {
 namespace {
 
+void drop_shares(Block* block, int64_t count) {
+  if (block->owners.fetch_sub(count, std::memory_order_acq_rel) == count) {
+    delete block;
+  }
+}
+
 void drop_storages_share(void* context) {
   auto* block = static_cast<Block*>(context);
-  block->has_storage.store(false, std::memory_order_relaxed);
-  DropBlock()(block);
+  drop_shares(block, block->storages_share);
 }
 
 } // namespace
@@ -20,9 +25,7 @@ int64_t Block::address(c10::Device device) {
 }
 
 void DropBlock::operator()(Block* block) const {
-  if (block->owners.fetch_sub(1, std::memory_order_acq_rel) == 1) {
-    delete block;
-  }
+  drop_shares(block, 1);
 }
 
 c10::DataPtr late_memory(size_t bytes, c10::Device device) {
@@ -43,7 +46,7 @@ BlockPtr share_memory(c10::StorageImpl& storage) {
     block->memory = storage.set_data_ptr(
         {const_cast<void*>(storage.data()), block, &drop_storages_share, storage.device()});
   }
-  block->owners.fetch_add(1, std::memory_order_relaxed);
+  --block->storages_share;
   return BlockPtr(block);
 }
 

@@ -16,16 +16,25 @@ using Ticket = uint64_t;
 struct Block final : Pooled<Block> {
   // Allocates the memory if there is none yet.
   int64_t address(c10::Device device);
+  // If not, only queued commands can read the block.
+  bool has_storage() const {
+    return owners > kShares / 2;
+  }
 
-  // The storage, and each queued command that uses the block.
-  std::atomic<int> owners = 1;
-  // Whether the storage is alive. If not, only queued commands can read the block.
-  std::atomic<bool> has_storage = true;
+  static constexpr int64_t kShares = int64_t{1} << 62;
+
+  // The storage's share of `owners`, from which it gives one to each command. Needs the Lock. This spares the
+  // program's thread an atomic write to the launch thread's cache line for each operand.
+  int64_t storages_share = kShares;
+  // The last command that reads or writes the block. Needs the Lock.
+  Ticket last_use = 0;
+
+  // Puts the fields below on another cache line.
+  std::array<char, Arena::kLineBytes - 16> padding;
+  std::atomic<int64_t> owners = kShares;
   // Belongs to the launch thread until it has issued `last_use`.
   c10::DataPtr memory;
   size_t bytes = 0;
-  // The last command that reads or writes the block. Needs the Lock.
-  Ticket last_use = 0;
 };
 
 struct DropBlock {

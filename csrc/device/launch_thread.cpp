@@ -110,7 +110,7 @@ std::vector<Command*> LaunchThread::abandoned_commands() {
     if (commands.empty() || std::ranges::any_of(command.pointers, is_unwritten)) {
       commands.push_back(&command);
       for (const Command::Pointer& pointer : command.pointers) {
-        if (pointer.is_written && pointer.block->has_storage) {
+        if (pointer.is_written && pointer.block->has_storage()) {
           return {};
         }
         if (pointer.is_written) {

@@ -17,7 +17,7 @@ inline bool is_device_result(const at::Tensor& tensor, c10::Device device) {
 class PreparedCall {
  public:
   using Values = std::vector<c10::IValue>;
-  // Reads the operands' data and writes only new results. Must not take the Lock.
+  // Either only reads its operands, or returns nothing. Must not take the Lock.
   using Routine = std::function<Values()>;
 
   struct Result {

@@ -9,7 +9,6 @@ namespace {
 
 // The CPU's queue, and then one for each GPU.
 std::array<std::atomic<Queue*>, std::numeric_limits<c10::DeviceIndex>::max() + 2> queues;
-std::atomic<bool> has_launch_threads = false;
 
 // The program may pin itself to one core at any time.
 constexpr int64_t kUsesPerCoreCheck = 2048;
@@ -66,7 +65,7 @@ void Queue::free_spare_buffers() {
 }
 
 void Queue::drain_all(const char* reason) {
-  if (has_launch_threads && !thread_state.is_launch_thread) {
+  if (process.has_launch_threads && !thread_state.is_launch_thread) {
     for_each([&](Queue& queue) { queue.drain(reason); });
   }
 }
@@ -77,7 +76,7 @@ void Queue::issue(const Kernel& kernel, Grid grid, Arguments& arguments) const {
 
 void Queue::start_thread() {
   thread_ = new LaunchThread(stream);
-  if (!has_launch_threads.exchange(true)) {
+  if (!process.has_launch_threads.exchange(true)) {
     drain_before_each_fork();
   }
 }

@@ -91,6 +91,11 @@ bool names_side_stream(c10::Device device) {
       !on_default_stream(device);
 }
 
+bool is_gpu_in_use(c10::Device device) {
+  return device.is_cuda() && device.has_index() && immortal<Progress>().epoch > 0 &&
+      device.index() < gpu_count() && Queue::of(device).has_deferred_work;
+}
+
 QueueScope::QueueScope(c10::Device device) {
   if (!device.is_cuda()) {
     return;

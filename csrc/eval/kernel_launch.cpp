@@ -2,8 +2,6 @@
 
 #include "device/grid.h"
 #include "device/queue.h"
-#include "device/read_hook.h"
-#include "ir/loans.h"
 #include "ir/write_barrier.h"
 
 namespace eagerlayout {
@@ -13,9 +11,8 @@ using Pointer = KernelArguments::Pointer;
 
 bool can_queue(const Pointer& pointer) {
   return !pointer.borrowed ||
-      (can_protect(*pointer.borrowed, *pointer.storage) &&
-       (!pointer.is_written ||
-        (count_tensors(*pointer.borrowed, *pointer.storage) == 1 && hook_reads(*pointer.destination))));
+      (pointer.is_written ? hook_for_queued_write(*pointer.destination, *pointer.borrowed)
+                          : can_protect(*pointer.borrowed, *pointer.storage));
 }
 
 void enqueue(const Kernel& kernel, Grid grid, const KernelArguments& arguments, Queue& queue) {

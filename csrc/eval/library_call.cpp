@@ -69,7 +69,8 @@ Command& prepare_command(PreparedCall& call, c10::ArrayRef<Operand> operands, Qu
     if (operand) {
       command.arguments.push_back(operand.offset_bytes());
       c10::StorageImpl& storage = *operand.storage.unsafeGetStorageImpl();
-      add_operand(command, queue, storage, operand.borrowed, command.arguments.size() - 1, false);
+      add_operand(
+          command, queue, storage, operand.borrowed, command.arguments.size() - 1, operand.is_written);
     }
   }
   return command;

@@ -52,6 +52,10 @@ int GraphKey::number_of(Node& node) {
   if (std::exchange(node.numbered_in, identity_) != identity_) {
     node.number = nodes_.size();
     nodes_.push_back(&node);
+    // A backward pass finds its nodes cold, and describe() reads most of each.
+    for (size_t offset = 0; offset < sizeof(Node); offset += Arena::kLineBytes) {
+      __builtin_prefetch(reinterpret_cast<const char*>(&node) + offset);
+    }
   }
   return node.number;
 }

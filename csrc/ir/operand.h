@@ -31,6 +31,8 @@ struct Operand {
   ScalarType dtype = ScalarType::Undefined;
   Dims sizes = {}, strides = {};
   int64_t offset = 0;
+  // Set only for the plain tensor that an in-place op writes.
+  bool is_written = false;
 };
 
 Operand operand_at(const Location& location, IntArrayRef sizes);

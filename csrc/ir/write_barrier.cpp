@@ -2,6 +2,7 @@
 
 #include "base/state.h"
 #include "device/queue.h"
+#include "device/read_hook.h"
 #include "device/streams.h"
 #include "device/write_hook.h"
 #include "ir/loans.h"
@@ -142,6 +143,11 @@ bool can_protect(const BorrowedStorage& borrowed, const c10::StorageImpl& storag
       !may_be_armed(storage) && can_arm();
 }
 
+bool hook_for_queued_write(const at::Tensor& tensor, const BorrowedStorage& borrowed) {
+  c10::StorageImpl& storage = *tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+  return can_protect(borrowed, storage) && count_tensors(borrowed, storage) == 1 && hook_reads(tensor);
+}
+
 void add_operand(
     Command& command,
     Queue& queue,
@@ -249,6 +255,15 @@ void release(const c10::Storage& storage) {
     if (BorrowedStorage* borrowed = find_record(storage.unsafeGetStorageImpl())) {
       copy_for_readers(*borrowed);
     }
+  }
+}
+
+void release_for_queued_write(const c10::Storage& storage) {
+  const Lock lock;
+  const BorrowedStorage* borrowed = find_record(storage.unsafeGetStorageImpl());
+  if (!borrowed || !borrowed->loan || !borrowed->readers.empty()) {
+    release(storage);
+    storage.mutable_data();
   }
 }
 

@@ -24,6 +24,9 @@ Operand plain_operand(const at::Tensor& tensor);
 // process, which has a foreign deleter or cannot be resized.
 bool can_protect(const BorrowedStorage& borrowed, const c10::StorageImpl& storage);
 
+// Whether a queued command may write to a plain tensor. If so, the tensor has its read hook from now on.
+bool hook_for_queued_write(const at::Tensor& tensor, const BorrowedStorage& borrowed);
+
 // Has the queue's prepared command use a storage, whose address is added to the argument at `position`. The
 // storage is private, or else `borrowed` is its record and can_protect() holds.
 void add_operand(
@@ -42,6 +45,10 @@ void protect_borrowed();
 
 // Gives the storage's readers copies and disarms it, ahead of a write. Takes the Lock if there is work.
 void release(const c10::Storage& storage);
+
+// The same ahead of a write that goes through the queue, which need not wait for the commands before it. Also
+// ends torch's own copy-on-write.
+void release_for_queued_write(const c10::Storage& storage);
 
 // Releases the storage and never arms it again, because the program now has its address. Returns false if it
 // had escaped before.

@@ -1,6 +1,7 @@
 #include "ops/call.h"
 
 #include "base/tensors.h"
+#include "device/streams.h"
 #include "tensor/lazy_tensor.h"
 
 namespace eagerlayout {
@@ -26,6 +27,11 @@ Call::Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
         device = device.is_cuda() ? device : tensor.device();
       }
     });
+  }
+  for (size_t index = 0; tensors.empty() && index < count; ++index) {
+    if (argument(index).isDevice() && is_gpu_in_use(argument(index).toDevice())) {
+      device = argument(index).toDevice();
+    }
   }
   needs_grad = needs_grad && c10::GradMode::is_enabled();
   // Autograd skips an op on inference tensors, but records or rejects the ops inside its kernel.

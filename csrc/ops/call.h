@@ -53,7 +53,7 @@ struct Call {
   const size_t count, base;
   // The defined tensors among the arguments, in order. They point into the stack.
   c10::SmallVector<const at::Tensor*, 8> tensors;
-  // The first device that is not the CPU, if any.
+  // The first device that is not the CPU, if any. For a factory, the GPU that it names, if that is in use.
   c10::Device device = c10::kCPU;
   bool any_subclass = false, any_lazy = false, all_ordinary = true, several_gpus = false, needs_grad = false;
 };

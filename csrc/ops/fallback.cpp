@@ -91,6 +91,9 @@ c10::IValue wrap_queued(CallResult result, const Inputs& inputs, const Policy& p
 
 // False, with nothing done, if the calling thread must run the op.
 bool run_queued(const Call& call, const Rule& rule, const Inputs& inputs, OpScope& scope) {
+  if (rule.written && !hook_for_queued_write(*call.tensors[0], borrowed_storage_of(*call.tensors[0]))) {
+    return false;
+  }
   c10::SmallVector<Operand, 8> operands;
   for (size_t i = 0; i < call.tensors.size(); ++i) {
     const at::Tensor& tensor = *call.tensors[i];
@@ -99,11 +102,15 @@ bool run_queued(const Call& call, const Rule& rule, const Inputs& inputs, OpScop
             : inputs.operands[i]    ? inputs.operands[i]
                                     : plain_operand(tensor));
   }
+  operands[0].is_written = rule.written;
   std::optional<CallResults> results = queue_op(call, operands, *rule.policy);
   if (!results) {
     return false;
   }
   c10::SmallVector<c10::IValue, 4> wrapped;
+  if (rule.written) {
+    wrapped.emplace_back(*call.tensors[0]);
+  }
   for (CallResult& result : *results) {
     wrapped.push_back(wrap_queued(std::move(result), inputs, *rule.policy));
   }
@@ -111,6 +118,15 @@ bool run_queued(const Call& call, const Rule& rule, const Inputs& inputs, OpScop
   torch::jit::drop(call.stack, call.count);
   std::ranges::move(wrapped, std::back_inserter(call.stack));
   return true;
+}
+
+void escape_written(const Call& call, const Rule& rule) {
+  for (size_t index = 0; rule.written != 0 && index < call.count; ++index) {
+    if (has_bit(rule.written, index)) {
+      for_each_tensor(
+          call.argument(index), [](const at::Tensor& tensor) { escape(tensor, "written in place"); });
+    }
+  }
 }
 
 bool may_alias(const at::Tensor& result, c10::ArrayRef<const c10::StorageImpl*> storages) {
@@ -160,23 +176,26 @@ void run_on_metadata(const Call& call) {
 }
 
 void run_on_aliases(const Call& call, const Rule& rule) {
-  for (size_t index = 0; rule.written != 0 && index < call.count; ++index) {
-    if (has_bit(rule.written, index)) {
-      for_each_tensor(
-          call.argument(index), [](const at::Tensor& tensor) { escape(tensor, "written in place"); });
-    }
+  const bool may_queue = may_queue_op(call, rule);
+  if (!may_queue) {
+    escape_written(call, rule);
+  } else if (rule.written) {
+    escape_for_queued_write(*call.tensors[0]);
   }
+
   c10::SmallVector<std::pair<size_t, c10::IValue>, 4> originals;
   c10::SmallVector<const c10::StorageImpl*, 8> lent;
   Inputs inputs;
-  if (const bool may_queue = may_queue_op(call, rule); may_queue || call.any_lazy ||
-      rule.constraint == Constraint::ChannelsLast ||
+  if (may_queue || call.any_lazy || rule.constraint == Constraint::ChannelsLast ||
       std::ranges::any_of(call.tensors, needs_unguarded_alias)) {
     OpScope scope(call, rule);
     read_inputs(call, rule, inputs);
     scope.run_now();
-    if (may_queue && run_queued(call, rule, inputs, scope)) {
-      return;
+    if (may_queue) {
+      if (run_queued(call, rule, inputs, scope)) {
+        return;
+      }
+      escape_written(call, rule);
     }
     Operand* next = inputs.operands.begin();
     for (size_t index = 0; index < call.count; ++index) {

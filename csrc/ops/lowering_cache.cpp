@@ -101,7 +101,7 @@ std::shared_ptr<const Decision> ask_python(const Call& call, const Rule& rule) {
 } // namespace
 
 bool run_lowerings(const Call& call, const Rule& rule) {
-  if (call.tensors.empty() || call.tensors.size() > kMaxTensors) {
+  if (call.tensors.size() > kMaxTensors) {
     return false;
   }
   Key key{call.device.is_cuda(), static_cast<int64_t>(c10::get_default_dtype_as_scalartype())};

@@ -23,10 +23,6 @@ Step::Op parse_op(const std::string& name) {
   TORCH_INTERNAL_ASSERT(false, "eagerlayout: unknown lowering step ", name);
 }
 
-bool share_storage(const at::Tensor& a, const at::Tensor& b) {
-  return a.unsafeGetTensorImpl()->unsafe_storage().is_alias_of(b.unsafeGetTensorImpl()->unsafe_storage());
-}
-
 bool have_same_elements(const at::Tensor& a, const at::Tensor& b) {
   return a.sizes() == b.sizes() && a.strides() == b.strides() && a.storage_offset() == b.storage_offset() &&
       a.dtype() == b.dtype();
@@ -285,9 +281,7 @@ class Machine {
 
       // Effects, which follow every guard.
       case Op::Escape:
-        escape(tensor(0), "written in place");
-        // Triggers torch's own copy-on-write, if the storage has one pending.
-        tensor(0).unsafeGetTensorImpl()->unsafe_storage().mutable_data();
+        escape_for_queued_write(tensor(0));
         return true;
       case Op::Evaluate:
         evaluate_together();

@@ -10,6 +10,9 @@
 
 namespace eagerlayout {
 
+// Each check reads a cache line that the launch thread keeps writing.
+constexpr int64_t kOpsPerLoanCheck = 8;
+
 OpScope::OpScope(const Call& call, const Rule& rule) : call_(call), rule_(rule) {
   lock();
 }
@@ -52,7 +55,9 @@ void OpScope::run_now() {
 void OpScope::commit() {
   // This comes first, since the calls below may pause the Lock and let another thread write.
   protect_borrowed();
-  end_finished_loans();
+  if (lazy_storages.clock % kOpsPerLoanCheck == 0) {
+    end_finished_loans();
+  }
   expire_waiting_sums();
   ++lazy_storages.clock;
   limit_retained_memory();

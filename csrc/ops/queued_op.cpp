@@ -78,18 +78,26 @@ torch::jit::Stack arguments_for(const Call& call, Tensors tensors) {
 } // namespace
 
 bool may_queue_op(const Call& call, const Rule& rule) {
-  if (!rule.is_queueable || rule.written != 0) {
+  // Only an op's first argument may be written.
+  if (!rule.is_queueable || rule.written > 1 || !rule.policy->has_launch_thread ||
+      !rule.policy->defers(call.device) || !(call.device.is_cuda() || process.queues_on_cpu) ||
+      call.tensors.empty()) {
     return false;
   }
+  // The CPU's kernels, and a GPU's deterministic ones, raise errors for some integers' values.
+  const bool takes_integers = call.device.is_cuda() && !at::globalContext().deterministicAlgorithms();
   const auto is_fit = [&](const at::Tensor* tensor) {
+    const bool is_written = rule.written && tensor == call.tensors[0];
     if (call.is_host_scalar(*tensor)) {
-      return true;
+      return !is_written && rule.waits != Rule::Waits::InBlockingTransfer;
     }
-    // A mask makes an op wait for the GPU, and the CPU's kernels raise errors for some integers' values.
+    // The op could not check its aliases on the launch thread for overlap.
+    if (rule.written && !is_written && share_storage(*tensor, *call.tensors[0])) {
+      return false;
+    }
     const bool is_mask = tensor->scalar_type() == at::kBool || tensor->scalar_type() == at::kByte;
     return tensor->device() == call.device && tensor->numel() > 0 && fits_its_storage(*tensor) &&
-        !(is_mask && rule.waits == Rule::Waits::WithAMask) &&
-        (tensor->is_cuda() || tensor->is_floating_point());
+        !(is_mask && rule.waits == Rule::Waits::WithAMask) && (takes_integers || tensor->is_floating_point());
   };
   // Only the program's threads use the random number generator.
   for (size_t index = 0; rule.dropout != 0 && index < call.count; ++index) {
@@ -97,9 +105,7 @@ bool may_queue_op(const Call& call, const Rule& rule) {
       return false;
     }
   }
-  return rule.policy->defers(call.device) && rule.policy->has_launch_thread &&
-      (call.device.is_cuda() || process.queues_on_cpu) && !call.tensors.empty() &&
-      std::ranges::all_of(call.tensors, is_fit);
+  return std::ranges::all_of(call.tensors, is_fit);
 }
 
 std::optional<CallResults> queue_op(const Call& call, c10::ArrayRef<Operand> operands, const Policy& policy) {
@@ -115,6 +121,7 @@ std::optional<CallResults> queue_op(const Call& call, c10::ArrayRef<Operand> ope
       return std::nullopt;
     }
   }
+  const bool is_in_place = operands[0].is_written;
   const auto make_routine = [&](Tensors tensors) -> PreparedCall::Routine {
     return [=, op = call.op, keys = call.keys_below(), arguments = arguments_for(call, tensors)] {
       const CleanDispatch restore_keys;
@@ -122,7 +129,7 @@ std::optional<CallResults> queue_op(const Call& call, c10::ArrayRef<Operand> ope
       at::autocast::set_autocast_dtype(type, autocast_dtype);
       torch::jit::Stack stack = arguments;
       op.redispatchBoxed(keys, &stack);
-      return stack;
+      return is_in_place ? torch::jit::Stack() : std::move(stack);
     };
   };
   return queue_call(key, operands, make_routine, call.device, policy);

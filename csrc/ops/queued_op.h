@@ -11,7 +11,7 @@ namespace eagerlayout {
 bool may_queue_op(const Call& call, const Rule& rule);
 
 // `operands` has one entry for each of `call.tensors`, which is not set for a host scalar. Returns nothing,
-// with no effect, if the calling thread must run the op after all.
+// with no effect, if the calling thread must run the op after all. An in-place op has no results.
 std::optional<CallResults> queue_op(const Call& call, c10::ArrayRef<Operand> operands, const Policy& policy);
 
 } // namespace eagerlayout

@@ -328,6 +328,14 @@ void escape(const at::Tensor& tensor, const char* reason) {
   }
 }
 
+void escape_for_queued_write(const at::Tensor& tensor) {
+  if (has_lazy_storage(tensor)) {
+    escape(tensor, "written in place");
+  } else {
+    release_for_queued_write(tensor.unsafeGetTensorImpl()->unsafe_storage());
+  }
+}
+
 bool is_in_other_layout(const Node& buffer, const LazyStorage& lazy) {
   return !same_layout(buffer.sizes, buffer.strides, lazy.strides);
 }

@@ -87,6 +87,9 @@ at::Tensor cheap_to_save(const at::Tensor& tensor);
 // Makes the tensor plain and its storage safe to write to.
 void escape(const at::Tensor& tensor, const char* reason);
 
+// The same for a write that goes through the queue: see release_for_queued_write().
+void escape_for_queued_write(const at::Tensor& tensor);
+
 // Whether a buffer of the storage's value is in a layout other than the visible one.
 bool is_in_other_layout(const Node& buffer, const LazyStorage& lazy);
 

@@ -111,6 +111,8 @@ class Extension(Protocol):
     def drain(self, reason: str) -> None:
         """Waits until the launch threads have issued every queued command."""
 
+    def has_launch_threads(self) -> bool: ...
+
     def set_launches_inline(self, on: bool) -> None: ...
 
     def test_launch_thread(self, on_cpu: bool, delay_microseconds: int) -> None:

@@ -1,8 +1,9 @@
 """Lists the built-in ops that the launch thread may run.
 
 A queued op returns before it has run, so its errors and its results' sizes must follow from its arguments'
-sizes, strides and numbers, never from their data. It may write nothing but its results, draw no random
-numbers and call no Python. Any other op runs on the program's thread, once its operands have been issued.
+sizes, strides and numbers, never from their data. It may write only its results or, if it is an in-place op,
+its first argument. It may draw no random numbers and call no Python. Any other op runs on the program's
+thread, once the commands that use its operands have been issued.
 """
 
 from __future__ import annotations
@@ -36,13 +37,18 @@ _NAMES = re.compile(
     )(_backward(_data)?)?""",
     re.VERBOSE,
 )
+_IN_PLACE = frozenset(
+    "copy_ fill_ zero_ addmm_ index_add_ index_copy_ scatter_ scatter_add_ masked_fill_".split()
+)
 
 
 def is_queueable(op: table.Op) -> bool:
-    if op._schema.is_mutable or replaced.has_python_kernel(op._schema.name):
+    name = op._schema.name.removeprefix("aten::")
+    is_in_place = name.endswith("_") and len(op._schema.returns) == 1
+    if replaced.has_python_kernel(op._schema.name) or (op._schema.is_mutable and not is_in_place):
         return False
     # C++ checks each call of `index` for a mask, and of attention for dropout.
-    if _NAMES.fullmatch(op._schema.name.removeprefix("aten::")):
+    if name in _IN_PLACE or _NAMES.fullmatch(name):
         return True
     tags = set(op.tags)
     return bool(tags & _TAGS) and not tags & {*_DATA_DEPENDENT_TAGS, torch.Tag.nondeterministic_seeded}

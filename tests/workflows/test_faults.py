@@ -1,11 +1,8 @@
 """A fault loses no result and hangs nothing."""
 
 import contextlib
-import gc
-import resource
 import shutil
 import signal
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,43 +12,10 @@ from eagerlayout import native
 from tests.lazy import expect_state, hidden, pending, plain, same_as_eager
 from tests.networks import classifier, loss_of
 from tests.processes import run_python
+from tests.shortage import SIDE, little_memory, out_of_memory
 from tests.support import CLOSE, check, raised
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-# A square this wide takes 256 MB, and `little_memory` leaves far less.
-SIDE = 8192
-SPARE_BYTES = 32 << 20
-
-
-@contextlib.contextmanager
-def little_memory(device):
-    gc.collect()
-    ballast = []
-    if device == "cuda":
-        torch.cuda.empty_cache()
-        total = torch.cuda.get_device_properties(0).total_memory
-        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + SPARE_BYTES) / total)
-    else:
-        limits = resource.getrlimit(resource.RLIMIT_AS)
-        mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (mapped + SPARE_BYTES, limits[1]))
-    # Earlier tests may have left holes in the heap or in a cached segment, which need no new memory.
-    with contextlib.suppress(RuntimeError), torch._C._DisableTorchDispatch():
-        while True:
-            ballast.append(torch.empty(SIDE, SIDE // 2, device=device))
-    try:
-        yield
-    finally:
-        if device == "cuda":
-            torch.cuda.set_per_process_memory_fraction(1.0)
-        else:
-            resource.setrlimit(resource.RLIMIT_AS, limits)
-
-
-def out_of_memory(device):
-    if device == "cuda":
-        return pytest.raises(torch.OutOfMemoryError)
-    return pytest.raises(RuntimeError, match="can't allocate memory")
 
 
 def large_sum(device):
@@ -131,7 +95,8 @@ def test_ctrl_c_inside_the_runtimes_python_reaches_the_program(device):
         import inspect, itertools, sys, torch, eagerlayout
         import torch.nn.functional as F
         from tests.lazy import plain
-        from tests.support import assert_same
+        from tests.shortage import SIDE, little_memory, out_of_memory
+from tests.support import assert_same
 
         def program():
             torch.manual_seed(0)
@@ -181,6 +146,7 @@ def cache_with_no_kernels(tmp_path):
 TRAIN = """
 import torch, eagerlayout
 from tests.networks import classifier, images
+from tests.shortage import SIDE, little_memory, out_of_memory
 from tests.support import HALF, check
 
 model, x = classifier(device), images(device, size=16)

@@ -6,48 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from eagerlayout.native.toolchain import Compiler
 from tests.lazy import hidden, pending, plain, same_as_eager
-from tests.processes import run
 
 each_state = pytest.mark.parametrize("make", [plain, pending, hidden])
-
-EXTENSION = """
-#include <ATen/core/Tensor.h>
-#include <torch/library.h>
-
-void add_positions(const at::Tensor& source, const at::Tensor& target) {
-  const float* from = source.const_data_ptr<float>();
-  float* to = target.data_ptr<float>();
-  for (int64_t i = 0; i < target.numel(); ++i) {
-    to[i] += from[i] * i;
-  }
-}
-
-// As a pybind11 function is called: with no dispatcher in between.
-extern "C" void add_positions_directly(at::TensorImpl* source, at::TensorImpl* target) {
-  using Impl = c10::intrusive_ptr<at::TensorImpl, at::UndefinedTensorImpl>;
-  add_positions(at::Tensor(Impl::reclaim_copy(source)), at::Tensor(Impl::reclaim_copy(target)));
-}
-
-TORCH_LIBRARY(eagerlayout_foreign, library) {
-  library.def("honest(Tensor source, Tensor(a!) target) -> ()");
-  library.def("secretive(Tensor source, Tensor target) -> ()");
-  library.def("composite", &add_positions);
-  library.impl("honest", c10::DispatchKey::CPU, &add_positions);
-  library.impl("secretive", c10::DispatchKey::CPU, &add_positions);
-}
-"""
-
-
-# A process may load it only once, and a worker can leave this module and come back.
-@pytest.fixture(scope="session")
-def extension(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("extension")
-    source, library = folder / "foreign.cpp", folder / "foreign.so"
-    source.write_text(EXTENSION)
-    run(*Compiler.find().build_command(str(source), str(library)), "-O0", "-fvisibility=default")
-    return ctypes.PyDLL(str(library))
 
 
 def exercise(kernel, make, device):

@@ -14,6 +14,12 @@ from tests.support import state_of
 pytestmark = pytest.mark.gpu
 
 
+def wait_through_cupy():
+    import cupy
+
+    cupy.cuda.runtime.deviceSynchronize()
+
+
 def stall():
     torch.cuda._sleep(100_000_000)
 
@@ -26,6 +32,7 @@ def wait_for_event():
 
 WAITS = [
     wait_for_event,
+    wait_through_cupy,
     lambda: torch.accelerator.current_stream().synchronize(),
     torch.accelerator.synchronize,
     lambda: plain("cuda").sum().item(),

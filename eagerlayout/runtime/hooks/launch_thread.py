@@ -21,6 +21,7 @@ _extension: Extension | None = None
 # Why the program's threads must issue all work for now.
 _holds: set[str] = set()
 _holds_lock = threading.RLock()
+_thread = threading.local()
 
 
 def is_possible() -> bool:
@@ -37,6 +38,17 @@ def hold(reason: str, is_held: bool) -> None:
             _extension.set_launches_inline(bool(_holds))
     if is_held and _extension is not None:
         _extension.drain(reason)
+
+
+def set_up_libraries() -> None:
+    """Before a capture, which forbids that. The program's warm-up may have set up only the launch thread."""
+    if _extension is None or getattr(_thread, "is_set_up", False) or not _extension.has_launch_threads():
+        return
+    _thread.is_set_up = True
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
+        torch.cuda.current_blas_handle()
+        image = torch.zeros(1, 2, 1, 1, device="cuda", dtype=torch.float32)
+        torch.conv2d(image, image)
 
 
 def wrap() -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ...native.interface import Extension
+from . import launch_thread
 from .wrapping import Function, replace, run_after, run_before
 
 _CAPTURE = "a CUDA graph is captured"
@@ -28,6 +29,7 @@ def wrap() -> None:
 
     graph = torch._C._CUDAGraph
     _suspend_in(graph, "capture_begin", lambda self, *_, **__: id(self), _CAPTURE)
+    run_before(graph, "capture_begin", lambda *_, **__: launch_thread.set_up_libraries())
     for name in ("capture_end", "capture_end_pre"):
         run_after(graph, name, lambda self: _resume(id(self)))
     run_before(graph, "replay", _replay)
