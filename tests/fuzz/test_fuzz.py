@@ -19,6 +19,14 @@ def use_mode(monkeypatch, mode):
         monkeypatch.setenv(name, value)
 
 
+def run_seeds(seeds, device, mode):
+    for seed in seeds:
+        program = generate(seed, device, mode)
+        if difference := first_difference(program, device):
+            program = shrink(program, lambda shorter: first_difference(shorter, device))
+            pytest.fail("\n".join([f"seed {seed}: {difference.text}", "Shrunk to:", *program]))
+
+
 @pytest.mark.parametrize(
     ("device", "mode", "seeds", "counters"),
     [
@@ -36,13 +44,16 @@ def use_mode(monkeypatch, mode):
 )
 def test_no_program_can_tell(monkeypatch, device, mode, seeds, counters):
     use_mode(monkeypatch, mode)
-    for seed in seeds:
-        program = generate(seed, device, mode)
-        if difference := first_difference(program, device):
-            program = shrink(program, lambda shorter: first_difference(shorter, device))
-            pytest.fail("\n".join([f"seed {seed}: {difference.text}", "Shrunk to:", *program]))
+    run_seeds(seeds, device, mode)
     for name in counters:
         assert getattr(eagerlayout.stats(), name) > 0, name
+
+
+@pytest.mark.parametrize("first", [2000, 2010])
+def test_no_program_can_tell_a_slow_launch_thread(device, slow_thread, first):
+    slow_thread.test_launch_thread(True, 2000)
+    run_seeds(range(first, first + 10), device, "interpreted" if device == "cpu" else "forced")
+    assert eagerlayout.stats().queued > 100
 
 
 @pytest.mark.parametrize(
