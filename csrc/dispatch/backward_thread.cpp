@@ -10,6 +10,7 @@
 #include "base/state.h"
 #include "base/tensors.h"
 #include "device/streams.h"
+#include "dispatch/linear.h"
 
 namespace eagerlayout {
 namespace {
@@ -18,11 +19,6 @@ namespace autograd = torch::autograd;
 
 // Autograd numbers each thread's nodes in the order in which it makes them.
 thread_local uint64_t first_trusted_node = std::numeric_limits<uint64_t>::max();
-
-bool has_hooks(autograd::Node& node) {
-  return !node.pre_hooks().empty() || !node.post_hooks().empty() || !node.tensor_pre_hooks().empty() ||
-      node.tensor_post_acc_grad_hooks();
-}
 
 // Whether every autograd node from `unvisited` down is torch's own, has no hooks, runs on one device, and was
 // made by this thread with a sequence number of at least `first_node`.
@@ -143,7 +139,7 @@ ResolvedSwitch::~ResolvedSwitch() {
 bool is_built_in(const autograd::Node& node) {
   constexpr std::string_view kGeneratedNamespace = "N5torch8autograd9generated";
   const std::type_info& type = typeid(node);
-  if (std::string_view(type.name()).starts_with(kGeneratedNamespace)) {
+  if (std::string_view(type.name()).starts_with(kGeneratedNamespace) || is_linear_backward(node)) {
     return true;
   }
   if (type == typeid(autograd::CopySlices)) {
@@ -151,6 +147,11 @@ bool is_built_in(const autograd::Node& node) {
     return written && is_built_in(*written);
   }
   return type == typeid(autograd::CopyBackwards);
+}
+
+bool has_hooks(autograd::Node& node) {
+  return !node.pre_hooks().empty() || !node.post_hooks().empty() || !node.tensor_pre_hooks().empty() ||
+      node.tensor_post_acc_grad_hooks();
 }
 
 void distrust_earlier_nodes() {

@@ -9,8 +9,10 @@
 
 namespace eagerlayout {
 
-// Whether the node is one of torch's own derivatives, rather than a custom function's.
+// Whether the node is one of torch's own derivatives or ours, rather than a custom function's.
 bool is_built_in(const torch::autograd::Node& node);
+
+bool has_hooks(torch::autograd::Node& node);
 
 // Declares that the autograd nodes which this thread has made so far may run user code, because they saved a
 // subclass or saved a tensor through hooks. A node does not reveal that, so only nodes made while the

@@ -4,20 +4,12 @@
 #include <torch/csrc/autograd/function.h>
 
 #include "base/tensors.h"
-#include "base/torch_versions.h"
 #include "dispatch/bypass.h"
+#include "dispatch/linear.h"
 #include "tensor/lazy_tensor.h"
-#include "tensor/operands.h"
 
 namespace eagerlayout {
 namespace {
-
-// Whether no functorch transform, tracer or autocast has yet to see the call.
-bool autograd_is_next(c10::DispatchKeySet keys) {
-  const c10::DispatchKey next = keys.highestPriorityTypeId();
-  return next == c10::DispatchKey::AutogradCUDA || next == c10::DispatchKey::AutogradCPU ||
-      next == c10::DispatchKey::Python;
-}
 
 // Whether the program has given one of the ops a kernel for the tensor's device, which a shortcut would skip.
 template <class... Ops>
@@ -29,42 +21,6 @@ bool is_overridden(const at::Tensor& tensor) {
     return op.hasKernelForDispatchKey(on_gpu ? DispatchKey::CUDA : DispatchKey::CPU) ||
         op.hasKernelForDispatchKey(on_gpu ? DispatchKey::AutogradCUDA : DispatchKey::AutogradCPU);
   });
-}
-
-// Whether autograd, backward or forward, would record an op that reads it.
-bool is_differentiated(const at::Tensor& tensor) {
-  return (c10::GradMode::is_enabled() && tensor.requires_grad()) || tensor._fw_grad(0).defined();
-}
-
-// A view that autograd does not know of.
-at::Tensor untracked_view(const at::Tensor& base, Strided geometry) {
-  const c10::Storage& storage = base.unsafeGetTensorImpl()->unsafe_storage();
-  return has_lazy_storage(base) ? make_alias(base, geometry, base.storage_offset())
-                                : make_tensor(storage, base.scalar_type(), geometry, base.storage_offset());
-}
-
-// The matmul that torch's `linear` would call, without dispatching the views around it.
-MaybeTensor linear_without_grad(const at::Tensor& input, const at::Tensor& weight, const MaybeTensor& bias) {
-  const auto is_fit = [](const at::Tensor& tensor) {
-    return is_representable(tensor) && !is_differentiated(tensor);
-  };
-  if (!is_fit(weight) || weight.dim() != 2 || (bias && !(is_fit(*bias) && bias->is_contiguous())) ||
-      !is_fit(input) || input.dim() < 2 || input.size(-1) != weight.size(1) ||
-      input.dtype() != weight.dtype() || !input.strides().equals(row_major_strides(input.sizes())) ||
-      is_overridden<at::_ops::linear, at::_ops::matmul>(input)) {
-    return std::nullopt;
-  }
-  const int64_t width = weight.size(0), depth = weight.size(1);
-  const at::Tensor rows = untracked_view(input, {{input.numel() / depth, depth}, {depth, 1}});
-  const at::Tensor columns = untracked_view(weight, {{depth, width}, {weight.stride(1), weight.stride(0)}});
-  at::Tensor product = bias ? at::addmm(*bias, rows, columns) : at::mm(rows, columns);
-  if (input.dim() == 2) {
-    return product;
-  }
-  Dims sizes(input.sizes());
-  sizes.back() = width;
-  const bool is_view = bias && kBiasedLinearReturnsView;
-  return is_view ? product.view(sizes) : untracked_view(product, {sizes, row_major_strides(sizes)});
 }
 
 } // namespace
@@ -83,7 +39,7 @@ MaybeTensor intercept(
   const bool has_odd_bias = bias &&
       (weight.dim() != 2 || bias->sizes() != weight.sizes().slice(0, 1) || bias->dtype() != weight.dtype());
   if (!has_odd_bias) {
-    return autograd_is_next(keys) ? linear_without_grad(input, weight, bias) : std::nullopt;
+    return run_linear(keys, input, weight, bias);
   }
   // Under any mode torch adds the bias out of place, so this bias would promote or broadcast the result.
   torch::jit::Stack stack{input, weight, bias};

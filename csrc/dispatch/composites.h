@@ -2,11 +2,9 @@
 // its op's arguments, and returns the result, or nothing if the call should be dispatched as usual.
 #pragma once
 
-#include "base/common.h"
+#include "dispatch/shortcuts.h"
 
 namespace eagerlayout {
-
-using MaybeTensor = std::optional<at::Tensor>;
 
 // `keys` are the dispatch keys below PythonTLSSnapshot.
 MaybeTensor intercept(

@@ -7,6 +7,7 @@
 #include "device/kernel.h"
 #include "device/streams.h"
 #include "device/write_hook.h"
+#include "dispatch/casts.h"
 #include "dispatch/composites.h"
 #include "dispatch/skip.h"
 #include "tensor/lazy_tensor.h"
@@ -57,6 +58,24 @@ bool mode_allows(Bypass bypass) {
       (bypass != Bypass::IfPlainOnCpuWithoutGrad || !policy->defers(c10::kCPU));
 }
 
+template <class Op, class... Ops>
+constexpr bool kIsOneOf = (std::is_same_v<Op, Ops> || ...);
+
+// The ops that commonly cast their arguments, under autocast or for a `dtype` argument.
+template <class Op>
+constexpr bool kCastsItsArguments = kIsOneOf<
+    Op,
+    at::_ops::linear,
+    at::_ops::addmm,
+    at::_ops::conv1d,
+    at::_ops::conv2d,
+    at::_ops::conv3d,
+    at::_ops::layer_norm,
+    at::_ops::group_norm,
+    at::_ops::softmax_int,
+    at::_ops::log_softmax_int,
+    at::_ops::scaled_dot_product_attention>;
+
 template <Bypass bypass, class Op, class Signature = typename Op::schema>
 struct UnboxedEntry;
 
@@ -86,6 +105,14 @@ struct UnboxedEntry<bypass, Op, Result(Arguments...)> {
       }
     }
     const at::impl::MaybeSetTLSOnEntryGuard snapshot;
+    if constexpr (kCastsItsArguments<Op>) {
+      if (c10::GradMode::is_enabled()) {
+        const uint64_t first = at::sequence_number::peek();
+        Result result = Op::redispatch(keys, std::forward<Arguments>(arguments)...);
+        absorb_casts(result, first);
+        return result;
+      }
+    }
     return Op::redispatch(keys, std::forward<Arguments>(arguments)...);
   }
 };
@@ -111,10 +138,10 @@ void register_fast_paths() {
   static auto* const library =
       new torch::Library(torch::Library::IMPL, "aten", kEntryKey, __FILE__, __LINE__);
   constexpr Bypass never = Bypass::Never, as_view = Bypass::IfPlain, on_cpu = Bypass::IfPlainOnCpuWithoutGrad;
-  add_all<never, conv2d, convolution, convolution_backward, cudnn_batch_norm, cat>(*library);
+  add_all<never, conv1d, conv2d, conv3d, convolution, convolution_backward, cudnn_batch_norm, cat>(*library);
   add_all<never, batch_norm, _batch_norm_impl_index, native_batch_norm, native_batch_norm_backward>(*library);
   add_all<never, to_dtype, to_dtype_layout, _to_copy, ones_like, at::_ops::clone>(*library);
-  add_all<never, index_put, scaled_dot_product_attention>(*library);
+  add_all<never, index_put, group_norm, softmax_int, scaled_dot_product_attention>(*library);
   add_all<Bypass::IfOnDefaultStream, empty_memory_format>(*library);
   add_all<as_view, detach, t, transpose_int, permute, view, _unsafe_view, _reshape_alias>(*library);
   add_all<as_view, expand, slice_Tensor, select_int, unsqueeze, squeeze_dim, split_Tensor>(*library);

@@ -8,6 +8,7 @@
 #include "dispatch/bypass.h"
 #include "dispatch/ordering.h"
 #include "dispatch/recomputation.h"
+#include "dispatch/shortcuts.h"
 #include "dispatch/skip.h"
 #include "ops/call.h"
 #include "ops/conv/convolution.h"
@@ -107,10 +108,7 @@ class Interceptor final : public c10::OperatorKernel {
       InsideOp inside(op);
       return run_on_plain_tensors(call, "the runtime is off");
     }
-    if (C10_UNLIKELY(process.kernels_may_have_changed) && process.kernels_may_have_changed.exchange(false)) {
-      PythonCall python;
-      host().attr("check_kernels")();
-    }
+    check_kernels();
     if (C10_UNLIKELY(process.any_skips) && in_skipped_backward()) {
       InsideOp inside(op);
       join_side_streams(call);

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import torch
 
-_REGISTRATION = re.compile(
-    r"^(?:CPU|CUDA|Composite\w+\[alias\]): (?:registered at )?(.*?)(?::\d+)? ::", re.MULTILINE
-)
+_BACKEND_KEYS = r"CPU|CUDA|Composite\w+\[alias\]"
+_AUTOGRAD_KEYS = r"Autograd(?:CPU|CUDA|\[alias\])|ADInplaceOrView"
 _TORCH = str(Path(torch.__file__).parent)
 
 _CONVOLUTION = """_convolution cudnn_convolution cudnn_convolution_transpose mkldnn_convolution
@@ -27,6 +26,12 @@ _CALLEES = {
     "constant_pad_nd": "copy fill",
     "zero": "fill",
     "_fused_rms_norm": "rms_norm",
+}
+
+# The shortcuts in csrc/dispatch/ do not call the first ops, and call the second below autograd.
+SHORTCUT_OPS = {
+    "linear matmul t view reshape _reshape_alias _unsafe_view": f"{_BACKEND_KEYS}|{_AUTOGRAD_KEYS}",
+    "mm addmm sum": _AUTOGRAD_KEYS,
 }
 
 # What was found for each op that was asked about, by its name without a trailing underscore.
@@ -48,20 +53,25 @@ def has_changed() -> bool:
     return now != before
 
 
+def is_any_shortcut_op_replaced() -> bool:
+    return any(_has_foreign_kernel(op, keys) for ops, keys in SHORTCUT_OPS.items() for op in ops.split())
+
+
 def _look_up(short: str) -> bool:
     if short not in _found:
         _found[short] = _has_foreign_kernel(short)
     return _found[short]
 
 
-def _has_foreign_kernel(short: str) -> bool:
+def _has_foreign_kernel(short: str, keys: str = _BACKEND_KEYS) -> bool:
+    registration = re.compile(rf"^(?:{keys}): (?:registered at )?(.*?)(?::\d+)? ::", re.MULTILINE)
     schemas = (
         schema
         for name in (short, f"{short}_")
         for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}")
     )
     dumps = (torch._C._dispatch_dump(f"{each.name}.{each.overload_name}".rstrip(".")) for each in schemas)
-    return not all(_is_torchs(path) for dump in dumps for path in _REGISTRATION.findall(dump))
+    return not all(_is_torchs(path) for dump in dumps for path in registration.findall(dump))
 
 
 def _is_torchs(path: str) -> bool:

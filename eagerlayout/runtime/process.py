@@ -60,9 +60,11 @@ class Runtime:
         for listener in self._listeners:
             listener(event)
 
-    def check_kernels(self) -> None:
+    def check_kernels(self) -> bool:
+        """Returns whether a shortcut in the extension would skip a kernel of the program's."""
         if replaced.has_changed():
             self.extension.forget_rules()
+        return replaced.is_any_shortcut_op_replaced()
 
     def compile_now(self, slot: KernelSlot) -> None:
         with torch._C.DisableTorchFunction():
