@@ -11,6 +11,7 @@
 #include "base/tensors.h"
 #include "device/streams.h"
 #include "dispatch/linear.h"
+#include "dispatch/serial_pass.h"
 
 namespace eagerlayout {
 namespace {
@@ -20,27 +21,16 @@ namespace autograd = torch::autograd;
 // Autograd numbers each thread's nodes in the order in which it makes them.
 thread_local uint64_t first_trusted_node = std::numeric_limits<uint64_t>::max();
 
-// Whether every autograd node from `unvisited` down is torch's own, has no hooks, runs on one device, and was
-// made by this thread with a sequence number of at least `first_node`.
-bool is_self_contained(std::vector<autograd::Node*> unvisited, uint64_t first_node) {
+// The graph below `roots`, if every node in it is built in, has no hooks, runs on one device, and was made by
+// this thread with a sequence number of at least `first_node`.
+std::optional<BackwardGraph> self_contained_graph(c10::ArrayRef<autograd::Node*> roots, uint64_t first_node) {
   const uint64_t thread = at::RecordFunction::currentThreadId();
-  const c10::Device device = unvisited[0]->device();
-  ska::flat_hash_set<autograd::Node*> found(unvisited.begin(), unvisited.end());
-  while (!unvisited.empty()) {
-    autograd::Node& node = *unvisited.back();
-    unvisited.pop_back();
+  const c10::Device device = roots[0]->device();
+  return BackwardGraph::walk(roots, [&](autograd::Node& node) {
     const bool trusted = is_built_in(node) ? node.thread_id() == thread && node.sequence_nr() >= first_node
                                            : typeid(node) == typeid(autograd::AccumulateGrad);
-    if (!trusted || has_hooks(node) || node.device() != device) {
-      return false;
-    }
-    for (const autograd::Edge& edge : node.next_edges()) {
-      if (edge.function && found.insert(edge.function.get()).second) {
-        unvisited.push_back(edge.function.get());
-      }
-    }
-  }
-  return true;
+    return trusted && !has_hooks(node) && node.device() == device;
+  });
 }
 
 template <class Predicate>
@@ -52,36 +42,60 @@ bool is_tuple_of_tensors(py::handle tuple, Predicate wanted) {
   return py::isinstance<py::tuple>(tuple) && std::all_of(tuple.begin(), tuple.end(), is_fit);
 }
 
+// The engine's positional arguments.
+enum EngineArgument { kOutputs, kGradients, kRetainGraph, kCreateGraph, kInputs, kEngineArguments };
+
 // The nodes where the backward pass starts. Empty if the arguments alone rule out running it on this thread.
 std::vector<autograd::Node*> roots_of(const py::args& arguments) {
-  enum { kOutputs, kGradients, kRetainGraph, kCreateGraph, kInputs, kCount };
   std::vector<autograd::Node*> roots;
   const auto add_root = [&](const at::Tensor& output) { return roots.emplace_back(output.grad_fn().get()); };
   // With `create_graph`, new nodes take their sequence numbers, and so the order of later sums, from the
   // thread. A pass whose `inputs` are not leaves may be far smaller than the graph that we would walk.
-  const bool is_usual = arguments.size() >= kCount && arguments[kCreateGraph].ptr() == Py_False &&
+  const bool is_usual = arguments.size() >= kEngineArguments && arguments[kCreateGraph].ptr() == Py_False &&
       is_tuple_of_tensors(arguments[kInputs], std::mem_fn(&at::Tensor::is_leaf)) &&
       is_tuple_of_tensors(arguments[kGradients], std::mem_fn(&at::Tensor::defined)) &&
       is_tuple_of_tensors(arguments[kOutputs], add_root);
   return is_usual ? roots : std::vector<autograd::Node*>();
 }
 
-bool runs_here(const py::args& arguments) {
+// The pass's graph, if the pass should run on this thread.
+std::optional<BackwardGraph> graph_to_run_here(const py::args& arguments) {
   static thread_local bool last_ran_here = false;
   const Policy* policy = only_our_mode();
   const std::vector<autograd::Node*> roots =
       policy || last_ran_here ? roots_of(arguments) : std::vector<autograd::Node*>();
-  if (roots.empty()) {
-    return last_ran_here = false;
+  std::optional<BackwardGraph> graph;
+  if (!roots.empty()) {
+    const c10::Device device = roots[0]->device();
+    if (on_default_stream(device)) {
+      if (policy && (device.is_cpu() || policy->defers(device)) && process.suspensions == 0) {
+        graph = self_contained_graph(roots, first_trusted_node);
+      }
+    } else if (last_ran_here && process.suspensions > 0) {
+      // cuBLAS initialises each thread on first use, which a CUDA graph capture forbids. So a captured pass
+      // runs on the same thread as the pass before it, which was its warm-up.
+      graph = self_contained_graph(roots, 0);
+    }
   }
-  const c10::Device device = roots[0]->device();
-  if (on_default_stream(device)) {
-    return last_ran_here = policy && policy->defers(device) && process.suspensions == 0 &&
-        is_self_contained(roots, first_trusted_node);
+  last_ran_here = graph.has_value();
+  return graph;
+}
+
+// The engine's arguments for a serial pass, if this is a pass from one tensor into every leaf.
+py::tuple with_serial_pass(const py::args& arguments, const py::kwargs& keywords, BackwardGraph graph) {
+  const py::tuple outputs = arguments[kOutputs];
+  const at::Tensor& root = THPVariable_Unpack(outputs[0].ptr());
+  const bool is_whole = outputs.size() == 1 && py::len(arguments[kInputs]) == 0 &&
+      keywords.contains("accumulate_grad") && keywords["accumulate_grad"].ptr() == Py_True;
+  const at::Tensor stand_in = is_whole && only_our_mode() && on_default_stream(root.device())
+      ? as_serial_pass(root, std::move(graph))
+      : at::Tensor();
+  if (!stand_in.defined()) {
+    return arguments;
   }
-  // cuBLAS initialises each thread on first use, which a CUDA graph capture forbids. So a captured pass runs
-  // on the same thread as the pass before it, which was its warm-up.
-  return last_ran_here = last_ran_here && process.suspensions > 0 && is_self_contained(roots, 0);
+  py::list replaced(arguments);
+  replaced[kOutputs] = py::make_tuple(stand_in);
+  return py::tuple(replaced);
 }
 
 // A pass that failed leaves its remaining tasks, and the activations that they hold, in this thread's queue.
@@ -139,7 +153,8 @@ ResolvedSwitch::~ResolvedSwitch() {
 bool is_built_in(const autograd::Node& node) {
   constexpr std::string_view kGeneratedNamespace = "N5torch8autograd9generated";
   const std::type_info& type = typeid(node);
-  if (std::string_view(type.name()).starts_with(kGeneratedNamespace) || is_linear_backward(node)) {
+  if (is_serial_pass(node) || is_linear_backward(node) ||
+      std::string_view(type.name()).starts_with(kGeneratedNamespace)) {
     return true;
   }
   if (type == typeid(autograd::CopySlices)) {
@@ -162,13 +177,16 @@ py::object run_backward(const py::function& engine, const py::args& arguments, c
   const ResolvedSwitch resolved;
   c10::AutogradState& state = c10::AutogradState::get_tls_state();
   const bool is_nested = autograd::get_current_graph_task_id() >= 0;
-  if (is_nested || !state.get_multithreading_enabled() || !runs_here(arguments)) {
+  // Compiled autograd turns multithreading off, so it too gets the graph as it is.
+  std::optional<BackwardGraph> graph =
+      is_nested || !state.get_multithreading_enabled() ? std::nullopt : graph_to_run_here(arguments);
+  if (!graph) {
     return engine(*arguments, **keywords);
   }
   state.set_multithreading_enabled(false);
   const auto reenable = c10::make_scope_exit([&] { state.set_multithreading_enabled(true); });
   try {
-    return engine(*arguments, **keywords);
+    return engine(*with_serial_pass(arguments, keywords, std::move(*graph)), **keywords);
   } catch (const py::error_already_set&) {
     drop_unfinished_tasks();
     throw;

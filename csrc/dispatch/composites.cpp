@@ -1,11 +1,11 @@
 #include "dispatch/composites.h"
 
 #include <ATen/native/Normalization.h>
-#include <torch/csrc/autograd/function.h>
 
 #include "base/tensors.h"
 #include "dispatch/bypass.h"
 #include "dispatch/linear.h"
+#include "dispatch/serial_pass.h"
 #include "tensor/lazy_tensor.h"
 
 namespace eagerlayout {
@@ -61,7 +61,7 @@ MaybeTensor intercept(
     const c10::List<MaybeTensor>& indices,
     const at::Tensor& values,
     bool accumulate) {
-  const auto node = torch::autograd::get_current_node();
+  const torch::autograd::Node* node = running_node();
   if (!node || c10::GradMode::is_enabled() || !autograd_is_next(keys) || !only_our_mode() ||
       !is_ordinary(self) || !is_ordinary(values) || self.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() ||
       node->name() != "IndexBackward0" || is_overridden<at::_ops::index_put, at::_ops::index_put_>(self)) {
