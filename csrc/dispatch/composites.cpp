@@ -1,5 +1,6 @@
 #include "dispatch/composites.h"
 
+#include <ATen/core/PythonFallbackKernel.h>
 #include <ATen/native/Normalization.h>
 
 #include "base/tensors.h"
@@ -105,6 +106,26 @@ MaybeTensor intercept(
   }
   return std::get<0>(
       at::native_batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps));
+}
+
+// A cast that autograd would not record goes straight to the interceptor.
+MaybeTensor intercept(
+    at::_ops::to_dtype,
+    c10::DispatchKeySet keys,
+    const at::Tensor& self,
+    ScalarType dtype,
+    bool non_blocking,
+    bool,
+    std::optional<at::MemoryFormat> format) {
+  if (dtype == self.scalar_type() || format || !is_ordinary(self) || !autograd_is_next(keys) ||
+      is_differentiated(self) || !shortcut_policy()) {
+    return std::nullopt;
+  }
+  const at::impl::MaybeSetTLSOnEntryGuard snapshot;
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const c10::DispatchKeySet below =
+      (keys & c10::after_ADInplaceOrView_keyset).add(c10::DispatchKey::BackendSelect);
+  return at::_ops::_to_copy::redispatch(below, self, dtype, {}, {}, {}, non_blocking, {});
 }
 
 } // namespace eagerlayout

@@ -35,4 +35,13 @@ MaybeTensor intercept(
     double eps,
     bool cudnn_enabled);
 
+MaybeTensor intercept(
+    at::_ops::to_dtype,
+    c10::DispatchKeySet keys,
+    const at::Tensor& self,
+    ScalarType dtype,
+    bool non_blocking,
+    bool copy,
+    std::optional<at::MemoryFormat> format);
+
 } // namespace eagerlayout

@@ -9,6 +9,7 @@
 #include "device/write_hook.h"
 #include "dispatch/casts.h"
 #include "dispatch/composites.h"
+#include "dispatch/lazy_views.h"
 #include "dispatch/skip.h"
 #include "tensor/lazy_tensor.h"
 

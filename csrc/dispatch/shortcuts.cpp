@@ -14,14 +14,6 @@ namespace {
 
 std::atomic<bool> shortcut_op_is_replaced = true;
 
-bool has_node_creation_hooks() {
-#if __has_include(<ATen/NodeCreationHooks.h>)
-  return !at::impl::NodeCreationHooks::empty();
-#else
-  return false;
-#endif
-}
-
 } // namespace
 
 bool autograd_is_next(c10::DispatchKeySet keys) {
@@ -49,6 +41,14 @@ const Policy* shortcut_policy() {
   }
   check_kernels();
   return shortcut_op_is_replaced ? nullptr : policy;
+}
+
+bool has_node_creation_hooks() {
+#if __has_include(<ATen/NodeCreationHooks.h>)
+  return !at::impl::NodeCreationHooks::empty();
+#else
+  return false;
+#endif
 }
 
 bool may_merge_nodes(const Policy& policy) {

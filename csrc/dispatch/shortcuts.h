@@ -24,6 +24,9 @@ void check_kernels();
 // no kernel for any op in `SHORTCUT_OPS` (eagerlayout/ops/replaced.py).
 const Policy* shortcut_policy();
 
+// Whether the program has asked torch to show it each new autograd node.
+bool has_node_creation_hooks();
+
 // Whether autograd's graph may have other nodes than eager's. Gradients may then be summed in another order.
 bool may_merge_nodes(const Policy& policy);
 

@@ -28,11 +28,9 @@ _CALLEES = {
     "_fused_rms_norm": "rms_norm",
 }
 
-# The shortcuts in csrc/dispatch/ do not call the first ops, and call the second below autograd.
-SHORTCUT_OPS = {
-    "linear matmul t view reshape _reshape_alias _unsafe_view": f"{_BACKEND_KEYS}|{_AUTOGRAD_KEYS}",
-    "mm addmm sum": _AUTOGRAD_KEYS,
-}
+# The ops that the shortcuts in csrc/dispatch/ leave out, and those that they call below autograd.
+_LEFT_OUT = "linear matmul to t transpose view reshape _reshape_alias _unsafe_view"
+_CALLED_BELOW_AUTOGRAD = "mm addmm sum _to_copy"
 
 # What was found for each op that was asked about, by its name without a trailing underscore.
 _found: dict[str, bool] = {}
@@ -54,7 +52,10 @@ def has_changed() -> bool:
 
 
 def is_any_shortcut_op_replaced() -> bool:
-    return any(_has_foreign_kernel(op, keys) for ops, keys in SHORTCUT_OPS.items() for op in ops.split())
+    """Whether a shortcut would skip a kernel of the program's."""
+    kernels = [(op, _BACKEND_KEYS) for op in _LEFT_OUT.split()]
+    kernels += [(op, _AUTOGRAD_KEYS) for op in f"{_LEFT_OUT} {_CALLED_BELOW_AUTOGRAD}".split()]
+    return any(_has_foreign_kernel(op, keys) for op, keys in kernels)
 
 
 def _look_up(short: str) -> bool:

@@ -193,6 +193,21 @@ def test_linear_adds_a_strided_bias_after_rounding_as_eager_does(device, step):
     check(program, expect="launches", tolerance=EXACT)
 
 
+@pytest.mark.parametrize("context", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_cast_without_grad_goes_straight_to_the_interceptor(device, context):
+    x = torch.randn(3, 4, device=device)
+
+    @context()
+    def program():
+        casts = [x.t().bfloat16(), (x * 2)[:, ::2].double(), x.to(torch.int32, copy=True), x.float()]
+        return x, casts, [each.is_inference() for each in casts]
+
+    check(program, expect="launches", tolerance=EXACT)
+    with eagerlayout.enable(), context(), profile(activities=[ProfilerActivity.CPU]) as profiler:
+        assert state_of(x.bfloat16()) == "pending"
+    assert [event.name for event in profiler.events() if event.name.startswith("aten::")] == ["aten::to"]
+
+
 @pytest.mark.parametrize("key", ["", "Autograd"])
 @pytest.mark.parametrize("op", ["linear", "matmul", "batch_norm"])
 def test_a_shortcut_never_skips_the_programs_own_kernel(device, aten_library, op, key):
