@@ -2,11 +2,9 @@
 // its op's arguments, and returns the result, or nothing if the call should be dispatched as usual.
 #pragma once
 
-#include "base/common.h"
+#include "dispatch/shortcuts.h"
 
 namespace eagerlayout {
-
-using MaybeTensor = std::optional<at::Tensor>;
 
 // `keys` are the dispatch keys below PythonTLSSnapshot.
 MaybeTensor intercept(
@@ -36,5 +34,14 @@ MaybeTensor intercept(
     double momentum,
     double eps,
     bool cudnn_enabled);
+
+MaybeTensor intercept(
+    at::_ops::to_dtype,
+    c10::DispatchKeySet keys,
+    const at::Tensor& self,
+    ScalarType dtype,
+    bool non_blocking,
+    bool copy,
+    std::optional<at::MemoryFormat> format);
 
 } // namespace eagerlayout

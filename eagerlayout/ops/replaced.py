@@ -7,10 +7,9 @@ from pathlib import Path
 
 import torch
 
-_REGISTRATION = re.compile(
-    r"^(?:CPU|CUDA|Composite\w+\[alias\]): (?:registered at )?(.*?)(?::\d+)? ::", re.MULTILINE
-)
 _PYTHON_KERNEL = re.compile(r"aten/(\w+)[.\w]*/(?:CPU|CUDA|CompositeExplicit\w+)")
+_BACKEND_KEYS = r"CPU|CUDA|Composite\w+\[alias\]"
+_AUTOGRAD_KEYS = r"Autograd(?:CPU|CUDA|\[alias\])|ADInplaceOrView"
 _TORCH = str(Path(torch.__file__).parent)
 
 _CONVOLUTION = """_convolution cudnn_convolution cudnn_convolution_transpose mkldnn_convolution
@@ -29,6 +28,10 @@ _CALLEES = {
     "zero": "fill",
     "_fused_rms_norm": "rms_norm",
 }
+
+# The ops that the shortcuts in csrc/dispatch/ leave out, and those that they call below autograd.
+_LEFT_OUT = "linear matmul to t transpose view reshape _reshape_alias _unsafe_view"
+_CALLED_BELOW_AUTOGRAD = "mm addmm sum _to_copy"
 
 # What was found for each op that was asked about, by its name without a trailing underscore.
 _found: dict[str, bool] = {}
@@ -62,20 +65,28 @@ def has_changed() -> bool:
     return (_found, _python_kernels) != before
 
 
+def is_any_shortcut_op_replaced() -> bool:
+    """Whether a shortcut would skip a kernel of the program's."""
+    kernels = [(op, _BACKEND_KEYS) for op in _LEFT_OUT.split()]
+    kernels += [(op, _AUTOGRAD_KEYS) for op in f"{_LEFT_OUT} {_CALLED_BELOW_AUTOGRAD}".split()]
+    return any(_has_foreign_kernel(op, keys) for op, keys in kernels)
+
+
 def _look_up(short: str) -> bool:
     if short not in _found:
         _found[short] = _has_foreign_kernel(short)
     return _found[short]
 
 
-def _has_foreign_kernel(short: str) -> bool:
+def _has_foreign_kernel(short: str, keys: str = _BACKEND_KEYS) -> bool:
+    registration = re.compile(rf"^(?:{keys}): (?:registered at )?(.*?)(?::\d+)? ::", re.MULTILINE)
     schemas = (
         schema
         for name in (short, f"{short}_")
         for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}")
     )
     dumps = (torch._C._dispatch_dump(f"{each.name}.{each.overload_name}".rstrip(".")) for each in schemas)
-    return not all(_is_torchs(path) for dump in dumps for path in _REGISTRATION.findall(dump))
+    return not all(_is_torchs(path) for dump in dumps for path in registration.findall(dump))
 
 
 def _is_torchs(path: str) -> bool:
