@@ -29,12 +29,13 @@ ENUMS = {
     classify.Kind: ("ops/rule.h", "Kind"),
     layouts.Constraint: ("ops/rule.h", "Constraint"),
     classify.View: ("ops/rule.h", "View"),
+    classify.Queues: ("ops/rule.h", "Queues"),
     classify.Waits: ("ops/rule.h", "Waits"),
     strides.Strides: ("ops/visible_strides.h", "VisibleRule"),
     primitives.Source: ("ir/primitive.h", "Source"),
     primitives.Role: ("ir/primitive.h", "Role"),
     convolution.Result: ("ops/conv/triton_conv.h", "Result"),
-    convolution.Operand: ("ops/conv/triton_epilogue.cpp", "Operand"),
+    convolution.Operand: ("ops/conv/triton_epilogue.cpp", "OperandKind"),
 }
 CONSTANTS = [
     ("fusion/loop_nest.cpp", "kVector", program.VECTOR),

@@ -48,9 +48,9 @@ c10::Storage BufferCache::allocate(int64_t bytes, bool is_late) {
       bytes, is_late ? late_memory(bytes, device_) : allocator_of(device_.type())->allocate(bytes));
 }
 
-void BufferCache::retire(c10::Storage storage) {
+bool BufferCache::keep(c10::Storage& storage) {
   if (!is_reusable(storage)) {
-    return;
+    return false;
   }
   const int64_t bytes = std::max(storage.nbytes(), kBlockBytes);
   if (bytes_ + bytes > limits.spare_bytes || std::ssize(by_size_) >= limits.exact_shapes) {
@@ -59,6 +59,7 @@ void BufferCache::retire(c10::Storage storage) {
   bytes_ += bytes;
   std::vector<c10::Storage>& alike = by_size_[storage.nbytes()];
   alike.push_back(std::move(storage));
+  return true;
 }
 
 void BufferCache::clear() {

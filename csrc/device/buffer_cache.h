@@ -18,8 +18,9 @@ class BufferCache {
 
   // The owning queue's stream must be current. With `is_late`, a new buffer gets late_memory().
   c10::Storage allocate(int64_t bytes, bool is_late);
-  // Drops a storage, and keeps it as a spare if make_buffer_storage() made it and nothing else refers to it.
-  void retire(c10::Storage storage);
+  // Takes the storage as a spare, if it is small, make_buffer_storage() made it and nothing else refers to
+  // it.
+  bool keep(c10::Storage& storage);
   void clear();
 
  private:

@@ -23,13 +23,13 @@ struct Command {
   // Does the work, and then lets go of the blocks. If it throws, it has had no effect and can be repeated.
   void issue(c10::Stream stream);
 
-  // At most one of the two is set. With neither, the command does nothing.
+  // At most one of the two is set. With neither, the command only lets go of its blocks.
   const Kernel* kernel = nullptr;
   PreparedCall* call = nullptr;
   void* function = nullptr;
   Grid grid = {};
   c10::SmallVector<Pointer, 8> pointers;
-  // The kernel's arguments, or the address of each of the call's operands.
+  // The kernel's arguments, or those of PreparedCall::run().
   c10::SmallVector<int64_t, 32> arguments;
 };
 

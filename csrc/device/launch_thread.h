@@ -32,6 +32,9 @@ class LaunchThread {
   bool is_stalled() const {
     return is_stalled_.load(std::memory_order_acquire);
   }
+  bool is_awake() const {
+    return !is_asleep_.load(std::memory_order_relaxed) && !is_stalled();
+  }
   // Waits, without the GIL, until the ticket's command has been issued. False if the thread stalls first.
   bool wait_for(Ticket ticket) const;
 

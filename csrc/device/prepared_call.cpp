@@ -35,9 +35,13 @@ c10::DataPtr memory_as(const PreparedCall::Result& promised, const at::Tensor& t
 
 } // namespace
 
-void PreparedCall::run(IntArrayRef addresses, c10::ArrayRef<Block*> blocks) {
+void PreparedCall::run(IntArrayRef arguments, c10::ArrayRef<Block*> blocks) {
   for (size_t i = 0; i < operands_.size(); ++i) {
-    operands_[i].storage().set_data_ptr_noswap({reinterpret_cast<void*>(addresses[i]), device_});
+    operands_[i].storage().set_data_ptr_noswap({reinterpret_cast<void*>(arguments[i]), device_});
+  }
+  if (generator.defined()) {
+    generator.set_current_seed(arguments.end()[-2]);
+    generator.set_offset(arguments.back());
   }
   if (first_run_) {
     return run_first();
@@ -55,6 +59,7 @@ void PreparedCall::run_first() {
   const c10::WarningUtils::WarningHandlerGuard guard(&handler);
   try {
     first_run_->values = routine_();
+    draws = generator.defined() ? generator.get_offset() : 0;
   } catch (const std::exception&) {
     first_run_->error = std::current_exception();
   }

@@ -37,18 +37,26 @@ class PreparedCall {
     std::vector<c10::Warning> warnings;
   };
 
-  // `routine` reads `operands`, which own no memory, and are pointed at each run's data.
-  PreparedCall(std::vector<at::Tensor> operands, Routine routine, c10::Device device)
-      : operands_(std::move(operands)), routine_(std::move(routine)), device_(device) {}
+  // `routine` reads `operands`, which own no memory, and are pointed at each run's data. If it draws
+  // random numbers, it does so from `generator`.
+  PreparedCall(std::vector<at::Tensor> operands, Routine routine, c10::Device device, at::Generator generator)
+      : generator(std::move(generator)),
+        operands_(std::move(operands)),
+        routine_(std::move(routine)),
+        device_(device) {}
 
-  // Runs the routine, and moves each result's memory into the next of `blocks`.
-  void run(IntArrayRef addresses, c10::ArrayRef<Block*> blocks);
+  // Runs the routine, and moves each result's memory into the next of `blocks`. `arguments` are the operands'
+  // addresses and then, if there is a generator, its seed and offset.
+  void run(IntArrayRef arguments, c10::ArrayRef<Block*> blocks);
 
   // Takes the outcome of the first run, once that has been issued, and sets `results` from it.
   FirstRun learn();
 
   // Empty if a result cannot be made in advance: it aliases another tensor, for example.
   std::optional<std::vector<Result>> results;
+  at::Generator generator;
+  // How far a run moves the generator's offset.
+  uint64_t draws = 0;
 
  private:
   void run_first();

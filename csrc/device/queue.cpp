@@ -13,6 +13,10 @@ std::array<std::atomic<Queue*>, std::numeric_limits<c10::DeviceIndex>::max() + 2
 // The program may pin itself to one core at any time.
 constexpr int64_t kUsesPerCoreCheck = 2048;
 
+// A buffer of this size is freed by the time that it is dead, since the program may go on to allocate as much
+// on its own thread.
+constexpr size_t kPromptlyFreedBytes = 256 << 20;
+
 void note_wait(const char* reason) {
   ++counters.waits;
   if (process.reporting) {
@@ -171,6 +175,7 @@ void Queue::drain(const char* reason) {
   }
   const Lock lock;
   const bool had_raised = has_raised();
+  drained_through_ = thread()->last_ticket();
   try {
     wait_for_all(reason);
   } catch (const std::exception&) {
@@ -189,6 +194,28 @@ c10::Storage Queue::allocate(int64_t bytes) {
   c10::Storage storage = buffers.allocate(bytes, is_late);
   largest_allocation_ = std::max(largest_allocation_, bytes);
   return storage;
+}
+
+// While the launch thread is busy, torch's allocator is locked by it or in its cache, so it does the freeing.
+void Queue::retire(c10::Storage storage) {
+  if (buffers.keep(storage)) {
+    return;
+  }
+  c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
+  const Block* block = storage.use_count() == 1 ? block_of(impl) : nullptr;
+  if (!block || thread()->last_ticket() == drained_through_ || in_forked_child()) {
+    return;
+  }
+  if (storage.nbytes() >= kPromptlyFreedBytes) {
+    if (!has_issued(block->last_use)) {
+      thread()->wait_for(block->last_use);
+    }
+  } else if (next_ticket() <= room_through_ && thread()->is_awake()) {
+    Command& command = prepare();
+    command.pointers.push_back({share_memory(impl), 0, false});
+    storage = {};
+    thread()->publish();
+  }
 }
 
 void Queue::resolve(c10::StorageImpl& storage) {

@@ -94,6 +94,8 @@ class Queue {
 
   // A buffer for a kernel to write. Its memory may come late. Needs the Lock and a QueueScope.
   c10::Storage allocate(int64_t bytes);
+  // Drops a dead buffer, or keeps it as a spare. Needs the Lock.
+  void retire(c10::Storage storage);
   // Waits for the commands that use a private storage, and makes its address valid. Needs the Lock.
   void resolve(c10::StorageImpl& storage);
 
@@ -129,6 +131,8 @@ class Queue {
   Workspace workspace_;
   // The last ticket when an error was last raised.
   Ticket raised_through_ = 0;
+  // The last ticket when the queue was last drained.
+  Ticket drained_through_ = 0;
   // The commands up to this ticket are known to fit the ring.
   Ticket room_through_ = 0;
   int64_t largest_allocation_ = 0;

@@ -91,9 +91,12 @@ bool names_side_stream(c10::Device device) {
       !on_default_stream(device);
 }
 
-bool is_gpu_in_use(c10::Device device) {
-  return device.is_cuda() && device.has_index() && immortal<Progress>().epoch > 0 &&
-      device.index() < gpu_count() && Queue::of(device).has_deferred_work;
+std::optional<c10::Device> gpu_in_use(c10::Device named) {
+  if (!named.is_cuda() || immortal<Progress>().epoch == 0 || named.index() >= gpu_count()) {
+    return std::nullopt;
+  }
+  const c10::Device gpu = named.has_index() ? named : cuda().getDevice();
+  return Queue::of(gpu).has_deferred_work ? std::optional(gpu) : std::nullopt;
 }
 
 QueueScope::QueueScope(c10::Device device) {

@@ -14,8 +14,8 @@ bool on_default_stream(c10::Device device);
 // Whether an op with this `device` argument would allocate on a stream that deferred work does not run on.
 bool names_side_stream(c10::Device device);
 
-// Whether this is a GPU, with an index, on which deferred work has run.
-bool is_gpu_in_use(c10::Device device);
+// The GPU that an op's `device` argument names, if deferred work has run on it.
+std::optional<c10::Device> gpu_in_use(c10::Device named);
 
 // The scope in which deferred work is submitted. It makes the device and its default stream current, and is a
 // CleanDispatch. When it ends, the caller's stream waits for that work. Needs the Lock.

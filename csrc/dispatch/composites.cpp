@@ -73,7 +73,8 @@ MaybeTensor intercept(
       return std::nullopt;
     }
   }
-  return at::_unsafe_index_put(self, indices, values, accumulate);
+  at::Tensor result = self.clone();
+  return at::_index_put_impl_(result, indices, values, accumulate, /*unsafe=*/true);
 }
 
 // Torch reaches native_batch_norm through two more dispatches and an empty tensor, which together take as

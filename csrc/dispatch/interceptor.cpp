@@ -67,7 +67,10 @@ void run(const Call& call, const Rule& rule) {
   const bool on_side_stream = join_side_streams(call);
   before_op(call, rule);
   if (call.all_ordinary && kind == Rule::Kind::Metadata) {
-    return run_on_metadata(call);
+    if (on_side_stream || !run_optimised(call, rule, kind)) {
+      run_on_metadata(call);
+    }
+    return;
   }
   if (on_side_stream) {
     return run_on_plain_tensors(call, "used on another stream");
@@ -164,8 +167,9 @@ class Interceptor final : public c10::OperatorKernel {
         .weights = field("weights"),
         .unread = field("unread"),
         .has_lowerings = field("has_lowerings") != 0,
-        .is_queueable = field("is_queueable") != 0,
-        .dropout = field("dropout")};
+        .queues = static_cast<Rule::Queues>(field("queues")),
+        .queues_if_zero = field("queues_if_zero"),
+        .queues_if_set = field("queues_if_set")};
     rule->next = rules_;
     rules_ = rule;
     return *rule;

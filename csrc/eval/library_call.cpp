@@ -4,6 +4,7 @@
 
 #include "base/limits.h"
 #include "base/tensors.h"
+#include "device/generator.h"
 #include "device/streams.h"
 #include "ir/loans.h"
 #include "ir/write_barrier.h"
@@ -46,7 +47,7 @@ bool can_lend(const Operand& operand) {
 }
 
 std::unique_ptr<PreparedCall>
-prepare_call(c10::ArrayRef<Operand> operands, MakeRoutine make_routine, c10::Device device) {
+prepare_call(c10::ArrayRef<Operand> operands, MakeRoutine make_routine, c10::Device device, Seeded seeded) {
   std::vector<at::Tensor> all, present;
   for (const Operand& operand : operands) {
     all.emplace_back();
@@ -58,7 +59,11 @@ prepare_call(c10::ArrayRef<Operand> operands, MakeRoutine make_routine, c10::Dev
       present.push_back(all.back());
     }
   }
-  return std::make_unique<PreparedCall>(std::move(present), make_routine(all), device);
+  return std::make_unique<PreparedCall>(
+      std::move(present),
+      make_routine(all),
+      device,
+      seeded == Seeded::Yes ? private_generator(device) : at::Generator());
 }
 
 // The command that runs `call`, but for its results.
@@ -76,36 +81,6 @@ Command& prepare_command(PreparedCall& call, c10::ArrayRef<Operand> operands, Qu
   return command;
 }
 
-std::optional<CallResults>
-run_first(IntArrayRef key, c10::ArrayRef<Operand> operands, MakeRoutine make_routine, Queue& queue) {
-  // With nothing queued, no earlier failure can leave this command in the ring, and the cache may be emptied.
-  auto& calls = immortal<PreparedCalls>();
-  Queue::for_each([](Queue& each) { each.wait_for_all("a call's sizes are new"); });
-  std::unique_ptr<PreparedCall> call = prepare_call(operands, make_routine, queue.stream.device());
-  prepare_command(*call, operands, queue);
-  queue.publish_and_wait();
-  PreparedCall::FirstRun first = call->learn();
-  for (const c10::Warning& warning : first.warnings) {
-    c10::warn(warning);
-  }
-  if (first.error) {
-    std::rethrow_exception(first.error);
-  }
-  const bool has_usable_results = call->results.has_value();
-  // A queued call could not repeat a warning.
-  calls.remember(
-      key, has_usable_results && first.warnings.empty() ? std::move(call) : nullptr, limits.exact_shapes);
-  if (!has_usable_results) {
-    return std::nullopt;
-  }
-  CallResults results;
-  for (c10::IValue& value : first.values) {
-    const bool is_buffer = value.isTensor() && is_device_result(value.toTensor(), queue.stream.device());
-    results.push_back(is_buffer ? CallResult{private_operand(value.toTensor())} : CallResult{{}, value});
-  }
-  return results;
-}
-
 CallResults enqueue(PreparedCall& call, c10::ArrayRef<Operand> operands, Queue& queue) {
   CallResults results;
   for (const PreparedCall::Result& promised : *call.results) {
@@ -119,6 +94,10 @@ CallResults enqueue(PreparedCall& call, c10::ArrayRef<Operand> operands, Queue& 
     }
   }
   Command& command = prepare_command(call, operands, queue);
+  if (call.generator.defined()) {
+    const auto [seed, offset] = reserve_draws(queue.stream.device(), call.draws);
+    command.arguments.append({seed, offset});
+  }
   for (const CallResult& result : results) {
     if (result.buffer) {
       add_operand(
@@ -129,6 +108,41 @@ CallResults enqueue(PreparedCall& call, c10::ArrayRef<Operand> operands, Queue& 
   return results;
 }
 
+std::optional<CallResults> run_first(
+    IntArrayRef key,
+    c10::ArrayRef<Operand> operands,
+    std::unique_ptr<PreparedCall> call,
+    Queue& queue) {
+  // With nothing queued, no earlier failure can leave this command in the ring, and the cache may be emptied.
+  auto& calls = immortal<PreparedCalls>();
+  Queue::for_each([](Queue& each) { each.wait_for_all("a call's sizes are new"); });
+  // A random call's first run is a trial, which shows how much of the stream to reserve.
+  const bool is_trial = call->generator.defined();
+  prepare_command(*call, operands, queue).arguments.append(is_trial ? 2 : 0, 0);
+  queue.publish_and_wait();
+  PreparedCall::FirstRun first = call->learn();
+  for (const c10::Warning& warning : first.warnings) {
+    c10::warn(warning);
+  }
+  if (first.error) {
+    std::rethrow_exception(first.error);
+  }
+  const bool has_usable_results = call->results.has_value();
+  // A queued call could not repeat a warning.
+  const std::unique_ptr<PreparedCall>& known = calls.remember(
+      key, has_usable_results && first.warnings.empty() ? std::move(call) : nullptr, limits.exact_shapes);
+  if (is_trial || !has_usable_results) {
+    first.values.clear();
+    return known ? std::optional(enqueue(*known, operands, queue)) : std::nullopt;
+  }
+  CallResults results;
+  for (c10::IValue& value : first.values) {
+    const bool is_buffer = value.isTensor() && is_device_result(value.toTensor(), queue.stream.device());
+    results.push_back(is_buffer ? CallResult{private_operand(value.toTensor())} : CallResult{{}, value});
+  }
+  return results;
+}
+
 } // namespace
 
 std::optional<CallResults> queue_call(
@@ -136,7 +150,8 @@ std::optional<CallResults> queue_call(
     c10::ArrayRef<Operand> operands,
     MakeRoutine make_routine,
     c10::Device device,
-    const Policy& policy) {
+    const Policy& policy,
+    Seeded seeded) {
   Queue& queue = Queue::of(device);
   // Some derivatives turn TF32 off for their own thread.
   if (!queue.accepts_commands(policy) || !std::ranges::all_of(operands, can_lend) ||
@@ -146,7 +161,7 @@ std::optional<CallResults> queue_call(
   const QueueScope on_queue(device);
   add_signature(key, operands, device);
   const std::unique_ptr<PreparedCall>* known = immortal<PreparedCalls>().find(key);
-  return !known ? run_first(key, operands, make_routine, queue)
+  return !known ? run_first(key, operands, prepare_call(operands, make_routine, device, seeded), queue)
       : *known  ? std::optional(enqueue(**known, operands, queue))
                 : std::nullopt;
 }

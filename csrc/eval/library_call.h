@@ -20,6 +20,9 @@ using Tensors = c10::ArrayRef<at::Tensor>;
 // Binds a call to tensors that stand for its operands. A missing operand's tensor is undefined.
 using MakeRoutine = c10::function_ref<PreparedCall::Routine(Tensors)>;
 
+// Whether a call draws random numbers, which it must take from private_generator().
+enum class Seeded { No, Yes };
+
 // `key` must tell apart any two routines that differ. The operands' geometry and the global flags are added
 // to it here. Returns nothing, with no effect, if the calling thread must make the call itself.
 std::optional<CallResults> queue_call(
@@ -27,7 +30,8 @@ std::optional<CallResults> queue_call(
     c10::ArrayRef<Operand> operands,
     MakeRoutine make_routine,
     c10::Device device,
-    const Policy& policy);
+    const Policy& policy,
+    Seeded seeded);
 
 // One of our own calls: `function` takes a tensor for each operand, and returns a PreparedCall::Values of
 // tensors. It may be kept and run on the launch thread, so it must own all that it captures, and no node.
@@ -38,12 +42,12 @@ struct OwnCall {
   c10::ArrayRef<Operand> operands;
   Function function;
 
-  std::optional<CallResults> queue(c10::Device device, const Policy& policy) {
+  std::optional<CallResults> queue(c10::Device device, const Policy& policy, Seeded seeded = Seeded::No) {
     key.push_back(reinterpret_cast<int64_t>(&typeid(Function)));
     const auto bind = [&](Tensors tensors) -> PreparedCall::Routine {
       return [function = function, tensors = tensors.vec()] { return function(tensors); };
     };
-    return queue_call(key, operands, bind, device, policy);
+    return queue_call(key, operands, bind, device, policy, seeded);
   }
 };
 template <class Function>

@@ -25,7 +25,7 @@ Node::~Node() {
   if (borrowed) {
     stop_borrowing(*this);
   } else if (storage) {
-    Queue::of(device).buffers.retire(std::move(storage));
+    Queue::of(device).retire(std::move(storage));
   }
   forget_pending_form();
 }

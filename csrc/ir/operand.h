@@ -31,7 +31,7 @@ struct Operand {
   ScalarType dtype = ScalarType::Undefined;
   Dims sizes = {}, strides = {};
   int64_t offset = 0;
-  // Set only for the plain tensor that an in-place op writes.
+  // Set only for the tensor that an in-place op writes.
   bool is_written = false;
 };
 

@@ -165,6 +165,12 @@ void add_operand(
   }
 }
 
+bool is_borrowed(const at::Tensor& tensor) {
+  const BorrowedStorage* borrowed =
+      find_record(tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+  return borrowed && !borrowed->readers.empty();
+}
+
 Operand plain_operand(const at::Tensor& tensor) {
   Operand operand = private_operand(tensor);
   operand.borrowed = &borrowed_storage_of(tensor);

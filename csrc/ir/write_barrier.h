@@ -16,6 +16,9 @@ NodePtr borrow(const at::Tensor& tensor);
 // "mirror", instead. Unchanged contents then give the same node, and so hit the weight cache.
 NodePtr borrow_weight(const at::Tensor& tensor);
 
+// Whether a pending value or a cached weight reads the tensor's storage. Needs the Lock.
+bool is_borrowed(const at::Tensor& tensor);
+
 // The record of a plain tensor's storage, and the tensor as an operand. Both need the Lock.
 BorrowedStorage& borrowed_storage_of(const at::Tensor& tensor);
 Operand plain_operand(const at::Tensor& tensor);

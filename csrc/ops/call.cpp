@@ -29,13 +29,17 @@ Call::Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
     });
   }
   for (size_t index = 0; tensors.empty() && index < count; ++index) {
-    if (argument(index).isDevice() && is_gpu_in_use(argument(index).toDevice())) {
-      device = argument(index).toDevice();
+    if (argument(index).isDevice()) {
+      device = gpu_in_use(argument(index).toDevice()).value_or(device);
     }
   }
   needs_grad = needs_grad && c10::GradMode::is_enabled();
   // Autograd skips an op on inference tensors, but records or rejects the ops inside its kernel.
   all_ordinary &= !(needs_grad && unseen_by_autograd);
+}
+
+bool Call::is_own_device(c10::Device named) const {
+  return named == device || gpu_in_use(named) == device;
 }
 
 Pass Call::pass() const {

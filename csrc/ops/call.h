@@ -40,6 +40,8 @@ struct Call {
   void finish(std::span<at::Tensor> results) const;
   // The newest forward pass that an argument descends from. Needs the Lock.
   Pass pass() const;
+  // Whether a `device` argument, which may have no index, names the call's device.
+  bool is_own_device(c10::Device named) const;
   // Whether the tensor acts as a scalar: a wrapped Python number, or a 0-dim CPU tensor in a GPU op.
   bool is_host_scalar(const at::Tensor& tensor) const {
     return tensor.dim() == 0 && tensor.is_cpu() &&

@@ -91,19 +91,18 @@ c10::IValue wrap_queued(CallResult result, const Inputs& inputs, const Policy& p
 
 // False, with nothing done, if the calling thread must run the op.
 bool run_queued(const Call& call, const Rule& rule, const Inputs& inputs, OpScope& scope) {
-  if (rule.written && !hook_for_queued_write(*call.tensors[0], borrowed_storage_of(*call.tensors[0]))) {
+  c10::SmallVector<Operand, 8> operands;
+  if (rule.written && !operands.emplace_back(write_visible(*call.tensors[0], *rule.policy))) {
     return false;
   }
-  c10::SmallVector<Operand, 8> operands;
-  for (size_t i = 0; i < call.tensors.size(); ++i) {
+  for (size_t i = operands.size(); i < call.tensors.size(); ++i) {
     const at::Tensor& tensor = *call.tensors[i];
     operands.push_back(
         call.is_host_scalar(tensor) ? Operand()
             : inputs.operands[i]    ? inputs.operands[i]
                                     : plain_operand(tensor));
   }
-  operands[0].is_written = rule.written;
-  std::optional<CallResults> results = queue_op(call, operands, *rule.policy);
+  std::optional<CallResults> results = queue_op(call, rule, operands);
   if (!results) {
     return false;
   }
@@ -120,11 +119,16 @@ bool run_queued(const Call& call, const Rule& rule, const Inputs& inputs, OpScop
   return true;
 }
 
-void escape_written(const Call& call, const Rule& rule) {
+enum class Which { Lazy, All };
+
+void escape_written(const Call& call, const Rule& rule, Which which) {
   for (size_t index = 0; rule.written != 0 && index < call.count; ++index) {
     if (has_bit(rule.written, index)) {
-      for_each_tensor(
-          call.argument(index), [](const at::Tensor& tensor) { escape(tensor, "written in place"); });
+      for_each_tensor(call.argument(index), [&](const at::Tensor& tensor) {
+        if (which == Which::All || has_lazy_storage(tensor)) {
+          escape(tensor, "written in place");
+        }
+      });
     }
   }
 }
@@ -177,10 +181,9 @@ void run_on_metadata(const Call& call) {
 
 void run_on_aliases(const Call& call, const Rule& rule) {
   const bool may_queue = may_queue_op(call, rule);
+  // A plain tensor's readers need no snapshot if they are this op's arguments, and so are computed first.
   if (!may_queue) {
-    escape_written(call, rule);
-  } else if (rule.written) {
-    escape_for_queued_write(*call.tensors[0]);
+    escape_written(call, rule, call.any_lazy ? Which::Lazy : Which::All);
   }
 
   c10::SmallVector<std::pair<size_t, c10::IValue>, 4> originals;
@@ -191,12 +194,10 @@ void run_on_aliases(const Call& call, const Rule& rule) {
     OpScope scope(call, rule);
     read_inputs(call, rule, inputs);
     scope.run_now();
-    if (may_queue) {
-      if (run_queued(call, rule, inputs, scope)) {
-        return;
-      }
-      escape_written(call, rule);
+    if (may_queue && run_queued(call, rule, inputs, scope)) {
+      return;
     }
+    escape_written(call, rule, Which::All);
     Operand* next = inputs.operands.begin();
     for (size_t index = 0; index < call.count; ++index) {
       const auto lend = [&](const at::Tensor& tensor) {

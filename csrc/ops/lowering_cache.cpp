@@ -36,7 +36,7 @@ bool add_structure(const Call& call, const c10::IValue& value, bool structural, 
     key.append({kString, static_cast<int64_t>(value.toStringView().size())});
     key.append(value.toStringView().begin(), value.toStringView().end());
   } else if (value.isDevice()) {
-    key.append({kDevice, value.toDevice() == call.device});
+    key.append({kDevice, call.is_own_device(value.toDevice())});
   } else if (value.isList()) {
     const c10::ArrayRef<c10::IValue> items = value.toListRef();
     key.append({kList, static_cast<int64_t>(items.size())});
@@ -73,7 +73,7 @@ py::object describe(const Call& call, const c10::IValue& value, bool structural)
     return py::make_tuple("number", "float");
   }
   if (value.isDevice()) {
-    return py::str(value.toDevice() == call.device ? "same" : "other");
+    return py::str(call.is_own_device(value.toDevice()) ? "same" : "other");
   }
   return value.isString() ? py::cast(value.toStringRef()) : py::none();
 }

@@ -6,6 +6,7 @@
 #include "eval/evaluate.h"
 #include "eval/library_call.h"
 #include "ir/write_barrier.h"
+#include "ops/dropout.h"
 #include "ops/visible_strides.h"
 #include "tensor/lazy_tensor.h"
 #include "tensor/operands.h"
@@ -32,16 +33,6 @@ bool have_same_elements(const at::Tensor& a, const at::Tensor& b) {
 const Node* whole_value(const at::Tensor& tensor) {
   const LazyStorage* lazy = lazy_storage_of(tensor);
   return lazy && covers_storage(tensor, *lazy) ? lazy->node.get() : nullptr;
-}
-
-// The mask that eager would draw. It depends on the layout, the dtype and the generator, but not on the
-// values.
-NodePtr dropout_mask(const at::Tensor& like, double probability) {
-  const QueueScope on_queue(like.device());
-  return make_buffer(Queue::of(like.device()).issue(LibraryCall{[&] {
-    const at::Tensor blank = at::empty_strided(like.sizes(), like.strides(), like.options());
-    return std::get<1>(at::native_dropout(blank, probability, true));
-  }}));
 }
 
 void assert_on_device(const NodePtr& condition, const Policy& policy) {
@@ -228,6 +219,8 @@ class Machine {
         return set_number(is_pending(tensor(0)));
       case Op::IsLazy:
         return set_number(lazy_storage_of(tensor(0)) != nullptr);
+      case Op::IsBorrowed:
+        return set_number(is_borrowed(tensor(0)));
       case Op::IsFoldable: {
         const Node* whole = whole_value(tensor(0));
         return set_number(whole && whole->foldable);
@@ -277,7 +270,7 @@ class Machine {
       case Op::Iota:
         return set_node(make_node(Node::Kind::Iota, integers(0, 1), at::kLong, call_.device));
       case Op::DropoutMask:
-        return set_node(dropout_mask(tensor(0), number(1).real));
+        return set_node(make_buffer(dropout_mask(tensor(0), number(1).real, policy_)));
 
       // Effects, which follow every guard.
       case Op::Escape:

@@ -5,6 +5,8 @@
 #include "base/calls.h"
 #include "base/state.h"
 #include "base/tensors.h"
+#include "device/generator.h"
+#include "ops/dropout.h"
 
 namespace eagerlayout {
 namespace {
@@ -49,7 +51,7 @@ bool add_argument(const Call& call, const c10::IValue& value, Key& key) {
     return std::ranges::all_of(value.toListRef(), [&](auto& item) { return add_argument(call, item, key); });
   } else {
     key.push_back(kOwnDevice);
-    return value.isDevice() && value.toDevice() == call.device;
+    return value.isDevice() && call.is_own_device(value.toDevice());
   }
   return true;
 }
@@ -79,7 +81,7 @@ torch::jit::Stack arguments_for(const Call& call, Tensors tensors) {
 
 bool may_queue_op(const Call& call, const Rule& rule) {
   // Only an op's first argument may be written.
-  if (!rule.is_queueable || rule.written > 1 || !rule.policy->has_launch_thread ||
+  if (rule.queues == Rule::Queues::Never || rule.written > 1 || !rule.policy->has_launch_thread ||
       !rule.policy->defers(call.device) || !(call.device.is_cuda() || process.queues_on_cpu) ||
       call.tensors.empty()) {
     return false;
@@ -99,16 +101,27 @@ bool may_queue_op(const Call& call, const Rule& rule) {
     return tensor->device() == call.device && tensor->numel() > 0 && fits_its_storage(*tensor) &&
         !(is_mask && rule.waits == Rule::Waits::WithAMask) && (takes_integers || tensor->is_floating_point());
   };
-  // Only the program's threads use the random number generator.
-  for (size_t index = 0; rule.dropout != 0 && index < call.count; ++index) {
-    if (has_bit(rule.dropout, index) && call.argument(index).toDouble() != 0) {
+  if (rule.queues != Rule::Queues::AsItIs && !call.device.is_cuda()) {
+    return false;
+  }
+  const uint64_t tested = rule.queues_if_zero | rule.queues_if_set;
+  for (size_t index = 0; tested != 0 && index < call.count; ++index) {
+    if (has_bit(tested, index) &&
+        call.argument(index).toScalar().toBool() != has_bit(rule.queues_if_set, index)) {
       return false;
     }
   }
   return std::ranges::all_of(call.tensors, is_fit);
 }
 
-std::optional<CallResults> queue_op(const Call& call, c10::ArrayRef<Operand> operands, const Policy& policy) {
+std::optional<CallResults> queue_op(const Call& call, const Rule& rule, c10::ArrayRef<Operand> operands) {
+  const Policy& policy = *rule.policy;
+  if (rule.queues == Rule::Queues::AsDropout) {
+    const double probability = call.argument(1).toDouble();
+    const bool draws =
+        probability > 0 && probability < 1 && call.argument(2).toOptional<bool>().value_or(true);
+    return draws ? queue_dropout(operands[0], probability, policy) : std::nullopt;
+  }
   // Autocast stays on inside an op that it has no rule for, and may then apply to the ops which that one
   // calls.
   const c10::DeviceType type = call.device.type();
@@ -122,8 +135,13 @@ std::optional<CallResults> queue_op(const Call& call, c10::ArrayRef<Operand> ope
     }
   }
   const bool is_in_place = operands[0].is_written;
+  const Seeded seeded = rule.queues == Rule::Queues::WithAGenerator ? Seeded::Yes : Seeded::No;
   const auto make_routine = [&](Tensors tensors) -> PreparedCall::Routine {
-    return [=, op = call.op, keys = call.keys_below(), arguments = arguments_for(call, tensors)] {
+    torch::jit::Stack arguments = arguments_for(call, tensors);
+    if (seeded == Seeded::Yes) {
+      arguments.back() = private_generator(call.device);
+    }
+    return [=, op = call.op, keys = call.keys_below()] {
       const CleanDispatch restore_keys;
       at::autocast::set_autocast_enabled(type, autocasts);
       at::autocast::set_autocast_dtype(type, autocast_dtype);
@@ -132,7 +150,7 @@ std::optional<CallResults> queue_op(const Call& call, c10::ArrayRef<Operand> ope
       return is_in_place ? torch::jit::Stack() : std::move(stack);
     };
   };
-  return queue_call(key, operands, make_routine, call.device, policy);
+  return queue_call(key, operands, make_routine, call.device, policy, seeded);
 }
 
 } // namespace eagerlayout

@@ -12,6 +12,6 @@ bool may_queue_op(const Call& call, const Rule& rule);
 
 // `operands` has one entry for each of `call.tensors`, which is not set for a host scalar. Returns nothing,
 // with no effect, if the calling thread must run the op after all. An in-place op has no results.
-std::optional<CallResults> queue_op(const Call& call, c10::ArrayRef<Operand> operands, const Policy& policy);
+std::optional<CallResults> queue_op(const Call& call, const Rule& rule, c10::ArrayRef<Operand> operands);
 
 } // namespace eagerlayout

@@ -23,6 +23,8 @@ struct Rule {
   };
   enum class Constraint { Eager, Follows, ChannelsLast, Dense, Contiguous };
   enum class View { Other, Transpose, Permute, Reshape, Slice };
+  // Whether the launch thread may run the op: see eagerlayout/ops/queued.py.
+  enum class Queues { Never, AsItIs, WithAGenerator, AsDropout };
   // Whether the host waits for the GPU in the op.
   enum class Waits { Never, Always, InBlockingTransfer, WithAMask };
 
@@ -44,9 +46,9 @@ struct Rule {
   // its weights, and those that its lowerings do not look at.
   uint64_t written, structural, weights, unread;
   bool has_lowerings;
-  // Whether the launch thread may run the op, provided that the arguments in the mask `dropout` are zero.
-  bool is_queueable;
-  uint64_t dropout;
+  Queues queues;
+  // Masks of the arguments that must be zero, and those that must not, for a call to be queued.
+  uint64_t queues_if_zero, queues_if_set;
   // The op's lowerings, keyed by the structure of the arguments. Needs the Lock.
   mutable KeyMap<std::shared_ptr<const Decision>> decisions = {};
   // The same op's rule under another policy, or from an earlier generation.

@@ -213,21 +213,24 @@ void LazyStorage::settle() {
   join_list(*this, lazy_storages.settled);
 }
 
+bool LazyStorage::is_only_holder_of(const Node& buffer) const {
+  const Node* holder = node.get();
+  while (holder != &buffer && holder->inputs[0]->owners == 1) {
+    holder = holder->inputs[0].get();
+  }
+  return holder == &buffer && node->owners == 1 && buffer.is_private() && buffer.storage.use_count() == 1;
+}
+
 int64_t LazyStorage::fill_storage(const char* reason) {
   const c10::Device device = node->device;
   QueueScope on_queue(device);
   const std::optional<Location> stored = locate_visibly(*this);
   const Location location = stored ? *stored : store_visibly(*this, reason);
   Node& buffer = *location.buffer;
-  const Node* holder = node.get();
-  while (holder != &buffer && holder->inputs[0]->owners == 1) {
-    holder = holder->inputs[0].get();
-  }
   // A resize_() that bypasses the interceptor reaches the storage with no virtual call, and may have
   // allocated.
   const bool allocated = storage.data() != nullptr;
-  if (!allocated && holder == &buffer && node->owners == 1 && buffer.is_private() &&
-      buffer.storage.use_count() == 1 && location.offset == 0 &&
+  if (!allocated && is_only_holder_of(buffer) && location.offset == 0 &&
       buffer.storage.nbytes() == storage.nbytes()) {
     Queue::of(device).resolve(*buffer.storage.unsafeGetStorageImpl());
     storage.set_data_ptr_noswap(take_memory(*buffer.storage.unsafeGetStorageImpl()));

@@ -26,6 +26,8 @@ struct LazyStorage final : ReadHookMeta, ValueHolder, Pooled<LazyStorage> {
   void write(NodePtr value, IntArrayRef value_strides, const Policy& writer);
   // Puts the data in `storage`, with the visible strides, and makes every alias plain.
   void materialise(const char* reason);
+  // Whether nothing else can read `buffer`, in which the value is located. Needs the Lock.
+  bool is_only_holder_of(const Node& buffer) const;
   // Moves this to the `settled` list, which flushes skip, until it is bound again. Needs the Lock.
   void settle();
 

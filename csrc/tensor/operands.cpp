@@ -95,6 +95,29 @@ Operand read_visible(const at::Tensor& tensor) {
   return operand_at(location, tensor.sizes());
 }
 
+Operand write_visible(const at::Tensor& tensor, const Policy& policy) {
+  if (LazyStorage* lazy = lazy_storage_of(tensor)) {
+    const Dims strides = lazy->strides;
+    if (!lazy->is_only_holder_of(*store_visibly(*lazy, "written in place").buffer)) {
+      NodePtr copy = make_copy(lazy->node);
+      evaluate(copy, strides, policy);
+      lazy->bind(std::move(copy), strides);
+    }
+    // A node's value never changes, so the memory passes to a new one.
+    NodePtr next = make_buffer(operand_at(*locate_as(*lazy->node, strides), lazy->node->sizes));
+    next->pass = lazy->node->pass;
+    lazy->write(std::move(next), strides, policy);
+  } else {
+    escape_for_queued_write(tensor);
+    if (!hook_for_queued_write(tensor, borrowed_storage_of(tensor))) {
+      return {};
+    }
+  }
+  Operand operand = read_visible(tensor);
+  operand.is_written = true;
+  return operand;
+}
+
 NodePtr value_as(const at::Tensor& tensor, IntArrayRef strides, const Policy& policy) {
   LazyStorage* lazy = lazy_storage_of(tensor);
   if (lazy) {

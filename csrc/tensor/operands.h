@@ -32,6 +32,10 @@ Operand read_visible(const at::Tensor& tensor);
 Operand read_as(const at::Tensor& tensor, IntArrayRef strides, const Policy& policy);
 Operand read_dense(const at::Tensor& tensor, const Policy& policy);
 
+// The operand through which a queued op may write the tensor in place. A lazy tensor stays lazy, with a
+// buffer of its own in the visible layout. Not set for a plain tensor that cannot be protected.
+Operand write_visible(const at::Tensor& tensor, const Policy& policy);
+
 // The tensor's value as a node that is in memory with `strides`.
 NodePtr value_as(const at::Tensor& tensor, IntArrayRef strides, const Policy& policy);
 

@@ -275,7 +275,8 @@ def write(trace: Trace, destination: Tensor, sources: Sequence[Tensor], make: Ca
     else:
         trace.insist(trace.target.compiles and bool(others), Reason.NO_GAIN)
         trace.require_any(other.is_pending() | other.is_hidden() for other in others)
-        trace.require(destination.is_dense())
+        # If the sources read the destination, they would first need a snapshot of it.
+        trace.require(destination.is_dense(), ~destination.is_borrowed())
         trace.escape(destination)
         trace.evaluate(writes=[(cast(trace, make(), destination.dtype), destination)])
     trace.give_back(destination)

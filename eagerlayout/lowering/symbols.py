@@ -140,6 +140,10 @@ class Tensor:
     def is_lazy(self) -> Number:
         return self._fact("IsLazy")
 
+    def is_borrowed(self) -> Number:
+        """Whether it is plain, and a pending value or a cached weight reads it."""
+        return self._fact("IsBorrowed")
+
     def is_foldable(self) -> Number:
         """Whether it is a convolution that has not run, or an affine function of one."""
         return self._fact("IsFoldable")

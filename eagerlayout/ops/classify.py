@@ -15,6 +15,7 @@ from ..config.settings import Settings
 from ..lowering import table
 from . import layouts, queued, replaced
 from .layouts import Constraint
+from .queued import Queues
 
 Key = torch._C.DispatchKey
 
@@ -70,9 +71,10 @@ class Rule:
     # The arguments that lowerings see as None. They come after every other tensor.
     unread: int = 0
     has_lowerings: bool = False
-    # Whether the launch thread may run the op, provided that the arguments in the mask `dropout` are zero.
-    is_queueable: bool = False
-    dropout: int = 0
+    queues: Queues = Queues.NEVER
+    # Masks of the arguments that must be zero, and those that must not, for a call to be queued.
+    queues_if_zero: int = 0
+    queues_if_set: int = 0
     waits: Waits = Waits.NEVER
 
 
@@ -131,7 +133,7 @@ def _has_own_kernel(op: table.Op) -> bool:
 def _waits(op: table.Op) -> Waits:
     if op._schema.name in ("aten::_to_copy", "aten::copy_"):
         return Waits.IN_BLOCKING_TRANSFER
-    if op._schema.name in ("aten::index", "aten::index_put", "aten::index_put_"):
+    if op._schema.name in ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"):
         return Waits.WITH_A_MASK
     reads_data = torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
     return Waits.ALWAYS if reads_data or op._schema.name == "aten::_linalg_check_errors" else Waits.NEVER
@@ -166,7 +168,8 @@ def _classify(op: table.Op, name: str, overload: str, settings: Settings) -> Rul
     if not written and short in _VIEWS and overload != "dtype":
         return Rule(Kind.VIEW, view=_SIMPLE_VIEWS.get((short, overload), View.OTHER))
     if not written and short in _METADATA and overload in ("", "generator"):
-        return Rule(Kind.METADATA)
+        has_lowerings = (name, overload) in table.ROWS
+        return Rule(Kind.METADATA, structural=table.mask(op, _is_structural), has_lowerings=has_lowerings)
     if op.is_view or torch.Tag.inplace_view in op.tags or short.startswith(_STORAGE_PREFIXES):
         return Rule(Kind.OPAQUE)
     if not written and short in _CONVOLUTIONS:
@@ -180,6 +183,7 @@ def _classify(op: table.Op, name: str, overload: str, settings: Settings) -> Rul
         weights=table.mask(op, lambda argument: keeps_weights and argument.name in _WEIGHTS.get(short, ())),
         unread=table.mask(op, lambda argument: argument.name == _UNREAD.get(short)),
         has_lowerings=(name, overload) in table.ROWS,
-        is_queueable=queued.is_queueable(op),
-        dropout=table.mask(op, lambda argument: queued.draws_for(op, argument)),
+        queues=queued.how_it_queues(op),
+        queues_if_zero=table.mask(op, lambda argument: queued.must_be_zero(op, argument)),
+        queues_if_set=table.mask(op, queued.must_be_set),
     )

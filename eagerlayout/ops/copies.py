@@ -63,24 +63,6 @@ def fill(trace: Trace, self: Tensor, value: Scalar = 0) -> None:
     write(trace, self, [], lambda: trace.constant(value, self.sizes, self.dtype))
 
 
-@lowering("copy", aten.scalar_tensor.default)
-def scalar_tensor(
-    trace: Trace,
-    s: Number,
-    dtype: torch.dtype | None,
-    layout: int | None,
-    device: str | None,
-    pin_memory: bool | None,
-) -> None:
-    """`where` makes one of these for each number that it is given."""
-    trace.require_kernels(exact=True)
-    trace.insist(device == "same" and trace.target.on_gpu, Reason.DEVICE)
-    trace.insist(not layout and not pin_memory, Reason.OPTION)
-    dtype = dtype or torch.get_default_dtype()
-    require_representable(trace, s, dtype)
-    trace.give(trace.constant(s, [], dtype))
-
-
 @lowering("copy", aten.cat.default)
 def cat(trace: Trace, tensors: list[Tensor], dim: int) -> None:
     trace.require_kernels(exact=True)

@@ -2,12 +2,13 @@
 
 A queued op returns before it has run, so its errors and its results' sizes must follow from its arguments'
 sizes, strides and numbers, never from their data. It may write only its results or, if it is an in-place op,
-its first argument. It may draw no random numbers and call no Python. Any other op runs on the program's
-thread, once the commands that use its operands have been issued.
+its first argument. It may draw random numbers only from a generator that it is given, and may call no Python.
+Any other op runs on the program's thread, once the commands that use its operands have been issued.
 """
 
 from __future__ import annotations
 
+import enum
 import re
 
 import torch
@@ -15,8 +16,29 @@ import torch
 from ..lowering import table
 from . import replaced
 
+
+class Queues(enum.IntEnum):
+    """Mirrors `Rule::Queues` in csrc/ops/rule.h."""
+
+    NEVER = 0
+    AS_IT_IS = 1
+    # Its last argument is a generator.
+    WITH_A_GENERATOR = 2
+    # See csrc/ops/dropout.h.
+    AS_DROPOUT = 3
+
+
+_RANDOM = {
+    "bernoulli_.float": Queues.WITH_A_GENERATOR,
+    "normal_": Queues.WITH_A_GENERATOR,
+    "uniform_": Queues.WITH_A_GENERATOR,
+    "exponential_": Queues.WITH_A_GENERATOR,
+    "native_dropout": Queues.AS_DROPOUT,
+}
 _TAGS = frozenset({torch.Tag.pointwise, torch.Tag.reduction})
-_DATA_DEPENDENT_TAGS = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
+_BARRED_TAGS = frozenset(
+    {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.nondeterministic_seeded}
+)
 
 # Each name stands for its `_backward` ops too.
 _NAMES = re.compile(
@@ -24,7 +46,7 @@ _NAMES = re.compile(
         mm | addmm | bmm | baddbmm | mv | addmv | dot | _addmm_activation | _int_mm
       | _scaled_dot_product_(flash|efficient|cudnn)_attention
       | _(safe_|log_)?softmax | native_(layer|group)_norm | _fused_rms_norm | _weight_norm_interface
-      | embedding | embedding_dense | index | index_select | index_add | _unsafe_index_put
+      | embedding | embedding_dense | index | index_select | index_add
       | gather | scatter | scatter_add
       | cat | stack | clone | _to_copy | roll | flip | repeat | tril | triu
       | select | slice | unfold | diagonal | native_dropout_backward
@@ -38,22 +60,30 @@ _NAMES = re.compile(
     re.VERBOSE,
 )
 _IN_PLACE = frozenset(
-    "copy_ fill_ zero_ addmm_ index_add_ index_copy_ scatter_ scatter_add_ masked_fill_".split()
+    """copy_ fill_ zero_ addmm_ index_add_ index_copy_ index_put_ _index_put_impl_ scatter_ scatter_add_
+    masked_fill_""".split()
 )
 
 
-def is_queueable(op: table.Op) -> bool:
+def how_it_queues(op: table.Op) -> Queues:
     name = op._schema.name.removeprefix("aten::")
     is_in_place = name.endswith("_") and len(op._schema.returns) == 1
     if replaced.has_python_kernel(op._schema.name) or (op._schema.is_mutable and not is_in_place):
-        return False
-    # C++ checks each call of `index` for a mask, and of attention for dropout.
-    if name in _IN_PLACE or _NAMES.fullmatch(name):
-        return True
+        return Queues.NEVER
     tags = set(op.tags)
-    return bool(tags & _TAGS) and not tags & {*_DATA_DEPENDENT_TAGS, torch.Tag.nondeterministic_seeded}
+    # Indexing by a mask has a dynamic shape, which C++ checks for in each call.
+    if name in _IN_PLACE or _NAMES.fullmatch(name) or (tags & _TAGS and not tags & _BARRED_TAGS):
+        return Queues.AS_IT_IS
+    return _RANDOM.get(op.name().removeprefix("aten::"), Queues.NEVER)
 
 
-def draws_for(op: table.Op, argument: torch.Argument) -> bool:
-    """Whether the op draws random numbers unless this argument is zero."""
-    return argument.name == "dropout_p" and not op._schema.name.endswith("_backward")
+def must_be_zero(op: table.Op, argument: torch.Argument) -> bool:
+    """Attention's dropout takes no generator, and `accumulate` has the host check the indices."""
+    name = op._schema.name
+    is_dropout = argument.name == "dropout_p" and not name.endswith("_backward")
+    return is_dropout or (name, argument.name) == ("aten::index_put_", "accumulate")
+
+
+def must_be_set(argument: torch.Argument) -> bool:
+    """`unsafe` turns that check off."""
+    return argument.name == "unsafe"

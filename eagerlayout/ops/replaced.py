@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-_PYTHON_KERNEL = re.compile(r"aten/(\w+)[.\w]*/(?:CPU|CUDA|CompositeExplicit\w+)")
+_PYTHON_KERNEL = re.compile(r"aten/(\w+)[.\w]*/(?:CPU|CUDA|BackendSelect|Composite\w+)")
 _BACKEND_KEYS = r"CPU|CUDA|Composite\w+\[alias\]"
 _AUTOGRAD_KEYS = r"Autograd(?:CPU|CUDA|\[alias\])|ADInplaceOrView"
 _TORCH = str(Path(torch.__file__).parent)
@@ -52,7 +52,7 @@ def has_python_kernel(name: str) -> bool:
 
 def program_has_python_kernels() -> bool:
     """If so, any op's kernel may call Python, through the ops that it dispatches."""
-    return any(_look_up(short.removesuffix("_")) for short in _python_kernels)
+    return any(_has_foreign_kernel(short, f"{_BACKEND_KEYS}|BackendSelect") for short in _python_kernels)
 
 
 def has_changed() -> bool:

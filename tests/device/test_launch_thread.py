@@ -82,6 +82,18 @@ def test_errors_are_raised_by_their_call(device):
     check(program, expect="queued", tolerance=EXACT, repeats=3)
 
 
+@on_gpu
+def test_indexing(device):
+    def program():
+        x, index = square(device).requires_grad_(), torch.tensor([4, 0, 4], device=device)
+        y = (x @ x)[index]
+        y[index[1:2]] = 5
+        y.sum().backward()
+        return y, x.grad, y[y > 0]
+
+    check(program, expect="queued", tolerance=EXACT, repeats=3)
+
+
 def test_warnings_come_from_each_call(device):
     def program():
         x = square(device)

@@ -10,7 +10,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from tests.lazy import plain
+import eagerlayout
+from tests.lazy import expect_state, hidden, plain
 from tests.raw_memory import native_address, read_floats, write_floats
 from tests.support import CLOSE, EXACT, check, raised
 
@@ -161,12 +162,20 @@ def written_after_materialising(device):
     return x.add_(by_a_library(plain(device, SQUARE)))
 
 
+def written_in_part(device):
+    x = by_a_library(plain(device, SQUARE))
+    x[2:5].mul_(x.roll(1)[:3])
+    x[:, 1] = 3
+    return x
+
+
 def library_result(device):
     return by_a_library(plain(device, SQUARE))
 
 
 each_result = pytest.mark.parametrize(
-    "make", [written_in_place, written_by_a_kernel, written_after_materialising, library_result]
+    "make",
+    [written_in_place, written_by_a_kernel, written_after_materialising, written_in_part, library_result],
 )
 
 
@@ -189,6 +198,57 @@ def test_extension_reads_through_a_const_pointer(device, extension, make):
 def test_writes_in_place_are_queued(device, make):
     stats = same_when_queued(lambda: make(device).mul_(2).sub_(1))
     assert (stats.queued, stats.waits) == (4, 1)
+
+
+@pytest.mark.parametrize("share", [torch.clone, lambda x: x + 1, lambda x: x.T.contiguous().T, by_a_library])
+def test_write_to_part_of_a_result_reaches_only_its_views(device, share):
+    def program():
+        x = library_result(device)
+        earlier, view = share(x), x[1]
+        x[:, 1] = 3
+        x[1].neg_()
+        return expect_state(x, "stored"), earlier, view
+
+    assert same_when_queued(program).waits == 1
+
+
+def test_moving_average_needs_no_snapshot(device):
+    def program():
+        average, weight = plain(device, SQUARE), plain(device, SQUARE)
+        return average.sub_(0.5 * (average - weight))
+
+    assert same_when_queued(program).waits == 1
+    with eagerlayout.explain() as report, eagerlayout.enable():
+        program()
+    assert "snapshot" not in [entry.kind for entry in report.entries]
+
+
+RANDOM = {
+    "dropout": lambda x: torch.native_dropout(x, 0.3, True),
+    "dropout of a transpose": lambda x: F.dropout(x.T.bfloat16(), 0.3),
+    "dropout of a slice": lambda x: F.dropout(x[1:, 1:], 0.3),
+    "dropout of an image": lambda x: F.dropout(hidden(x.device), 0.3),
+    "bernoulli_": lambda x: x.new_empty(1000).bernoulli_(0.3),
+    "normal_": lambda x: x.new_empty(3000, 1000).normal_(),
+    "uniform_": lambda x: x[1:].uniform_(),
+    "exponential_": lambda x: x.exponential_(),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("op", RANDOM)
+def test_random_stream(device, op):
+    def program():
+        results = [RANDOM[op](library_result(device)), torch.rand(5, device=device)]
+        state = torch.cuda.get_rng_state()
+        results.append(RANDOM[op](library_result(device)))
+        torch.cuda.set_rng_state(state)
+        results.append(RANDOM[op](library_result(device)))
+        torch.manual_seed(7)
+        return results, RANDOM[op](library_result(device)), torch.cuda.get_rng_state()
+
+    assert same_when_queued(program).waits == 1
 
 
 @pytest.mark.parametrize("alias", [lambda x: x.view(-1), lambda x: x.data, lambda x: x.untyped_storage()])
