@@ -77,7 +77,7 @@ std::optional<BackwardGraph> graph_to_run_here(const py::args& arguments) {
       graph = self_contained_graph(roots, 0);
     }
   }
-  last_ran_here = graph.has_value();
+  last_ran_here = graph && roots[0]->device().is_cuda();
   return graph;
 }
 

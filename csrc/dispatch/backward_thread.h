@@ -1,6 +1,7 @@
 // Chooses the thread that runs a backward pass. Autograd normally hands GPU nodes to a worker thread, where
 // the data that forward recorded is cold in the CPU's caches. The calling thread issues a training step about
-// 10% sooner, so it runs every pass that contains no user code, which could notice the change of thread.
+// 10% sooner, so it runs every pass that contains no user code, which could notice the change of thread. Most
+// such passes, on the CPU too, are serial: see serial_pass.h.
 #pragma once
 
 #include <torch/csrc/autograd/function.h>

@@ -1,4 +1,4 @@
-// Replacements for composite ops that take a wrong or slow path under any dispatch mode. Each function takes
+// Replacements for composite ops that take a wrong or a slow path under a dispatch mode. Each function takes
 // its op's arguments, and returns the result, or nothing if the call should be dispatched as usual.
 #pragma once
 

@@ -21,7 +21,7 @@ bool is_differentiated(const at::Tensor& tensor);
 void check_kernels();
 
 // Our policy, if a shortcut may leave ops out: our mode is alone and on, it skips no op, and the program has
-// no kernel for any op in `SHORTCUT_OPS` (eagerlayout/ops/replaced.py).
+// no kernel that a shortcut would miss (see eagerlayout/ops/replaced.py).
 const Policy* shortcut_policy();
 
 // Whether the program has asked torch to show it each new autograd node.
