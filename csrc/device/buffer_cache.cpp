@@ -48,23 +48,29 @@ c10::Storage BufferCache::allocate(int64_t bytes, bool is_late) {
       bytes, is_late ? late_memory(bytes, device_) : allocator_of(device_.type())->allocate(bytes));
 }
 
-bool BufferCache::keep(c10::Storage& storage) {
+BufferCache::Dropped BufferCache::keep(c10::Storage storage) {
+  Dropped dropped;
   if (!is_reusable(storage)) {
-    return false;
+    dropped.push_back(std::move(storage));
+    return dropped;
   }
   const int64_t bytes = std::max(storage.nbytes(), kBlockBytes);
   if (bytes_ + bytes > limits.spare_bytes || std::ssize(by_size_) >= limits.exact_shapes) {
-    clear();
+    dropped = clear();
   }
   bytes_ += bytes;
   std::vector<c10::Storage>& alike = by_size_[storage.nbytes()];
   alike.push_back(std::move(storage));
-  return true;
+  return dropped;
 }
 
-void BufferCache::clear() {
-  by_size_ = {};
+BufferCache::Dropped BufferCache::clear() {
+  Dropped dropped;
+  for (auto& [bytes, alike] : std::exchange(by_size_, {})) {
+    std::ranges::move(alike, std::back_inserter(dropped));
+  }
   bytes_ = 0;
+  return dropped;
 }
 
 } // namespace eagerlayout

@@ -14,14 +14,16 @@ c10::Storage make_buffer_storage(size_t bytes, c10::DataPtr memory);
 
 class BufferCache {
  public:
+  using Dropped = c10::SmallVector<c10::Storage, 1>;
+
   explicit BufferCache(c10::Device device) : device_(device) {}
 
   // The owning queue's stream must be current. With `is_late`, a new buffer gets late_memory().
   c10::Storage allocate(int64_t bytes, bool is_late);
-  // Takes the storage as a spare, if it is small, make_buffer_storage() made it and nothing else refers to
-  // it.
-  bool keep(c10::Storage& storage);
-  void clear();
+  // Takes the storage as a spare, if it is small, make_buffer_storage() made it and nothing else refers to it.
+  // Returns the storages to drop: that one, none, or all the spares if the cache was full.
+  Dropped keep(c10::Storage storage);
+  Dropped clear();
 
  private:
   const c10::Device device_;

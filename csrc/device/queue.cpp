@@ -198,22 +198,23 @@ c10::Storage Queue::allocate(int64_t bytes) {
 
 // While the launch thread is busy, torch's allocator is locked by it or in its cache, so it does the freeing.
 void Queue::retire(c10::Storage storage) {
-  if (buffers.keep(storage)) {
+  BufferCache::Dropped dropped = buffers.keep(std::move(storage));
+  if (dropped.empty() || !thread() || thread()->last_ticket() == drained_through_ || in_forked_child()) {
     return;
   }
-  c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
-  const Block* block = storage.use_count() == 1 ? block_of(impl) : nullptr;
-  if (!block || thread()->last_ticket() == drained_through_ || in_forked_child()) {
-    return;
-  }
-  if (storage.nbytes() >= kPromptlyFreedBytes) {
-    if (!has_issued(block->last_use)) {
+  c10::SmallVector<Command::Pointer, 1> blocks;
+  for (const c10::Storage& dead : dropped) {
+    c10::StorageImpl& impl = *dead.unsafeGetStorageImpl();
+    const Block* block = dead.use_count() == 1 ? block_of(impl) : nullptr;
+    if (block && dead.nbytes() < kPromptlyFreedBytes) {
+      blocks.push_back({share_memory(impl), 0, false});
+    } else if (block && !has_issued(block->last_use)) {
       thread()->wait_for(block->last_use);
     }
-  } else if (next_ticket() <= room_through_ && thread()->is_awake()) {
-    Command& command = prepare();
-    command.pointers.push_back({share_memory(impl), 0, false});
-    storage = {};
+  }
+  dropped.clear();
+  if (!blocks.empty() && next_ticket() <= room_through_ && thread()->is_awake()) {
+    std::ranges::move(blocks, std::back_inserter(prepare().pointers));
     thread()->publish();
   }
 }

@@ -33,6 +33,7 @@ _RANDOM = {
     "normal_": Queues.WITH_A_GENERATOR,
     "uniform_": Queues.WITH_A_GENERATOR,
     "exponential_": Queues.WITH_A_GENERATOR,
+    "multinomial": Queues.WITH_A_GENERATOR,
     "native_dropout": Queues.AS_DROPOUT,
 }
 _TAGS = frozenset({torch.Tag.pointwise, torch.Tag.reduction})
@@ -53,7 +54,7 @@ _NAMES = re.compile(
       | constant_pad_nd | (reflection|replication)_pad[123]d | pixel_(un)?shuffle | im2col | col2im
       | _?(adaptive_)?(avg|max)_pool[23]d(_with_indices)? | grid_sampler_[23]d
       | upsample_(nearest[123]|linear1|bilinear2|bicubic2|trilinear3)d | _upsample_nearest_exact[123]d
-      | cumsum | logsumexp | sort | topk | argmax | argmin | max | min
+      | isin | cumsum | logsumexp | sort | topk | argmax | argmin | max | min
       | glu | _prelu_kernel | gelu | elu | leaky_relu | mish | softplus | hardswish | hardsigmoid
       | nll_loss(2d)?(_forward)? | (mse|smooth_l1|huber)_loss | binary_cross_entropy(_with_logits)?
     )(_backward(_data)?)?""",

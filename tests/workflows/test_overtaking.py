@@ -231,6 +231,8 @@ RANDOM = {
     "bernoulli_": lambda x: x.new_empty(1000).bernoulli_(0.3),
     "normal_": lambda x: x.new_empty(3000, 1000).normal_(),
     "uniform_": lambda x: x[1:].uniform_(),
+    "multinomial": lambda x: x.softmax(1).multinomial(1),
+    "multinomial with replacement": lambda x: x.softmax(1).multinomial(3, replacement=True),
     "exponential_": lambda x: x.exponential_(),
 }
 
