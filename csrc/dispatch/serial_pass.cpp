@@ -5,6 +5,7 @@
 
 #include <queue>
 
+#include "base/state.h"
 #include "dispatch/shortcuts.h"
 
 namespace eagerlayout {
@@ -121,9 +122,10 @@ at::Tensor as_serial_pass(const at::Tensor& root, BackwardGraph graph) {
   const auto is_fit = [device = root.device()](const BackwardGraph::Vertex& vertex) {
     return is_on_default_stream(*vertex.node, device);
   };
-  // The engine checks each node's results in anomaly mode, and labels each node for a profiler.
-  if (autograd::AnomalyMode::is_enabled() || at::hasCallbacks() || c10::InferenceMode::is_enabled() ||
-      !std::ranges::all_of(graph.vertices, is_fit)) {
+  // The engine checks each node's results in anomaly mode. A profiler, explain() and verify() name each node.
+  const bool is_watched =
+      autograd::AnomalyMode::is_enabled() || at::hasCallbacks() || process.reporting || process.verifying;
+  if (is_watched || c10::InferenceMode::is_enabled() || !std::ranges::all_of(graph.vertices, is_fit)) {
     return {};
   }
   const auto pass = make_autograd_node<SerialPass>();
