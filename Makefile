@@ -24,7 +24,7 @@ OLDEST_PIN := torch==2.11.0 torchvision==0.26.0
 OLDEST_TESTS := tests/dispatch tests/tensor tests/ir/test_write_barrier.py tests/ir/test_never_stale.py \
 	tests/device/test_write_hook.py tests/runtime/test_addresses.py tests/workflows/test_threads.py
 
-.PHONY: demo test test-oldest lint format clean
+.PHONY: demo test test-oldest test-races lint format clean
 .NOTPARALLEL:
 
 demo: $(call needs,demo)
@@ -38,6 +38,14 @@ test: $(call needs,test)
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python -m eagerlayout build
 	.venv-oldest/bin/python -m pytest $(OLDEST_TESTS) $(PYTEST_ARGS)
+
+# Torch itself is not instrumented. The tests left out limit memory or count a thread's sleeps.
+test-races: export EAGERLAYOUT_CXXFLAGS := -fsanitize=thread -O1 -g1
+test-races: $(call needs,test)
+	$(PYTHON) -c "from eagerlayout.native import build; build.build()"
+	OMP_NUM_THREADS=1 TSAN_OPTIONS="ignore_noninstrumented_modules=1 halt_on_error=1" \
+	LD_PRELOAD=$$($(CXX) -print-file-name=libtsan.so) setarch --addr-no-randomize $(PYTHON) -m pytest --capture=sys \
+		tests/device/test_launch_thread.py tests/workflows/test_overtaking.py -k "not memory and not idle" $(PYTEST_ARGS)
 
 lint: $(call needs,dev)
 	$(PYTHON) -m ruff check .

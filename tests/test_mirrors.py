@@ -28,7 +28,6 @@ ENUMS = {
     program.Stride: ("fusion/loop_nest.cpp", "Stride"),
     classify.Kind: ("ops/rule.h", "Kind"),
     layouts.Constraint: ("ops/rule.h", "Constraint"),
-    classify.View: ("ops/rule.h", "View"),
     classify.Queues: ("ops/rule.h", "Queues"),
     classify.Waits: ("ops/rule.h", "Waits"),
     strides.Strides: ("ops/visible_strides.h", "VisibleRule"),

@@ -20,8 +20,8 @@ class BufferCache {
 
   // The owning queue's stream must be current. With `is_late`, a new buffer gets late_memory().
   c10::Storage allocate(int64_t bytes, bool is_late);
-  // Takes the storage as a spare, if it is small, make_buffer_storage() made it and nothing else refers to it.
-  // Returns the storages to drop: that one, none, or all the spares if the cache was full.
+  // Takes the storage as a spare, if it is small, make_buffer_storage() made it and nothing else refers to
+  // it. Returns the storages to drop: that one, none, or all the spares if the cache was full.
   Dropped keep(c10::Storage storage);
   Dropped clear();
 

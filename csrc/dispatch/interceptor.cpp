@@ -129,13 +129,11 @@ class Interceptor final : public c10::OperatorKernel {
         rule.computes()) {
       return to_python(op, keys, stack);
     }
-    if (!run_simple_view(call, rule.view)) {
-      InsideOp inside(op);
-      if (is_recomputed && call.any_lazy) {
-        evaluate_pending_arguments(call, rule);
-      }
-      run(call, rule);
+    InsideOp inside(op);
+    if (is_recomputed && call.any_lazy && rule.kind != Rule::Kind::View) {
+      evaluate_pending_arguments(call, rule);
     }
+    run(call, rule);
   }
 
  private:
@@ -160,7 +158,6 @@ class Interceptor final : public c10::OperatorKernel {
         .generation = now,
         .kind = static_cast<Rule::Kind>(field("kind")),
         .constraint = static_cast<Rule::Constraint>(field("constraint")),
-        .view = static_cast<Rule::View>(field("view")),
         .waits = static_cast<Rule::Waits>(field("waits")),
         .written = field("written"),
         .structural = field("structural"),

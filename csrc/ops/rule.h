@@ -22,7 +22,6 @@ struct Rule {
     Matmul
   };
   enum class Constraint { Eager, Follows, ChannelsLast, Dense, Contiguous };
-  enum class View { Other, Transpose, Permute, Reshape, Slice };
   // Whether the launch thread may run the op: see eagerlayout/ops/queued.py.
   enum class Queues { Never, AsItIs, WithAGenerator, AsDropout };
   // Whether the host waits for the GPU in the op.
@@ -40,7 +39,6 @@ struct Rule {
   // Becomes Opaque if the op turns out to return an alias that its schema does not declare.
   mutable std::atomic<Kind> kind;
   Constraint constraint;
-  View view;
   Waits waits;
   // Bit masks over the arguments. In order: those that the op writes, those whose values select its lowering,
   // its weights, and those that its lowerings do not look at.

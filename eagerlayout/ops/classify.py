@@ -38,16 +38,6 @@ class Kind(enum.IntEnum):
     MATMUL = 8
 
 
-class View(enum.IntEnum):
-    """The views whose sizes and strides csrc/ops/views.cpp works out itself."""
-
-    OTHER = 0
-    TRANSPOSE = 1
-    PERMUTE = 2
-    RESHAPE = 3
-    SLICE = 4
-
-
 class Waits(enum.IntEnum):
     """Whether the host waits for the GPU in an op."""
 
@@ -61,7 +51,6 @@ class Waits(enum.IntEnum):
 class Rule:
     kind: Kind
     constraint: Constraint = Constraint.EAGER
-    view: View = View.OTHER
     # The next four are bit masks over the arguments. First, those that the op writes.
     written: int = 0
     # The arguments whose values select a lowering. Sizes and scalars do not, so new ones need no Python.
@@ -82,14 +71,6 @@ _VIEWS = frozenset(
     """view _unsafe_view _reshape_alias alias as_strided expand permute transpose t squeeze unsqueeze select
     slice split split_with_sizes unsafe_split unsafe_split_with_sizes unbind unfold diagonal""".split()
 )
-_SIMPLE_VIEWS = {
-    ("t", ""): View.TRANSPOSE,
-    ("transpose", "int"): View.TRANSPOSE,
-    ("permute", ""): View.PERMUTE,
-    ("view", ""): View.RESHAPE,
-    ("_unsafe_view", ""): View.RESHAPE,
-    ("slice", "Tensor"): View.SLICE,
-}
 _METADATA = frozenset(
     """empty_like zeros_like ones_like full_like rand_like randn_like new_empty new_empty_strided new_zeros
     new_ones new_full is_same_size _fused_sdp_choice _new_zeros_with_same_feature_meta""".split()
@@ -166,7 +147,7 @@ def _classify(op: table.Op, name: str, overload: str, settings: Settings) -> Rul
     if short == "detach":
         return Rule(Kind.DETACH)
     if not written and short in _VIEWS and overload != "dtype":
-        return Rule(Kind.VIEW, view=_SIMPLE_VIEWS.get((short, overload), View.OTHER))
+        return Rule(Kind.VIEW)
     if not written and short in _METADATA and overload in ("", "generator"):
         has_lowerings = (name, overload) in table.ROWS
         return Rule(Kind.METADATA, structural=table.mask(op, _is_structural), has_lowerings=has_lowerings)

@@ -30,7 +30,8 @@ _CALLEES = {
 }
 
 # The ops that the shortcuts in csrc/dispatch/ leave out, and those that they call below autograd.
-_LEFT_OUT = "linear matmul to t transpose view reshape _reshape_alias _unsafe_view"
+_LEFT_OUT = """linear matmul to t transpose view reshape _reshape_alias _unsafe_view permute unsqueeze expand
+    select slice as_strided"""
 _CALLED_BELOW_AUTOGRAD = "mm addmm sum _to_copy"
 
 # What was found for each op that was asked about, by its name without a trailing underscore.

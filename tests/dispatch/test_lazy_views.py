@@ -14,6 +14,15 @@ VIEWS = {
     "view": lambda x: x.view(-1, 1, 4),
     "reshape": lambda x: x.reshape(4, 6),
     "transpose": lambda x: x.transpose(-1, 0),
+    "unsafe view": lambda x: torch.ops.aten._unsafe_view(x, (6, 4)),
+    "t": lambda x: x[0].t(),
+    "permute": lambda x: x.permute(-1, 0, 1),
+    "unsqueeze": lambda x: x.transpose(0, 1).unsqueeze(1).unsqueeze(-1).unsqueeze(0),
+    "expand": lambda x: x[:, :1].expand(-1, 5, 4),
+    "select": lambda x: x[:, -2, 1],
+    "slice": lambda x: x[-9:, 1:, -3:99:2],
+    "slice without bounds": lambda x: torch.ops.aten.slice(x, -1, None, None, 3),
+    "empty slice": lambda x: x[:, 2:1],
     "a chain": lambda x: x[1].transpose(0, 1).view(2, 2, 3).transpose(1, 1),
     "a copy": lambda x: x.transpose(0, 1).reshape(-1),
 }
@@ -46,7 +55,7 @@ def test_a_view_knows_its_base_and_refuses_what_eagers_does(device, view, made_u
     "context", [contextlib.nullcontext, lambda: torch.autograd._force_original_view_tracking(True)]
 )
 def test_derivatives_in_both_directions(device, view, context):
-    x = torch.randn(2, 3, 4, device=device, requires_grad=True)
+    x = torch.randn(2, 3, 4, device=device).mul(4).round().requires_grad_()
 
     def program():
         with context():
@@ -71,6 +80,16 @@ def test_derivatives_in_both_directions(device, view, context):
         lambda x: x.transpose(0, 1).view(-1),
         lambda x: x.transpose(0, 2),
         lambda x: x.transpose(-3, 0),
+        lambda x: x.permute(0, -2),
+        lambda x: x.permute(0),
+        lambda x: x.unsqueeze(3),
+        lambda x: x.expand(2, 4),
+        lambda x: x[:1].expand(-2, 3),
+        lambda x: x.select(1, 3),
+        lambda x: x.select(2, 0),
+        lambda x: x[0, 0].select(0, 0),
+        lambda x: torch.ops.aten.slice(x, 0, 0, 2, 0),
+        lambda x: x[None].t(),
     ],
 )
 def test_errors_are_eagers(device, view):
