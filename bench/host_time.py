@@ -41,7 +41,7 @@ def _files(*patterns: str) -> str:
 PARTS = {
     "Torch's allocator": r"CUDACachingAllocator|c10::(alloc|free)_cpu",
     "Libraries and ATen's kernels": r"\(lib(cudnn|cublas|torch_cuda)|^(at::native|at::TensorIterator|dnnl)",
-    "Ours: launching": _files("device/cuda_driver", "device/queue", "device/launch", "device/kernel_cache"),
+    "Ours: launching": _files("device/*", "eval/kernel_launch", "eval/library_call", "ops/queued_op"),
     "Ours: intercepting and falling back": _files(
         "dispatch/*", "ops/call", "ops/views", "ops/fallback", "ops/conv/strategy"
     ),

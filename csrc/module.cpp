@@ -169,6 +169,8 @@ void before_storage_address(uintptr_t impl, bool is_kept) {
 
 void before_graph_replay() {
   before_synchronisation();
+  // The graph passes no barrier, so it cannot go ahead of a command that has failed.
+  Queue::wait_for_all_queues("a CUDA graph was replayed");
   const Lock lock;
   order_after_deferred_work();
 }
@@ -179,6 +181,7 @@ void before_graph_handle() {
   {
     const Lock lock;
     materialise_all("a CUDA graph's handle was taken");
+    Queue::wait_for_all_queues("a CUDA graph's handle was taken");
     escape_gpu_memory();
   }
   finish_owed_waits();

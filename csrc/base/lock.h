@@ -8,8 +8,8 @@ namespace eagerlayout {
 // Protects every node, lazy storage, borrowed storage and cache. Recursive.
 //
 // Lock order: this lock, then the GIL. A thread releases the GIL while it waits for this lock, so the holder
-// may free a tensor or call Python. The lock is held while deferred work runs, but never around an op that
-// the program calls and that is not deferred.
+// may free a tensor or call Python. The lock is held while deferred work runs, and during a wait for a
+// launch thread, but never around an op that the program's thread runs as stock eager.
 //
 // A thread that evaluates a graph on the CPU may "pause": it releases the lock while a kernel runs. To make
 // that safe, each lazy storage on the CPU belongs to one thread, and threads share no pending node. A thread

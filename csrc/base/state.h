@@ -22,6 +22,8 @@ struct ProcessState {
   std::atomic<bool> has_launch_threads = false;
   // While set, nothing goes to a launch thread: see eagerlayout/runtime/hooks/launch_thread.py.
   std::atomic<bool> launches_inline = false;
+  // Set once collectives have run on two of this process's GPUs: see dispatch/op_guards.cpp.
+  std::atomic<bool> has_several_ranks = false;
   // For tests: the CPU has a launch thread too.
   std::atomic<bool> queues_on_cpu = false;
 };
@@ -32,6 +34,8 @@ struct ThreadState {
   const c10::OperatorHandle* current_op = nullptr;
   // Set while the verifier runs an op, so that the op is not verified again.
   bool inside_check = false;
+  // See ErrorsIgnored in device/queue.h.
+  bool ignores_errors = false;
   // A launch thread must never wait for the Lock, so the hooks on torch's calls ignore it.
   bool is_launch_thread = false;
 };

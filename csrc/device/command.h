@@ -28,6 +28,9 @@ struct Command {
   PreparedCall* call = nullptr;
   void* function = nullptr;
   Grid grid = {};
+  // The thread that must see the error if the command cannot be issued, or null if any may.
+  const void* thread = nullptr;
+  bool is_error_seen = false;
   c10::SmallVector<Pointer, 8> pointers;
   // The kernel's arguments, or those of PreparedCall::run().
   c10::SmallVector<int64_t, 32> arguments;

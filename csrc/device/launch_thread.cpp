@@ -99,17 +99,29 @@ bool LaunchThread::has_own_core() const {
   return CPU_COUNT(&mine) > 1;
 }
 
+std::vector<Command*> LaunchThread::backlog() {
+  std::vector<Command*> commands;
+  for (Ticket ticket = issued() + 1; ticket <= last_ticket_; ++ticket) {
+    if (Command& command = at(ticket); command.kernel || command.call) {
+      commands.push_back(&command);
+    }
+  }
+  return commands;
+}
+
 std::vector<Command*> LaunchThread::abandoned_commands() {
   std::vector<Command*> commands;
   ska::flat_hash_set<const Block*> unwritten;
   const auto is_unwritten = [&](const Command::Pointer& pointer) {
     return unwritten.count(pointer.block.get()) > 0;
   };
-  for (Ticket ticket = issued() + 1; ticket <= last_ticket_; ++ticket) {
-    Command& command = at(ticket);
-    if (commands.empty() || std::ranges::any_of(command.pointers, is_unwritten)) {
-      commands.push_back(&command);
-      for (const Command::Pointer& pointer : command.pointers) {
+  for (Command* command : backlog()) {
+    if (commands.empty() || std::ranges::any_of(command->pointers, is_unwritten)) {
+      if (!command->is_error_seen) {
+        return {};
+      }
+      commands.push_back(command);
+      for (const Command::Pointer& pointer : command->pointers) {
         if (pointer.is_written && pointer.block->has_storage()) {
           return {};
         }

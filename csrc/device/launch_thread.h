@@ -1,6 +1,7 @@
 // A thread that issues one stream's commands in order, and the ring through which it gets them.
 //
-// The thread takes neither the Lock nor, on a GPU, the GIL, so a caller may wait for it while holding either.
+// A caller may wait for the thread while holding the Lock, so the thread must never take it. Nor may it run
+// the program's Python, which could free a lazy tensor: see eagerlayout/runtime/hooks/launch_thread.py.
 // A command that throws stalls the thread: that command and all later ones stay in the ring until resume().
 #pragma once
 
@@ -45,7 +46,10 @@ class LaunchThread {
   std::exception_ptr error() const {
     return error_;
   }
-  // The failed command, and those that depend on it. Empty if a live storage awaits a result of theirs.
+  // The failed command and all after it.
+  std::vector<Command*> backlog();
+  // The failed command, and those that depend on it. Empty if a live storage awaits a result of theirs, or
+  // the program has yet to see the error for one of them.
   std::vector<Command*> abandoned_commands();
   // Tries the failed command again.
   void resume();

@@ -1,5 +1,7 @@
 #include "device/prepared_call.h"
 
+#include <ATen/record_function.h>
+
 #include "base/tensors.h"
 #include "device/buffer_cache.h"
 
@@ -11,6 +13,39 @@ struct WarningList final : c10::WarningHandler {
     warnings.push_back(warning);
   }
   std::vector<c10::Warning> warnings;
+};
+
+// Observes the ops that this thread calls, for one that brings a tensor's data to the host, as `item()` does.
+class DataReads {
+ public:
+  explicit DataReads(c10::Device device)
+      : handle_(at::addThreadLocalCallback(at::RecordFunctionCallback(&observe).needsInputs(true))) {
+    device_ = device;
+    any = false;
+  }
+  ~DataReads() {
+    at::removeCallback(handle_);
+  }
+
+  static inline thread_local bool any = false;
+
+ private:
+  static std::unique_ptr<at::ObserverContext> observe(const at::RecordFunction& call) {
+    const std::optional<c10::OperatorName> name = call.operator_name();
+    const auto op = name ? c10::Dispatcher::singleton().findOp(*name) : std::nullopt;
+    // `index` has a dynamic shape only through the `nonzero` that it calls for a mask.
+    if (op && name->name != "aten::index" &&
+        (op->hasTag(at::Tag::data_dependent_output) || op->hasTag(at::Tag::dynamic_output_shape))) {
+      any |= std::ranges::any_of(call.inputs(), [](const c10::IValue& input) {
+        return input.isTensor() && is_device_result(input.toTensor(), device_) &&
+            !input.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
+      });
+    }
+    return nullptr;
+  }
+
+  static inline thread_local c10::Device device_ = c10::kCPU;
+  const at::CallbackHandle handle_;
 };
 
 bool owns_its_memory(const at::Tensor& tensor) {
@@ -57,12 +92,14 @@ void PreparedCall::run(IntArrayRef arguments, c10::ArrayRef<Block*> blocks) {
 void PreparedCall::run_first() {
   WarningList handler;
   const c10::WarningUtils::WarningHandlerGuard guard(&handler);
+  const DataReads reads(device_);
   try {
     first_run_->values = routine_();
     draws = generator.defined() ? generator.get_offset() : 0;
   } catch (const std::exception&) {
     first_run_->error = std::current_exception();
   }
+  first_run_->reads_data = reads.any;
   first_run_->warnings = std::move(handler.warnings);
 }
 

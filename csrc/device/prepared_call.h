@@ -17,7 +17,7 @@ inline bool is_device_result(const at::Tensor& tensor, c10::Device device) {
 class PreparedCall {
  public:
   using Values = std::vector<c10::IValue>;
-  // Either only reads its operands, or returns nothing. Must not take the Lock.
+  // An in-place routine returns no values. Must not take the Lock.
   using Routine = std::function<Values()>;
 
   struct Result {
@@ -35,6 +35,8 @@ class PreparedCall {
     Values values;
     std::exception_ptr error;
     std::vector<c10::Warning> warnings;
+    // Whether the host read an operand's data, on which the next run's errors or sizes could then depend.
+    bool reads_data = false;
   };
 
   // `routine` reads `operands`, which own no memory, and are pointed at each run's data. If it draws

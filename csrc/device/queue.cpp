@@ -1,6 +1,7 @@
 #include "device/queue.h"
 
 #include <ATen/record_function.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "base/state.h"
 
@@ -13,9 +14,13 @@ std::array<std::atomic<Queue*>, std::numeric_limits<c10::DeviceIndex>::max() + 2
 // The program may pin itself to one core at any time.
 constexpr int64_t kUsesPerCoreCheck = 2048;
 
-// A buffer of this size is freed by the time that it is dead, since the program may go on to allocate as much
-// on its own thread.
+// The program waits for the last use of a dead buffer of this size and frees it at once, since it may go on
+// to allocate as much on its own thread.
 constexpr size_t kPromptlyFreedBytes = 256 << 20;
+
+bool is_this_threads(const Command* command) {
+  return !command->thread || command->thread == this_thread();
+}
 
 void note_wait(const char* reason) {
   ++counters.waits;
@@ -31,9 +36,10 @@ void drain_before_each_fork() {
   const auto drain = [] {
     lock.emplace();
     try {
+      const ErrorsIgnored ignored;
       Queue::drain_all("the process forked");
     } catch (const std::exception&) {
-      // Whatever needs the failed command raises its error.
+      // The parent's next op raises it.
     }
   };
   pthread_atfork(drain, unlock, unlock);
@@ -74,6 +80,13 @@ void Queue::drain_all(const char* reason) {
   }
 }
 
+void Queue::wait_for_all_queues(const char* reason) {
+  if (process.has_launch_threads && !thread_state.is_launch_thread) {
+    const Lock lock;
+    for_each([&](Queue& queue) { queue.wait_for_all(reason); });
+  }
+}
+
 void Queue::issue(const Kernel& kernel, Grid grid, Arguments& arguments) const {
   launch_kernel(kernel, kernel.handle_on(stream.device()), grid, arguments, stream);
 }
@@ -88,7 +101,7 @@ void Queue::start_thread() {
 bool Queue::accepts_commands(const Policy& policy) {
   // A profiler's callbacks attribute a kernel to the op that is running on the thread which launches it.
   if (!policy.has_launch_thread || !(stream.device().is_cuda() || process.queues_on_cpu) ||
-      process.launches_inline || at::hasCallbacks() || in_forked_child()) {
+      process.launches_inline || process.has_several_ranks || at::hasCallbacks() || in_forked_child()) {
     return false;
   }
   if (!thread()) {
@@ -100,7 +113,7 @@ bool Queue::accepts_commands(const Policy& policy) {
   }
   if (C10_UNLIKELY(thread()->is_stalled())) {
     buffers.clear();
-    if (!has_raised() || !thread()->abandoned_commands().empty()) {
+    if (owes_error() || !thread()->abandoned_commands().empty()) {
       drain("a queued command failed");
     }
     return !thread()->is_stalled() && has_spare_core_;
@@ -116,6 +129,9 @@ Command& Queue::prepare() {
   Command& command = thread()->next();
   command.kernel = nullptr;
   command.call = nullptr;
+  // Autograd's threads work for whichever thread started the pass.
+  command.thread = torch::autograd::get_current_graph_task_id() < 0 ? this_thread() : nullptr;
+  command.is_error_seen = false;
   command.pointers.clear();
   command.arguments.clear();
   return command;
@@ -132,19 +148,19 @@ void Queue::publish_and_wait() {
   note_wait("a call's sizes are new");
 }
 
-void Queue::wait_for_unissued(Ticket ticket, const char* reason) {
-  TORCH_CHECK(!in_forked_child(), "eagerlayout: the parent process could not compute this tensor");
-  const bool is_issued = thread()->wait_for(ticket);
-  note_wait(reason);
-  if (!is_issued) {
-    retry_until(ticket);
+bool Queue::try_to_wait_for(Ticket ticket, const char* reason) {
+  if (!has_issued(ticket) && !in_forked_child()) {
+    thread()->wait_for(ticket);
+    note_wait(reason);
   }
+  return has_issued(ticket);
 }
 
 // Usually the command ran out of memory, and the program may have freed some since. If it has instead given
 // up the results, as a loop that retries with a smaller batch does, their commands are dropped: in eager, the
 // error would have kept them from running.
 void Queue::retry_until(Ticket ticket) {
+  TORCH_CHECK(!in_forked_child(), "eagerlayout: the parent process could not compute this tensor");
   const Lock lock;
   LaunchThread& stalled = *thread();
   Ticket retried = 0;
@@ -152,8 +168,10 @@ void Queue::retry_until(Ticket ticket) {
     buffers.clear();
     if (std::exchange(retried, stalled.issued() + 1) == stalled.issued() + 1) {
       const std::vector<Command*> abandoned = stalled.abandoned_commands();
-      if (!has_raised() || abandoned.empty()) {
-        raised_through_ = stalled.last_ticket();
+      if (abandoned.empty()) {
+        for (Command* command : stalled.backlog()) {
+          command->is_error_seen |= is_this_threads(command) && !thread_state.ignores_errors;
+        }
         std::rethrow_exception(stalled.error());
       }
       for (Command* command : abandoned) {
@@ -174,15 +192,25 @@ void Queue::drain(const char* reason) {
     return;
   }
   const Lock lock;
-  const bool had_raised = has_raised();
   drained_through_ = thread()->last_ticket();
-  try {
-    wait_for_all(reason);
-  } catch (const std::exception&) {
-    if (!had_raised) {
-      throw;
-    }
+  if (try_to_wait_for(drained_through_, reason)) {
+    return;
   }
+  if (owes_error()) {
+    return retry_until(drained_through_);
+  }
+  try {
+    const ErrorsIgnored ignored;
+    retry_until(drained_through_);
+  } catch (const std::exception&) {
+    // This thread has had the error, or it is another thread's.
+  }
+}
+
+bool Queue::owes_error() const {
+  return std::ranges::any_of(thread()->backlog(), [](const Command* command) {
+    return is_this_threads(command) && !command->is_error_seen;
+  });
 }
 
 c10::Storage Queue::allocate(int64_t bytes) {

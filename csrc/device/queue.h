@@ -10,6 +10,7 @@
 #include "base/lock.h"
 #include "base/policy.h"
 #include "base/report.h"
+#include "base/state.h"
 #include "device/buffer_cache.h"
 #include "device/launch_thread.h"
 
@@ -39,6 +40,19 @@ struct Workspace {
   int64_t counters = 0, partials = 0;
 };
 
+// For a scope in which the runtime catches errors and goes on. A queued command's error that is thrown there
+// stays owed to the program.
+class ErrorsIgnored {
+ public:
+  ErrorsIgnored() : before_(std::exchange(thread_state.ignores_errors, true)) {}
+  ~ErrorsIgnored() {
+    thread_state.ignores_errors = before_;
+  }
+
+ private:
+  const bool before_;
+};
+
 class Queue {
  public:
   // A device has one queue, for its default stream. Queues are never destroyed, and finding one needs no
@@ -48,8 +62,9 @@ class Queue {
   // Empties every queue's `buffers`. Needs the Lock.
   static void free_spare_buffers();
 
-  // drain() on every queue.
+  // drain() and wait_for_all() on every queue. They take the Lock.
   static void drain_all(const char* reason);
+  static void wait_for_all_queues(const char* reason);
 
   // Needs the Lock and a QueueScope.
   void issue(const Kernel& kernel, Grid grid, Arguments& arguments) const;
@@ -65,7 +80,7 @@ class Queue {
     }
   }
 
-  // Whether the next piece of work may be queued. Raises a queued command's error, once. Needs the Lock.
+  // Whether the next piece of work may be queued. Raises an error that this thread is owed. Needs the Lock.
   bool accepts_commands(const Policy& policy);
   // An empty command, for which there is room. Then call publish(). These need the Lock and a QueueScope.
   Command& prepare();
@@ -83,13 +98,16 @@ class Queue {
   // Returns once the command has reached the stream. A command that failed is tried again, and raises its
   // error if it fails again. `reason` is reported.
   void wait_for(Ticket ticket, const char* reason) {
-    if (!has_issued(ticket)) {
-      wait_for_unissued(ticket, reason);
+    if (!has_issued(ticket) && !try_to_wait_for(ticket, reason)) {
+      retry_until(ticket);
     }
   }
+  // The same, but returns false if a command has failed.
+  bool try_to_wait_for(Ticket ticket, const char* reason);
   // wait_for() the last command. Needs the Lock.
   void wait_for_all(const char* reason);
-  // The same, but raises an error only once. The failed command then stays queued, for whatever needs it.
+  // The same, but raises only an error that this thread is owed. Otherwise a failed command and those after
+  // it stay queued, for whatever needs them.
   void drain(const char* reason);
 
   // A buffer for a kernel to write. Its memory may come late. Needs the Lock and a QueueScope.
@@ -109,8 +127,6 @@ class Queue {
   std::atomic<bool> has_deferred_work = false;
   // The count of QueueScopes whose work the host has last waited for.
   std::atomic<int64_t> finished_epoch = 0;
-  // The last command that writes to one of the program's tensors: see device/read_hook.h.
-  std::atomic<Ticket> last_plain_write = 0;
 
  private:
   explicit Queue(c10::Device device);
@@ -119,18 +135,13 @@ class Queue {
     return thread_.load(std::memory_order_acquire);
   }
   void start_thread();
-  void wait_for_unissued(Ticket ticket, const char* reason);
   void retry_until(Ticket ticket);
-  // Whether the program has seen the error of the command that the thread is stalled on.
-  bool has_raised() const {
-    return thread()->issued() < raised_through_;
-  }
+  // Whether a failure holds up a command of this thread's, and the thread has not had the error.
+  bool owes_error() const;
 
   std::atomic<LaunchThread*> thread_ = nullptr;
   // The rest need the Lock.
   Workspace workspace_;
-  // The last ticket when an error was last raised.
-  Ticket raised_through_ = 0;
   // The last ticket when the queue was last drained.
   Ticket drained_through_ = 0;
   // The commands up to this ticket are known to fit the ring.

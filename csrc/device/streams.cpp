@@ -125,6 +125,7 @@ QueueScope::~QueueScope() {
   if (previous_stream_) {
     cuda().exchangeStream(*previous_stream_);
     try {
+      const ErrorsIgnored ignored;
       catch_up(*previous_stream_);
     } catch (const c10::Error&) {
       // The device has failed. The program's next CUDA call reports that.

@@ -3,6 +3,7 @@
 #include "base/lock.h"
 #include "base/redirect.h"
 #include "base/torch_versions.h"
+#include "device/queue.h"
 
 namespace eagerlayout {
 namespace {
@@ -38,6 +39,37 @@ void arm(c10::StorageImpl& storage, WriteCallback callback) {
 void disarm(c10::StorageImpl& storage) {
   if (!c10::impl::cow::is_cow_data_ptr(storage.data_ptr())) {
     storage.clear_materializer();
+  }
+}
+
+namespace {
+
+// Growing a storage replaces its memory without asking for a writable pointer, but does ask its allocator.
+// Torch copies allocator pointers between storages, so this is never freed.
+struct ResizeHook final : c10::Allocator {
+  explicit ResizeHook(c10::Allocator* real) : real(real) {}
+
+  c10::DataPtr allocate(size_t bytes) override {
+    Queue::wait_for_all_queues("a queued command's input is about to move");
+    return real->allocate(bytes);
+  }
+  void copy_data(void* destination, const void* source, size_t bytes) const override {
+    real->copy_data(destination, source, bytes);
+  }
+
+  c10::Allocator* const real;
+};
+
+} // namespace
+
+void hook_resizes(c10::StorageImpl& storage) {
+  auto& hooks = immortal<std::unordered_map<c10::Allocator*, ResizeHook>>();
+  storage.set_allocator(&hooks.try_emplace(storage.allocator(), storage.allocator()).first->second);
+}
+
+void unhook_resizes(c10::StorageImpl& storage) {
+  if (const auto* hook = dynamic_cast<ResizeHook*>(storage.allocator())) {
+    storage.set_allocator(hook->real);
   }
 }
 
@@ -222,6 +254,9 @@ void disarm(c10::StorageImpl& storage) {
   pointer.release_context();
   storage.set_data_ptr_noswap({pointer.get(), memory.release(), memory.get_deleter(), pointer.device()});
 }
+
+void hook_resizes(c10::StorageImpl&) {}
+void unhook_resizes(c10::StorageImpl&) {}
 
 #endif
 

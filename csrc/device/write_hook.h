@@ -24,4 +24,9 @@ void arm(c10::StorageImpl& storage, WriteCallback callback);
 // Does nothing if the hook has fired already.
 void disarm(c10::StorageImpl& storage);
 
+// Between these two calls, growing an armed storage waits for the queues first. Where the hook itself sees a
+// resize, they do nothing. Both need the Lock.
+void hook_resizes(c10::StorageImpl& storage);
+void unhook_resizes(c10::StorageImpl& storage);
+
 } // namespace eagerlayout

@@ -3,6 +3,7 @@
 
 #include "base/policy.h"
 #include "base/state.h"
+#include "device/queue.h"
 #include "device/streams.h"
 
 namespace eagerlayout {
@@ -14,6 +15,7 @@ class InsideOp {
   ~InsideOp() {
     thread_state.current_op = outer_op_;
     try {
+      const ErrorsIgnored ignored;
       finish_owed_waits();
     } catch (const c10::Error&) {
       // The device has failed, which the program's next call reports.

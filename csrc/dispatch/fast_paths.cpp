@@ -11,6 +11,7 @@
 #include "dispatch/composites.h"
 #include "dispatch/lazy_views.h"
 #include "dispatch/skip.h"
+#include "ir/loans.h"
 #include "tensor/lazy_tensor.h"
 
 namespace eagerlayout {
@@ -96,6 +97,9 @@ struct UnboxedEntry<bypass, Op, Result(Arguments...)> {
     }
     if constexpr (bypass != Bypass::Never) {
       if ((allows<bypass>(arguments) && ...) && mode_allows(bypass)) {
+        if constexpr (bypass == Bypass::IfOnDefaultStream) {
+          end_finished_loans();
+        }
         const ModeOff off;
         return Op::redispatch(keys.remove(DispatchKey::Python), std::forward<Arguments>(arguments)...);
       }

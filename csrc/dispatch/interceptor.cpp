@@ -165,8 +165,7 @@ class Interceptor final : public c10::OperatorKernel {
         .unread = field("unread"),
         .has_lowerings = field("has_lowerings") != 0,
         .queues = static_cast<Rule::Queues>(field("queues")),
-        .queues_if_zero = field("queues_if_zero"),
-        .queues_if_set = field("queues_if_set")};
+        .dropout = field("dropout")};
     rule->next = rules_;
     rules_ = rule;
     return *rule;

@@ -1,5 +1,6 @@
 #include "dispatch/op_guards.h"
 
+#include "base/state.h"
 #include "base/torch_versions.h"
 #include "ir/loans.h"
 #include "ir/write_barrier.h"
@@ -42,7 +43,15 @@ void release_source(const c10::OperatorHandle& op, c10::DispatchKeySet keys, tor
 }
 
 void escape_all(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  escape_arguments(Call(op, keys, *stack), "a collective");
+  const Call call(op, keys, *stack);
+  // With several ranks in one process, a GPU may be waiting for another thread's collective. That needs the
+  // Lock, which must then not be held in a wait for a launch thread.
+  static std::atomic<int> first_gpu = -1;
+  if (int first = -1;
+      call.device.is_cuda() && !first_gpu.compare_exchange_strong(first, call.device.index())) {
+    process.has_several_ranks = process.has_several_ranks || first != call.device.index();
+  }
+  escape_arguments(call, "a collective");
   // A barrier has no operands to wait for.
   drain_queues("a collective");
   pass_on(op, keys, stack);

@@ -188,6 +188,10 @@ void before_synchronisation() {
 }
 
 void before_op(const Call& call, const Rule& rule) {
+  // A factory may need the memory of a tensor that the program has just dropped.
+  if (call.tensors.empty() || rule.kind == Rule::Kind::Metadata) {
+    end_finished_loans();
+  }
   if (waits_for_gpu(call, rule.waits)) {
     uses_side_streams ? before_synchronisation() : note_unflushed_synchronisation();
   }

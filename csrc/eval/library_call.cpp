@@ -15,8 +15,8 @@ namespace {
 // Null for a signature that the program's thread must call. Queued commands point at the entries.
 using PreparedCalls = KeyMap<std::unique_ptr<PreparedCall>>;
 
-// The flags that decide whether a call raises, or what it returns. Setting any flag drains the queue, so a
-// call always runs under the flags that it was made under.
+// The flags that decide whether a call raises or warns, or what it returns. Setting one of these, or another
+// that a library reads, drains the queue: see eagerlayout/runtime/hooks/settings.py.
 int64_t global_flags() {
   const at::Context& context = at::globalContext();
   int64_t flags = static_cast<int64_t>(c10::get_default_dtype_as_scalartype());
@@ -24,6 +24,7 @@ int64_t global_flags() {
            context.deterministicAlgorithms(),
            context.deterministicAlgorithmsWarnOnly(),
            context.userEnabledCuDNN(),
+           c10::WarningUtils::get_warnAlways(),
            context.allowFP16AccumulationCuBLAS(),
            static_cast<int64_t>(context.allowFP16ReductionCuBLAS()),
            static_cast<int64_t>(context.allowBF16ReductionCuBLAS())}) {
@@ -115,7 +116,7 @@ std::optional<CallResults> run_first(
     Queue& queue) {
   // With nothing queued, no earlier failure can leave this command in the ring, and the cache may be emptied.
   auto& calls = immortal<PreparedCalls>();
-  Queue::for_each([](Queue& each) { each.wait_for_all("a call's sizes are new"); });
+  Queue::wait_for_all_queues("a call's sizes are new");
   // A random call's first run is a trial, which shows how much of the stream to reserve.
   const bool is_trial = call->generator.defined();
   prepare_command(*call, operands, queue).arguments.append(is_trial ? 2 : 0, 0);
@@ -130,7 +131,9 @@ std::optional<CallResults> run_first(
   const bool has_usable_results = call->results.has_value();
   // A queued call could not repeat a warning.
   const std::unique_ptr<PreparedCall>& known = calls.remember(
-      key, has_usable_results && first.warnings.empty() ? std::move(call) : nullptr, limits.exact_shapes);
+      key,
+      has_usable_results && first.warnings.empty() && !first.reads_data ? std::move(call) : nullptr,
+      limits.exact_shapes);
   if (is_trial || !has_usable_results) {
     first.values.clear();
     return known ? std::optional(enqueue(*known, operands, queue)) : std::nullopt;

@@ -16,8 +16,12 @@ void lend(BorrowedStorage& borrowed, Queue& queue, bool is_written);
 // Waits for the commands that use the storage, and ends its loan.
 void end_loan(BorrowedStorage& borrowed);
 
-// Ends the loans whose commands have been issued.
+// Ends the loans whose commands have been issued. Takes the Lock if there are loans.
 void end_finished_loans();
+
+// A storage that was never lent before is likely a temporary, which eager would free at once. Waits until
+// such loans keep little memory alive. Raises no error.
+void limit_loans();
 
 // Waits until all queued commands have been issued, and ends their loans. Takes the Lock.
 void drain_queues(const char* reason);

@@ -14,6 +14,7 @@ namespace eagerlayout {
 struct Node;
 struct BorrowedStorage;
 struct ExternOp;
+struct ReadHook;
 
 // Keeps a node alive, without counting as a use.
 using NodePtr = Counted<Node>;
@@ -233,6 +234,8 @@ struct BorrowedStorage final : Pooled<BorrowedStorage, Threads::UnderLock> {
   c10::Storage loan;
   // The last such command, and the last that writes.
   Ticket last_use = 0, last_write = 0;
+  // The hook of the tensor that the next command writes. Valid only until that is queued.
+  ReadHook* read_hook = nullptr;
   // A private copy of a CPU weight that cannot be armed: see borrow_weight().
   NodePtr mirror;
   Backoff backoff;

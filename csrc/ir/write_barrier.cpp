@@ -143,9 +143,11 @@ bool can_protect(const BorrowedStorage& borrowed, const c10::StorageImpl& storag
       !may_be_armed(storage) && can_arm();
 }
 
-bool hook_for_queued_write(const at::Tensor& tensor, const BorrowedStorage& borrowed) {
+bool hook_for_queued_write(const at::Tensor& tensor, BorrowedStorage& borrowed) {
   c10::StorageImpl& storage = *tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
-  return can_protect(borrowed, storage) && count_tensors(borrowed, storage) == 1 && hook_reads(tensor);
+  const bool is_alone = can_protect(borrowed, storage) && count_tensors(borrowed, storage) == 1;
+  borrowed.read_hook = is_alone ? hook_reads(tensor) : nullptr;
+  return borrowed.read_hook;
 }
 
 void add_operand(

@@ -28,7 +28,7 @@ Operand plain_operand(const at::Tensor& tensor);
 bool can_protect(const BorrowedStorage& borrowed, const c10::StorageImpl& storage);
 
 // Whether a queued command may write to a plain tensor. If so, the tensor has its read hook from now on.
-bool hook_for_queued_write(const at::Tensor& tensor, const BorrowedStorage& borrowed);
+bool hook_for_queued_write(const at::Tensor& tensor, BorrowedStorage& borrowed);
 
 // Has the queue's prepared command use a storage, whose address is added to the argument at `position`. The
 // storage is private, or else `borrowed` is its record and can_protect() holds.

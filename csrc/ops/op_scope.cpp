@@ -58,6 +58,7 @@ void OpScope::commit() {
   if (lazy_storages.clock % kOpsPerLoanCheck == 0) {
     end_finished_loans();
   }
+  limit_loans();
   expire_waiting_sums();
   ++lazy_storages.clock;
   limit_retained_memory();

@@ -80,14 +80,14 @@ torch::jit::Stack arguments_for(const Call& call, Tensors tensors) {
 } // namespace
 
 bool may_queue_op(const Call& call, const Rule& rule) {
-  // Only an op's first argument may be written.
-  if (rule.queues == Rule::Queues::Never || rule.written > 1 || !rule.policy->has_launch_thread ||
+  const bool writes_later_argument = rule.written >> 1 != 0;
+  if (rule.queues == Rule::Queues::Never || writes_later_argument || !rule.policy->has_launch_thread ||
       !rule.policy->defers(call.device) || !(call.device.is_cuda() || process.queues_on_cpu) ||
       call.tensors.empty()) {
     return false;
   }
-  // The CPU's kernels, and a GPU's deterministic ones, raise errors for some integers' values.
-  const bool takes_integers = call.device.is_cuda() && !at::globalContext().deterministicAlgorithms();
+  // The CPU's kernels raise errors for some integers' values.
+  const bool takes_integers = call.device.is_cuda();
   const auto is_fit = [&](const at::Tensor* tensor) {
     const bool is_written = rule.written && tensor == call.tensors[0];
     if (call.is_host_scalar(*tensor)) {
@@ -104,10 +104,9 @@ bool may_queue_op(const Call& call, const Rule& rule) {
   if (rule.queues != Rule::Queues::AsItIs && !call.device.is_cuda()) {
     return false;
   }
-  const uint64_t tested = rule.queues_if_zero | rule.queues_if_set;
-  for (size_t index = 0; tested != 0 && index < call.count; ++index) {
-    if (has_bit(tested, index) &&
-        call.argument(index).toScalar().toBool() != has_bit(rule.queues_if_set, index)) {
+  // Attention's dropout takes no generator.
+  for (size_t index = 0; rule.dropout != 0 && index < call.count; ++index) {
+    if (has_bit(rule.dropout, index) && call.argument(index).toDouble() != 0) {
       return false;
     }
   }

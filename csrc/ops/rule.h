@@ -45,8 +45,8 @@ struct Rule {
   uint64_t written, structural, weights, unread;
   bool has_lowerings;
   Queues queues;
-  // Masks of the arguments that must be zero, and those that must not, for a call to be queued.
-  uint64_t queues_if_zero, queues_if_set;
+  // A mask of the arguments that make the op draw random numbers unless they are zero.
+  uint64_t dropout;
   // The op's lowerings, keyed by the structure of the arguments. Needs the Lock.
   mutable KeyMap<std::shared_ptr<const Decision>> decisions = {};
   // The same op's rule under another policy, or from an earlier generation.

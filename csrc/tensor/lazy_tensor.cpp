@@ -104,7 +104,7 @@ class LazyImpl final : public HookedImpl, public Pooled<LazyImpl> {
  private:
   void on_raw_access() const {
     if (C10_LIKELY(!is_lazy())) {
-      return wait_for_plain_writes(device_default());
+      return wait_for_write();
     }
     lazy->materialise("raw access");
     // The interceptor takes the mode off the stack while an op runs. So if the mode is on, the caller is not
@@ -150,7 +150,7 @@ std::optional<Location> locate_own(Node& node, IntArrayRef strides) {
 } // namespace
 
 LazyStorage::LazyStorage(NodePtr value, IntArrayRef value_strides, const Policy& policy)
-    : ReadHookMeta(value->device),
+    : ReadHook(value->device),
       ValueHolder{.node = {}, .owner = value->device.is_cpu() ? this_thread() : nullptr},
       storage(
           c10::make_intrusive<PooledStorage>(
@@ -182,7 +182,7 @@ c10::intrusive_ptr<c10::BackendMeta> LazyStorage::clone(
     return self;
   }
   const_cast<LazyStorage*>(this)->materialise("assignment to .data");
-  return ReadHookMeta::clone(self);
+  return ReadHook::clone(self);
 }
 
 void LazyStorage::bind(NodePtr value, IntArrayRef value_strides) {

@@ -13,7 +13,7 @@ namespace eagerlayout {
 //
 // Invariant: while `node` is set, the program has never had `storage`'s memory, and the storage represents
 // the node's value laid out densely with `strides`. Once `node` is null the storage is plain for good.
-struct LazyStorage final : ReadHookMeta, ValueHolder, Pooled<LazyStorage> {
+struct LazyStorage final : ReadHook, ValueHolder, Pooled<LazyStorage> {
   LazyStorage(NodePtr value, IntArrayRef strides, const Policy& policy);
   ~LazyStorage() override;
   void release_resources() override;

@@ -95,6 +95,7 @@ void limit_retained_memory() {
     return (grown || lazy_storages.clock - lazy.bound_at >= limits.sweep_ops) && retains_too_much(lazy);
   };
   // Ignore errors: the current op has taken effect, and must not fail because of some other value.
+  const ErrorsIgnored ignored;
   evaluate_each(find_pending(is_wanted), "it kept larger inputs alive");
   if (grown) {
     pressure.baseline.accept(buffer_bytes.unowned);

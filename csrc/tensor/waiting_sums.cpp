@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/engine.h>
 
 #include "base/limits.h"
+#include "device/queue.h"
 #include "fusion/siblings.h"
 #include "tensor/lazy_tensor.h"
 #include "tensor/pending_values.h"
@@ -13,6 +14,7 @@ namespace {
 // This is how waiting sums normally end, so it is not reported as a flush.
 void end_waiting(c10::function_ref<bool(const LazyStorage&)> wanted, int64_t ops_earlier) {
   if (waiting_sums.since != WaitingSums::kNever) {
+    const ErrorsIgnored ignored;
     evaluate_each(find_pending(wanted, waiting_sums.since - ops_earlier), std::nullopt);
     waiting_sums.clear();
   }

@@ -35,6 +35,10 @@ class Limits:
     # Small buffers that each device keeps for the next kernel that needs one of their size.
     spare_bytes: int = 4 << 20
 
+    # Queued commands keep the program's tensors alive. The program waits for the launch thread once those
+    # that are new to it, and so probably temporaries, take this much.
+    lent_bytes: int = 16 << 20
+
     # A reduction with fewer results than `*_below`, and at least `*_length` elements for each, is split among
     # thread blocks. Rows lie along memory, and columns across it. From `python -m bench.kernels`.
     split_rows_below: int = 256

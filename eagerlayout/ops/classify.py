@@ -61,9 +61,8 @@ class Rule:
     unread: int = 0
     has_lowerings: bool = False
     queues: Queues = Queues.NEVER
-    # Masks of the arguments that must be zero, and those that must not, for a call to be queued.
-    queues_if_zero: int = 0
-    queues_if_set: int = 0
+    # A mask of the arguments that make the op draw random numbers unless they are zero.
+    dropout: int = 0
     waits: Waits = Waits.NEVER
 
 
@@ -165,6 +164,5 @@ def _classify(op: table.Op, name: str, overload: str, settings: Settings) -> Rul
         unread=table.mask(op, lambda argument: argument.name == _UNREAD.get(short)),
         has_lowerings=(name, overload) in table.ROWS,
         queues=queued.how_it_queues(op),
-        queues_if_zero=table.mask(op, lambda argument: queued.must_be_zero(op, argument)),
-        queues_if_set=table.mask(op, queued.must_be_set),
+        dropout=table.mask(op, lambda argument: queued.draws_for(op, argument)),
     )

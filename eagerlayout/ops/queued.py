@@ -3,7 +3,8 @@
 A queued op returns before it has run, so its errors and its results' sizes must follow from its arguments'
 sizes, strides and numbers, never from their data. It may write only its results or, if it is an in-place op,
 its first argument. It may draw random numbers only from a generator that it is given, and may call no Python.
-Any other op runs on the program's thread, once the commands that use its operands have been issued.
+Any other op runs on the program's thread, once the commands that use its operands have been issued. So does
+a listed one whose first run is seen to read data on the host.
 """
 
 from __future__ import annotations
@@ -72,19 +73,12 @@ def how_it_queues(op: table.Op) -> Queues:
     if replaced.has_python_kernel(op._schema.name) or (op._schema.is_mutable and not is_in_place):
         return Queues.NEVER
     tags = set(op.tags)
-    # Indexing by a mask has a dynamic shape, which C++ checks for in each call.
+    # A listed name overrides the tags: `index` has a dynamic shape only with a mask, which C++ checks for.
     if name in _IN_PLACE or _NAMES.fullmatch(name) or (tags & _TAGS and not tags & _BARRED_TAGS):
         return Queues.AS_IT_IS
     return _RANDOM.get(op.name().removeprefix("aten::"), Queues.NEVER)
 
 
-def must_be_zero(op: table.Op, argument: torch.Argument) -> bool:
-    """Attention's dropout takes no generator, and `accumulate` has the host check the indices."""
-    name = op._schema.name
-    is_dropout = argument.name == "dropout_p" and not name.endswith("_backward")
-    return is_dropout or (name, argument.name) == ("aten::index_put_", "accumulate")
-
-
-def must_be_set(argument: torch.Argument) -> bool:
-    """`unsafe` turns that check off."""
-    return argument.name == "unsafe"
+def draws_for(op: table.Op, argument: torch.Argument) -> bool:
+    """Whether the op draws random numbers unless this argument is zero."""
+    return argument.name == "dropout_p" and not op._schema.name.endswith("_backward")

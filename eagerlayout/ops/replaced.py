@@ -10,6 +10,8 @@ import torch
 _PYTHON_KERNEL = re.compile(r"aten/(\w+)[.\w]*/(?:CPU|CUDA|BackendSelect|Composite\w+)")
 _BACKEND_KEYS = r"CPU|CUDA|Composite\w+\[alias\]"
 _AUTOGRAD_KEYS = r"Autograd(?:CPU|CUDA|\[alias\])|ADInplaceOrView"
+# Torch has kernels in Python for these, and no op that the launch thread runs calls them.
+_LEAVES = ("bmm", "linalg_", "_foreach_")
 _TORCH = str(Path(torch.__file__).parent)
 
 _CONVOLUTION = """_convolution cudnn_convolution cudnn_convolution_transpose mkldnn_convolution
@@ -51,9 +53,10 @@ def has_python_kernel(name: str) -> bool:
     return name.removeprefix("aten::") in _python_kernels
 
 
-def program_has_python_kernels() -> bool:
-    """If so, any op's kernel may call Python, through the ops that it dispatches."""
-    return any(_has_foreign_kernel(short, f"{_BACKEND_KEYS}|BackendSelect") for short in _python_kernels)
+def any_op_may_call_python() -> bool:
+    """Whether there is a kernel in Python for an op that other ops' kernels may dispatch."""
+    keys = f"{_BACKEND_KEYS}|BackendSelect"
+    return any(not short.startswith(_LEAVES) or _has_foreign_kernel(short, keys) for short in _python_kernels)
 
 
 def has_changed() -> bool:

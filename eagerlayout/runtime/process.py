@@ -64,7 +64,7 @@ class Runtime:
         """Returns whether a shortcut in the extension would skip a kernel of the program's."""
         if replaced.has_changed():
             self.extension.forget_rules()
-        hooks.launch_thread.hold("the program has kernels in Python", replaced.program_has_python_kernels())
+        hooks.launch_thread.hold("an op has a kernel in Python", replaced.any_op_may_call_python())
         return replaced.is_any_shortcut_op_replaced()
 
     def compile_now(self, slot: KernelSlot) -> None:

@@ -84,7 +84,7 @@ def test_a_stack_counts_for_its_innermost_known_frame():
     stacks = [
         f"{main};malloc (libc.so.6) 1",
         f"{addmm};begin (SmallVector.h:281) 2",
-        f"{addmm};launch (launch.cpp:70);cuLaunchKernel (libcuda.so.580) 4",
+        f"{addmm};launch (command.cpp:70);cuLaunchKernel (libcuda.so.580) 4",
         f"{addmm};gemm (libtorch_cuda.so);cuLaunchKernel (libcuda.so.580) 8",
         f"{main};0x7f78a3b7f063 (?) 16",
         f"{main};synchronize (torch/cuda/__init__.py:1108);0x7f28 (libcuda.so.580) 32",

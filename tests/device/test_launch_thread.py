@@ -6,14 +6,17 @@ import signal
 import threading
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import eagerlayout
 from eagerlayout.config import cores
+from eagerlayout.config.limits import LIMITS
 from eagerlayout.runtime import scope
 from tests.lazy import plain
 from tests.networks import classifier, loss_of
@@ -103,6 +106,15 @@ def test_warnings_come_from_each_call(device):
         return result, [str(each.message).partition(" (Triggered")[0] for each in caught]
 
     check(program, expect="queued", repeats=3)
+
+
+def test_call_that_reads_data_on_the_host_is_not_queued(device):
+    def program():
+        x, mask = square(device).half(), square(device) > 0
+        fill = lambda value: x.roll(1).masked_fill_(mask, value)  # noqa: E731
+        return fill(plain(device, ()) * 0), raised(lambda: fill(plain(device, ()) * 0 + 1e9))
+
+    check(program, expect="queued", tolerance=EXACT, repeats=3)
 
 
 def test_numbers_are_read_at_the_call(device):
@@ -246,17 +258,23 @@ def test_a_backlog_takes_no_memory(device):
     assert eagerlayout.stats().queued >= 20
 
 
-def test_inputs_are_let_go(device):
-    def program():
-        x = square(device)
-        storage = torch._C.StorageBase._weak_ref(x.untyped_storage())
-        return x @ x, storage
+def test_temporaries_on_loan_are_bounded(device):
+    vector, storages = plain(device, (1024,)), []
 
-    eagerlayout.enable(program)()
-    _, storage = eagerlayout.enable(program)()
-    assert torch.UntypedStorage._expired(storage)
-    torch.UntypedStorage._free_weak_ref(storage)
-    assert eagerlayout.stats().queued
+    def alive():
+        return sum(not storage.expired() for storage in storages)
+
+    with eagerlayout.enable():
+        for _ in range(12):
+            matrix = torch.empty(1024, 1024, device=device)
+            storages.append(StorageWeakRef(matrix.untyped_storage()))
+            matrix.mv(vector)
+            assert alive() * matrix.nbytes <= LIMITS.lent_bytes + matrix.nbytes
+        del matrix
+        time.sleep(0.2)
+        torch.empty(1, device=device)
+        assert not alive()
+    assert eagerlayout.stats().queued >= 11
 
 
 def outer_product(column):
@@ -291,8 +309,7 @@ def test_step_that_ran_out_of_memory_is_given_up(device, column):
     before = total.clone()
 
     def step(column):
-        total.add_(outer_product(column)[0].roll(1))
-        return total.sum().item()
+        return add_a_row(total, column).sum().item()
 
     eagerlayout.enable(step)(column * 0)
     with little_memory(device), eagerlayout.enable():
@@ -305,6 +322,48 @@ def test_step_that_ran_out_of_memory_is_given_up(device, column):
         assert eagerlayout.stats().queued
     # As in eager, where the error would have come before the write.
     assert_same((total, result), (before, chain(x)), **EXACT)
+
+
+def add_a_row(total, column):
+    return total.add_(outer_product(column)[0].roll(1))
+
+
+def settle_a_waiting_sum(x):
+    waiting = (x * 2).sum(0)
+    time.sleep(0.3)
+    return waiting, x @ x
+
+
+def use_another_thread(x):
+    time.sleep(0.3)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(eagerlayout.enable(lambda: (x + 1).flip(0))).result()
+
+
+@pytest.mark.parametrize("meanwhile", [settle_a_waiting_sum, use_another_thread])
+def test_error_reaches_the_thread_whose_write_it_holds_up(device, column, meanwhile):
+    total, x = plain(device, (SIDE,)), square(device)
+    eagerlayout.enable(lambda: (add_a_row(total, column), meanwhile(x)))()
+    with little_memory(device), out_of_memory(device), eagerlayout.enable():
+        add_a_row(total, column)
+        try:
+            meanwhile(x)
+        except RuntimeError:
+            assert meanwhile is not use_another_thread
+            raise
+
+
+def test_failure_holds_up_only_the_tensors_that_it_writes(device, column):
+    earlier, later, x = square(device), square(device), square(device)
+    eagerlayout.enable(earlier.add_)(x)
+    eagerlayout.enable(earlier.add_)(x)
+    want = earlier.clone(), later + x
+    with little_memory(device):
+        with out_of_memory(device), eagerlayout.enable():
+            product = outer_product(column)
+            later.add_(x)
+        assert torch.equal(earlier, want[0])
+    assert torch.equal(later, want[1]) and product[0, 0] == column[0, 0] ** 2
 
 
 # Interruptions.

@@ -78,6 +78,12 @@ def free_the_storage(x):
         x.new_full(SQUARE, float("nan"))
 
 
+def grow(x):
+    with unseen():
+        torch.add(x.new_ones(4096), 1, out=x.resize_(0))
+        [x.new_full(SQUARE, float("nan")) for _ in range(4)]
+
+
 WRITERS = {
     "native address": lambda x: write_floats(native_address(x), [0.0] * COUNT, x.device),
     "data_ptr": lambda x: write_floats(x.data_ptr(), [0.0] * COUNT, x.device),
@@ -89,6 +95,7 @@ WRITERS = {
     "part of it": lambda x: x[0].fill_(1),
     "random": lambda x: x.bernoulli_(),
     "resize": free_the_storage,
+    "growth": grow,
 }
 
 

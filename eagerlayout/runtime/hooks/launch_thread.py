@@ -58,6 +58,10 @@ def wrap() -> None:
 
     for name in ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy"):
         run_before(torch._C, name, record_history)
+    # The observer runs on the thread that allocates, and is never detached.
+    run_before(
+        torch._C, "_cuda_attach_out_of_memory_observer", lambda _: hold("memory has an observer", True)
+    )
 
 
 def connect(extension: Extension) -> None:

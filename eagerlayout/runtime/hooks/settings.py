@@ -14,7 +14,7 @@ from .wrapping import run_after, run_before
 # The flags that a deferred or queued library call reads when it runs. The others are read at the op's call.
 _FLAG_SETTERS = re.compile(
     r"_set_(blas|cpu_allow|cublas|cudnn|deterministic|float32_matmul|fp32_precision)"
-    r"|_set_(miopen|mkldnn|nnpack|onednn|default_dtype|default_tensor_type|sm_carveout)|set_flush_denormal"
+    r"|_set_(miopen|mkldnn|nnpack|onednn|default_dtype|default_tensor_type|sm_carveout|warnAlways)|set_flush_denormal"
     r"|_cuda_(set_cudnn|set_sync_debug_mode|(re)?setCublas|tunableop_(set_|enable|tuning_enable))"
 )
 
