@@ -19,6 +19,7 @@ from eagerlayout.codegen.source import KernelSource, Parameter
 from eagerlayout.compile import pool as compiler_module
 from eagerlayout.compile import toolchain, worker
 from eagerlayout.compile.pool import CompileError, Compiler, available, worker_limit
+from eagerlayout.config import cores
 
 pytestmark = pytest.mark.skipif(not available(), reason="needs Triton")
 
@@ -247,7 +248,7 @@ class TestWorkers:
 class TestWorkerLimit:
     @pytest.fixture(autouse=True)
     def big_idle_node(self, monkeypatch):
-        for name in (*compiler_module._LOCAL_RANK_COUNTS, "WORLD_SIZE", "LOKY_MAX_CPU_COUNT"):
+        for name in (*cores._LOCAL_RANK_COUNTS, "WORLD_SIZE", "LOKY_MAX_CPU_COUNT"):
             monkeypatch.delenv(name, raising=False)
         monkeypatch.setattr(os, "cpu_count", lambda: 64)
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))

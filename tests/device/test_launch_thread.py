@@ -369,7 +369,10 @@ def test_failure_holds_up_only_the_tensors_that_it_writes(device, column):
 # Interruptions.
 
 
-def test_ctrl_c_during_a_wait(device):
+def test_ctrl_c_during_a_wait(device, request):
+    # A job in the background starts with the signal ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     x, results = square(device), []
     eagerlayout.enable(chain)(x)
     with pytest.raises(KeyboardInterrupt), eagerlayout.enable():

@@ -95,8 +95,7 @@ def test_ctrl_c_inside_the_runtimes_python_reaches_the_program(device):
         import inspect, itertools, sys, torch, eagerlayout
         import torch.nn.functional as F
         from tests.lazy import plain
-        from tests.shortage import SIDE, little_memory, out_of_memory
-from tests.support import assert_same
+        from tests.support import assert_same
 
         def program():
             torch.manual_seed(0)
@@ -146,7 +145,6 @@ def cache_with_no_kernels(tmp_path):
 TRAIN = """
 import torch, eagerlayout
 from tests.networks import classifier, images
-from tests.shortage import SIDE, little_memory, out_of_memory
 from tests.support import HALF, check
 
 model, x = classifier(device), images(device, size=16)
