@@ -326,7 +326,7 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
   module.def("note_kernels_may_have_changed", [] { process.kernels_may_have_changed = true; });
   module.def("distrust_earlier_nodes", &distrust_earlier_nodes);
   module.def("set_masked_forwards", &set_masked_forwards);
-  module.def("run_backward", &run_backward);
+  module.def("run_backward", checked(&run_backward));
 
   module.def("counters", &read_counters);
   module.def("count_listed_as_pending", [] {

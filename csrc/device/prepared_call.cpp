@@ -111,9 +111,9 @@ std::optional<PreparedCall::Result> PreparedCall::describe(const c10::IValue& va
   if (!is_ordinary(tensor) || !owns_its_memory(tensor)) {
     return std::nullopt;
   }
-  // Without dropout, attention returns an uninitialised seed on the CPU.
+  // Attention returns empty vectors and, without dropout, an uninitialised seed on the CPU.
   if (!is_device_result(tensor, device_)) {
-    return Result{.constant = tensor.clone()};
+    return tensor.dim() <= 1 ? std::optional(Result{.constant = tensor.clone()}) : std::nullopt;
   }
   return Result{
       tensor.storage().nbytes(),

@@ -99,6 +99,10 @@ void Queue::start_thread() {
 }
 
 bool Queue::accepts_commands(const Policy& policy) {
+  return is_queueing_ = can_queue_now(policy);
+}
+
+bool Queue::can_queue_now(const Policy& policy) {
   // A profiler's callbacks attribute a kernel to the op that is running on the thread which launches it.
   if (!policy.has_launch_thread || !(stream.device().is_cuda() || process.queues_on_cpu) ||
       process.launches_inline || process.has_several_ranks || at::hasCallbacks() || in_forked_child()) {
@@ -215,8 +219,8 @@ bool Queue::owes_error() const {
 
 c10::Storage Queue::allocate(int64_t bytes) {
   // A size beyond any before is the likeliest not to fit, so it is allocated at the call.
-  const bool is_late = thread() && bytes <= largest_allocation_;
-  if (!is_late) {
+  const bool is_late = is_queueing_ && bytes <= largest_allocation_;
+  if (is_queueing_ && !is_late) {
     drain("the largest buffer so far was allocated");
   }
   c10::Storage storage = buffers.allocate(bytes, is_late);

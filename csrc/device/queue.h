@@ -135,6 +135,7 @@ class Queue {
     return thread_.load(std::memory_order_acquire);
   }
   void start_thread();
+  bool can_queue_now(const Policy& policy);
   void retry_until(Ticket ticket);
   // Whether a failure holds up a command of this thread's, and the thread has not had the error.
   bool owes_error() const;
@@ -147,6 +148,8 @@ class Queue {
   // The commands up to this ticket are known to fit the ring.
   Ticket room_through_ = 0;
   int64_t largest_allocation_ = 0;
+  // The last answer of accepts_commands(), which is likely to be the next.
+  bool is_queueing_ = false;
   bool has_spare_core_ = true;
   int64_t uses_until_core_check_ = 0;
 };

@@ -12,6 +12,7 @@
 #include "device/streams.h"
 #include "dispatch/linear.h"
 #include "dispatch/serial_pass.h"
+#include "ir/loans.h"
 
 namespace eagerlayout {
 namespace {
@@ -148,6 +149,26 @@ ResolvedSwitch::~ResolvedSwitch() {
   }
 }
 
+py::object run_engine(const py::function& engine, const py::args& arguments, const py::kwargs& keywords) {
+  const ResolvedSwitch resolved;
+  c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  const bool is_nested = autograd::get_current_graph_task_id() >= 0;
+  // Compiled autograd turns multithreading off, so it too gets the graph as it is.
+  std::optional<BackwardGraph> graph =
+      is_nested || !state.get_multithreading_enabled() ? std::nullopt : graph_to_run_here(arguments);
+  if (!graph) {
+    return engine(*arguments, **keywords);
+  }
+  state.set_multithreading_enabled(false);
+  const auto reenable = c10::make_scope_exit([&] { state.set_multithreading_enabled(true); });
+  try {
+    return engine(*with_serial_pass(arguments, keywords, std::move(*graph)), **keywords);
+  } catch (const py::error_already_set&) {
+    drop_unfinished_tasks();
+    throw;
+  }
+}
+
 } // namespace
 
 bool is_built_in(const autograd::Node& node) {
@@ -174,23 +195,13 @@ void distrust_earlier_nodes() {
 }
 
 py::object run_backward(const py::function& engine, const py::args& arguments, const py::kwargs& keywords) {
-  const ResolvedSwitch resolved;
-  c10::AutogradState& state = c10::AutogradState::get_tls_state();
-  const bool is_nested = autograd::get_current_graph_task_id() >= 0;
-  // Compiled autograd turns multithreading off, so it too gets the graph as it is.
-  std::optional<BackwardGraph> graph =
-      is_nested || !state.get_multithreading_enabled() ? std::nullopt : graph_to_run_here(arguments);
-  if (!graph) {
-    return engine(*arguments, **keywords);
+  py::object gradients = run_engine(engine, arguments, keywords);
+  // A program catches running out of memory around this call, and a native optimizer may write the weights
+  // next through addresses that it has kept.
+  if (autograd::get_current_graph_task_id() < 0) {
+    drain_queues("a backward pass ended");
   }
-  state.set_multithreading_enabled(false);
-  const auto reenable = c10::make_scope_exit([&] { state.set_multithreading_enabled(true); });
-  try {
-    return engine(*with_serial_pass(arguments, keywords, std::move(*graph)), **keywords);
-  } catch (const py::error_already_set&) {
-    drop_unfinished_tasks();
-    throw;
-  }
+  return gradients;
 }
 
 } // namespace eagerlayout

@@ -2,7 +2,6 @@
 
 #include "base/state.h"
 #include "base/torch_versions.h"
-#include "ir/loans.h"
 #include "ir/write_barrier.h"
 #include "ops/call.h"
 #include "ops/fallback.h"
@@ -52,8 +51,6 @@ void escape_all(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::
     process.has_several_ranks = process.has_several_ranks || first != call.device.index();
   }
   escape_arguments(call, "a collective");
-  // A barrier has no operands to wait for.
-  drain_queues("a collective");
   pass_on(op, keys, stack);
 }
 

@@ -209,6 +209,7 @@ void before_raw_address(const c10::Storage& storage, Address use) {
   if (!storage || thread_state.is_launch_thread) {
     return;
   }
+  drain_queues("the program took an address");
   if (use == Address::Transient) {
     release(storage);
   } else if (mark_escaped(storage)) {

@@ -118,7 +118,10 @@ void before_write(c10::StorageImpl& storage) {
   }
   // The interceptor pops our mode while an op runs. If the mode is still on the stack, the pointer was
   // requested outside any op, by code that may keep it.
-  borrowed->escaped |= active_policy() != nullptr;
+  if (active_policy()) {
+    borrowed->escaped = true;
+    Queue::drain_all("native code took an address");
+  }
 }
 
 void protect(BorrowedStorage& borrowed, c10::StorageImpl& storage) {

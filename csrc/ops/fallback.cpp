@@ -5,6 +5,7 @@
 #include "device/queue.h"
 #include "device/write_hook.h"
 #include "eval/cached_weights.h"
+#include "ir/loans.h"
 #include "ir/weight_cache.h"
 #include "ir/write_barrier.h"
 #include "ops/channels_last.h"
@@ -133,6 +134,13 @@ void escape_written(const Call& call, const Rule& rule, Which which) {
   }
 }
 
+// Code that is not torch's own may also use addresses that it has kept.
+void drain_for_foreign_op(const Call& call) {
+  if (process.has_launch_threads && !call.op.schema().name().starts_with("aten::")) {
+    drain_queues("a custom op or a collective ran");
+  }
+}
+
 bool may_alias(const at::Tensor& result, c10::ArrayRef<const c10::StorageImpl*> storages) {
   const c10::StorageImpl* storage = result.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
   return result.layout() != at::kStrided || result.is_nested() || contains(storages, storage);
@@ -168,6 +176,7 @@ void escape_arguments(const Call& call, const char* reason) {
   for (const at::Tensor* tensor : call.tensors) {
     escape(*tensor, reason);
   }
+  drain_for_foreign_op(call);
 }
 
 void run_on_metadata(const Call& call) {
@@ -214,9 +223,12 @@ void run_on_aliases(const Call& call, const Rule& rule) {
         originals.emplace_back(index, std::move(*original));
       }
     }
+    // The op is about to allocate on this thread.
+    end_finished_loans();
     scope.commit();
   }
 
+  drain_for_foreign_op(call);
   const bool functional = !call.op.schema().is_mutable();
   // The kernel pops its arguments, so keep them in case it has to run again.
   c10::SmallVector<c10::IValue, 8> arguments;

@@ -5,6 +5,7 @@
 #include "device/queue.h"
 #include "device/streams.h"
 #include "eval/evaluate.h"
+#include "ir/loans.h"
 #include "ir/write_barrier.h"
 
 namespace eagerlayout {
@@ -111,6 +112,7 @@ class LazyImpl final : public HookedImpl, public Pooled<LazyImpl> {
     // an op, and may keep the address.
     if (active_policy()) {
       mark_escaped(storage_);
+      drain_queues("native code took an address");
     }
   }
 };

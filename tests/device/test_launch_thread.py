@@ -18,7 +18,7 @@ import eagerlayout
 from eagerlayout.config import cores
 from eagerlayout.config.limits import LIMITS
 from eagerlayout.runtime import scope
-from tests.lazy import plain
+from tests.lazy import hidden, plain
 from tests.networks import classifier, loss_of
 from tests.processes import run_python
 from tests.shortage import SIDE, little_memory, out_of_memory
@@ -53,6 +53,10 @@ def test_a_training_step_is_queued(device, slow_thread):
 
     stats = check(step, expect="queued", tolerance=CLOSE)
     assert stats.queued > stats.launches > 4 * stats.waits
+
+
+def test_empty_results_have_eagers_strides(device):
+    check(lambda: (F.pad(hidden(device), (0, 1, 0, -4)), chain(square(device))), expect="queued", repeats=3)
 
 
 def test_a_new_size_costs_one_wait_for_each_kind_of_call(device):

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import eagerlayout
 from eagerlayout.config.limits import LIMITS
+from tests.lazy import plain
 from tests.support import CLOSE, EXACT, HALF, check, state_of
 
 
@@ -163,7 +164,7 @@ def test_a_write_to_a_plain_tensor_takes_its_producers_along(device):
     x = torch.randn(64, 64, device=device)
 
     def program():
-        target = torch.ones(3, 64, 64, device=device)
+        target = plain(device, (3, 64, 64))
         target[1].add_(gelu(x))
         target[2].t().copy_(x * 2)
         return target
@@ -217,7 +218,7 @@ def test_a_remembered_launch_takes_new_addresses_and_scalars(device):
     source = torch.randn(2, 4200, device=device)
 
     def program():
-        target, results = torch.zeros(4200, device=device), []
+        target, results = plain(device, (4200,)), []
         for offset in (0, 8, 1, 16, 2, 3, 1):
             a, b = source[:, offset : offset + 4096]
             results.append((a * offset + b).flip(0))

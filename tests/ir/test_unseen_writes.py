@@ -67,7 +67,10 @@ def check_passes(device, name, passes):
 
 def computed(tensor):
     """Runs what is pending below the tensor, with no call that synchronises."""
-    return tensor.flip(0)
+    # As an extension's call would, this has the launch thread issue all its commands.
+    result = tensor.flip(0)
+    native_address(result.flip(0))
+    return result
 
 
 @pytest.mark.parametrize("name", MODELS)

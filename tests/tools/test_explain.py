@@ -34,7 +34,8 @@ def test_reports_a_fusion_with_its_line_and_source(device, inside):
         line = next_line()
         y @ y
     report = a or b
-    assert report.entries == [Entry("fusion", "aten::mm", "fused_mul_relu", line, 1, x.nbytes)]
+    entries = [entry for entry in report.entries if entry.kind != "wait"]
+    assert entries == [Entry("fusion", "aten::mm", "fused_mul_relu", line, 1, x.nbytes)]
     assert "def fused_mul_relu(" in report.kernels["fused_mul_relu"]
     assert not report.notes
 

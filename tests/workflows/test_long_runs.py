@@ -44,6 +44,11 @@ def memory(device):
     return {"host": host_bytes(), "objects": sys.getallocatedblocks(), "gpu": on_gpu}
 
 
+def host_slack(device):
+    """Each command in a GPU's ring keeps room for the most arguments that it has had."""
+    return 1 << (20 if device == "cuda" else 18)
+
+
 def assert_flat(before, after, **slack):
     growth = {name: after[name] - before[name] for name in before}
     assert all(growth[name] <= slack[name] for name in growth), growth
@@ -73,7 +78,7 @@ def test_memory_is_flat_within_one_long_block(forced, device):
         train(shapes * 20)
         before = memory(device)
         train(shapes * 100)
-        assert_flat(before, memory(device), host=1 << 18, objects=200, gpu=1 << 16)
+        assert_flat(before, memory(device), host=host_slack(device), objects=200, gpu=1 << 16)
     assert eagerlayout.stats().hidden_convs == 120 * len(shapes) * 6
 
 
@@ -105,7 +110,7 @@ def test_million_op_chain_that_is_never_read_takes_bounded_memory_and_linear_wor
         x = extend(torch.zeros(8, device=device), 10_000)
         before, early_work = memory(device), work()
         x = extend(x, 990_000)
-        assert_flat(before, memory(device), host=1 << 18, objects=200, gpu=1 << 12)
+        assert_flat(before, memory(device), host=host_slack(device), objects=200, gpu=1 << 12)
         assert 0 < work() <= 101 * early_work
     assert x.tolist() == [1_000_000] * 8
 

@@ -123,6 +123,41 @@ def test_input_is_overwritten_through_an_address_taken_earlier(device, compute):
     same_when_queued(program)
 
 
+@torch.library.custom_op("eagerlayout_overtaking::write_kept", mutates_args=())
+def write_kept(address: int, device: str) -> None:
+    write_floats(address, [0.0] * COUNT, device)
+
+
+def after_a_backward_pass(address, x):
+    (x.clone().requires_grad_() * 2).sum().backward()
+    write_floats(address, [0.0] * COUNT, x.device)
+
+
+def after_taking_another(take):
+    return lambda address, x: (take(x), write_floats(address, [0.0] * COUNT, x.device))
+
+
+@each_reader
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda address, x: write_kept(address, x.device.type),
+        after_a_backward_pass,
+        after_taking_another(native_address),
+        after_taking_another(lambda x: x.data_ptr()),
+    ],
+)
+def test_foreign_code_writes_through_an_address_that_it_kept_unseen(device, compute, write):
+    def program():
+        x, other = plain(device, SQUARE), library_result(device)
+        address = native_address(x)
+        result = compute(x)
+        write(address, other)
+        return result
+
+    same_when_queued(program)
+
+
 def through_data(x):
     with unseen():
         other = x.new_empty(0)
@@ -236,7 +271,7 @@ RANDOM = {
     "dropout of a slice": lambda x: F.dropout(x[1:, 1:], 0.3),
     "dropout of an image": lambda x: F.dropout(hidden(x.device), 0.3),
     "bernoulli_": lambda x: x.new_empty(1000).bernoulli_(0.3),
-    "normal_": lambda x: x.new_empty(3000, 1000).normal_(),
+    "normal_": lambda x: x.new_empty(700, 1000).normal_(),
     "uniform_": lambda x: x[1:].uniform_(),
     "multinomial": lambda x: x.softmax(1).multinomial(1),
     "multinomial with replacement": lambda x: x.softmax(1).multinomial(3, replacement=True),

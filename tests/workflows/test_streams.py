@@ -192,15 +192,13 @@ def test_the_wait_for_an_address_is_not_reported_as_the_programs():
             torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize("renew", [lambda _: hidden("cuda"), lambda x: x.add_(1)], ids=["made", "written"])
-def test_address_of_a_new_value_costs_no_wait(renew):
+def test_only_a_storages_first_address_costs_a_wait():
     with eagerlayout.enable():
-        for _ in range(2):
-            x = hidden("cuda")
-            torch.cuda.synchronize()
-            x = renew(x)
-            torch.cuda._sleep(500_000_000)
-            x.data_ptr()
+        x = hidden("cuda")
+        x.data_ptr()
+        x.add_(hidden("cuda"))
+        torch.cuda._sleep(500_000_000)
+        x.data_ptr()
         assert not torch.cuda.current_stream().query()
 
 
