@@ -261,7 +261,9 @@ def test_data_dependent_sizes_share_a_kernel(device):
         results = []
         for count in (101, 333, 997):
             mask = masks[count]
-            results.append((x[mask] * 2 + y[mask.nonzero()[:, 0]]).flip(0))
+            # In a process that has used a side stream, each of these would flush what is pending.
+            masked, indexed = x[mask], y[mask.nonzero()[:, 0]]
+            results.append((masked * 2 + indexed).flip(0))
         return results
 
     masks = {count: torch.randperm(1001, device=device) < count for count in (101, 333, 997)}
