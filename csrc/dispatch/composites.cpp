@@ -2,6 +2,8 @@
 
 #include <ATen/core/PythonFallbackKernel.h>
 #include <ATen/native/Normalization.h>
+#include <torch/csrc/autograd/VariableTypeUtils.h>
+#include <torch/csrc/autograd/generated/Functions.h>
 
 #include "base/tensors.h"
 #include "dispatch/bypass.h"
@@ -108,7 +110,7 @@ MaybeTensor intercept(
       at::native_batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps));
 }
 
-// A cast that autograd would not record goes straight to the interceptor.
+// A cast goes straight to the interceptor, and gets the autograd node that torch would give it.
 MaybeTensor intercept(
     at::_ops::to_dtype,
     c10::DispatchKeySet keys,
@@ -118,14 +120,34 @@ MaybeTensor intercept(
     bool,
     std::optional<at::MemoryFormat> format) {
   if (dtype == self.scalar_type() || format || !is_ordinary(self) || !autograd_is_next(keys) ||
-      is_differentiated(self) || !shortcut_policy()) {
+      self._fw_grad(0).defined() || !shortcut_policy()) {
     return std::nullopt;
   }
-  const at::impl::MaybeSetTLSOnEntryGuard snapshot;
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  const c10::DispatchKeySet below =
-      (keys & c10::after_ADInplaceOrView_keyset).add(c10::DispatchKey::BackendSelect);
-  return at::_ops::_to_copy::redispatch(below, self, dtype, {}, {}, {}, non_blocking, {});
+  const bool needs_grad = c10::GradMode::is_enabled() && self.requires_grad();
+  if (needs_grad &&
+      (!self.is_floating_point() || !c10::isFloatingType(dtype) || self.is_inference() ||
+       !keys.has_any(c10::autograd_dispatch_keyset) ||
+       keys.has(c10::DispatchKey::FuncTorchDynamicLayerBackMode) || has_node_creation_hooks())) {
+    return std::nullopt;
+  }
+  using torch::autograd::generated::ToCopyBackward0;
+  decltype(make_autograd_node<ToCopyBackward0>()) node;
+  if (needs_grad) {
+    node = make_autograd_node<ToCopyBackward0>();
+    node->set_next_edges(torch::autograd::collect_next_edges(self));
+    node->self_options = self.options();
+  }
+  at::Tensor result = [&] {
+    const at::impl::MaybeSetTLSOnEntryGuard snapshot;
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    const c10::DispatchKeySet below =
+        (keys & c10::after_ADInplaceOrView_keyset).add(c10::DispatchKey::BackendSelect);
+    return at::_ops::_to_copy::redispatch(below, self, dtype, {}, {}, {}, non_blocking, {});
+  }();
+  if (node) {
+    torch::autograd::set_history(result, node);
+  }
+  return result;
 }
 
 } // namespace eagerlayout

@@ -78,6 +78,32 @@ constexpr bool kCastsItsArguments = kIsOneOf<
     at::_ops::log_softmax_int,
     at::_ops::scaled_dot_product_attention>;
 
+// Ops whose autograd kernel only passes the call on, unless an argument is differentiated. They must be among
+// `_CALLED_BELOW_AUTOGRAD` in eagerlayout/ops/replaced.py.
+template <class Op>
+constexpr bool kMaySkipAutograd = kIsOneOf<
+    Op,
+    at::_ops::convolution,
+    at::_ops::convolution_backward,
+    at::_ops::native_batch_norm,
+    at::_ops::native_batch_norm_backward,
+    at::_ops::native_layer_norm,
+    at::_ops::native_layer_norm_backward,
+    at::_ops::mm,
+    at::_ops::addmm,
+    at::_ops::add_Tensor,
+    at::_ops::mul_Tensor>;
+
+template <class Argument>
+bool needs_autograd(const Argument& argument) {
+  if constexpr (std::is_same_v<Argument, std::optional<at::Tensor>>) {
+    return argument && argument->defined() && is_differentiated(*argument);
+  } else if constexpr (std::is_same_v<Argument, at::Tensor>) {
+    return !argument.defined() || is_differentiated(argument);
+  }
+  return false;
+}
+
 template <Bypass bypass, class Op, class Signature = typename Op::schema>
 struct UnboxedEntry;
 
@@ -110,6 +136,14 @@ struct UnboxedEntry<bypass, Op, Result(Arguments...)> {
       }
     }
     const at::impl::MaybeSetTLSOnEntryGuard snapshot;
+    if constexpr (kMaySkipAutograd<Op>) {
+      if (keys.has_any(c10::autograd_dispatch_keyset) && autograd_is_next(keys) &&
+          !(needs_autograd(arguments) || ...) && shortcut_policy()) {
+        const at::AutoDispatchBelowADInplaceOrView below_autograd;
+        return Op::redispatch(
+            keys & c10::after_ADInplaceOrView_keyset, std::forward<Arguments>(arguments)...);
+      }
+    }
     if constexpr (kCastsItsArguments<Op>) {
       if (c10::GradMode::is_enabled()) {
         const uint64_t first = at::sequence_number::peek();

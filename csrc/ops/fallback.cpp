@@ -92,6 +92,9 @@ c10::IValue wrap_queued(CallResult result, const Inputs& inputs, const Policy& p
 
 // False, with nothing done, if the calling thread must run the op.
 bool run_queued(const Call& call, const Rule& rule, const Inputs& inputs, OpScope& scope) {
+  if (!Queue::of(call.device).accepts_commands(*rule.policy)) {
+    return false;
+  }
   c10::SmallVector<Operand, 8> operands;
   if (rule.written && !operands.emplace_back(write_visible(*call.tensors[0], *rule.policy))) {
     return false;

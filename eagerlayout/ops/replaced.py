@@ -34,7 +34,8 @@ _CALLEES = {
 # The ops that the shortcuts in csrc/dispatch/ leave out, and those that they call below autograd.
 _LEFT_OUT = """linear matmul to t transpose view reshape _reshape_alias _unsafe_view permute unsqueeze expand
     select slice as_strided"""
-_CALLED_BELOW_AUTOGRAD = "mm addmm sum _to_copy"
+_CALLED_BELOW_AUTOGRAD = """mm addmm sum _to_copy add mul convolution convolution_backward native_batch_norm
+    native_batch_norm_backward native_layer_norm native_layer_norm_backward"""
 
 # What was found for each op that was asked about, by its name without a trailing underscore.
 _found: dict[str, bool] = {}

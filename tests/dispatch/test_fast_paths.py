@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 
 import eagerlayout
 from tests.idle_mode import IdleMode
@@ -73,3 +74,22 @@ def test_a_write_through_a_view_of_a_folded_weight_is_seen():
 def test_an_activation_in_place_on_a_linear_layers_result_calls_no_python():
     x, weight = torch.randn(2, 3), torch.randn(4, 3, requires_grad=True)
     check(lambda: torch.autograd.grad(F.linear(x, weight).relu_().sum(), weight), expect={"python_calls": 0})
+
+
+@pytest.mark.filterwarnings("ignore:.*Overriding a previously registered kernel")
+def test_the_programs_own_autograd_kernel_runs_without_grad(forced, aten_library):
+    x = torch.randn(2, 3)
+    aten_library.impl("mul.Tensor", lambda a, b: a - b, "AutogradCPU")
+    check(torch.no_grad()(lambda: (x + 1) * x), expect="replays")
+
+
+def test_forward_derivatives_pass_ops_that_need_no_grad(forced):
+    x = torch.randn(3, 3)
+
+    @torch.no_grad()
+    def program():
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(x, x + 1)
+            return tuple(forward_ad.unpack_dual(((x * dual + x) @ dual).double()))
+
+    check(program, expect="replays")
