@@ -78,9 +78,9 @@ def test_an_activation_in_place_on_a_linear_layers_result_calls_no_python():
 
 @pytest.mark.filterwarnings("ignore:.*Overriding a previously registered kernel")
 def test_the_programs_own_autograd_kernel_runs_without_grad(forced, aten_library):
-    x = torch.randn(2, 3)
-    aten_library.impl("mul.Tensor", lambda a, b: a - b, "AutogradCPU")
-    check(torch.no_grad()(lambda: (x + 1) * x), expect="replays")
+    x = torch.randn(3, 3)
+    aten_library.impl("mm", lambda a, b: a - b, "AutogradCPU")
+    check(torch.no_grad()(lambda: (x + 1).mm(x)), expect="replays")
 
 
 def test_forward_derivatives_pass_ops_that_need_no_grad(forced):
