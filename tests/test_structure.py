@@ -11,7 +11,7 @@ from importlib.util import resolve_name
 
 import pytest
 
-from eagerlayout.native import sources, toolchain
+from eagerlayout.native import sources, toolchain, units
 from eagerlayout.native.toolchain import Compiler
 from tests.processes import REPOSITORY
 
@@ -79,8 +79,8 @@ def test_no_cpp_modules_include_each_other():
     assert len(list(graphlib.TopologicalSorter(modules).static_order())) == len(modules)
 
 
-def test_each_cpp_file_compiles_by_itself(tmp_path):
-    """The build is one unit, in which a file also sees whatever the files before it included."""
+def test_each_cpp_file_compiles_by_itself_and_with_all_the_others(tmp_path):
+    """Which files share a unit of the build depends on the machine's cores."""
     includes = cpp_includes()
     # A header is checked by the source that includes it first, if there is one.
     first_included = {headers[0] for name, headers in includes.items() if name.endswith(".cpp")}
@@ -95,9 +95,10 @@ def test_each_cpp_file_compiles_by_itself(tmp_path):
 
     assert errors_in("-xc++-header", "torch.h", "-o", "torch.h.gch") == ""
     flags = ["-xc++", "-fsyntax-only", "-include", "torch.h"]
-    names = includes.keys() - first_included
+    (tmp_path / "all.cpp").write_text(units.divide(sources.read(sources.CHECKOUT), 1)[0])
+    paths = ["all.cpp", *(f"csrc/{name}" for name in includes.keys() - first_included)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        errors = "".join(pool.map(lambda name: errors_in(*flags, f"csrc/{name}"), names))
+        errors = "".join(pool.map(lambda path: errors_in(*flags, path), paths))
     # It takes most of a gigabyte.
     (tmp_path / "torch.h.gch").unlink()
     assert errors == ""

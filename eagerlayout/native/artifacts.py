@@ -37,10 +37,13 @@ def store(content: bytes, folder: Path, inputs: str) -> Path:
     return path
 
 
-def open_intact(path: Path) -> BinaryIO | None:
-    """`path`, if it is what `store` wrote under that name. Loading a truncated library kills the process."""
+def open_intact(path: Path, *, check_owner: bool = True) -> BinaryIO | None:
+    """`path`, if it is what `store` wrote under that name. Loading a truncated library kills the process.
+
+    A file in the package needs no check of its owner: whoever can write it can also write the Python code.
+    """
     with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
-        file = cleanup.enter_context(cache.open_trusted(path))
+        file = cleanup.enter_context(cache.open_trusted(path) if check_owner else path.open("rb"))
         if path.name == _name(path.name[:_KEY_DIGITS], file.read()):
             cleanup.pop_all()
             return file

@@ -7,8 +7,7 @@
 Machines that share a cache may differ in their C and C++ libraries. Only the loader knows what suits one, so
 it is offered each library under the key, and one more is built if it takes none.
 
-All the sources are compiled as one unit. Torch's headers take longer than any of them, and are then read
-once; and the hot path, which crosses a dozen files, is inlined.
+A platform wheel carries a library of the same kind, in `PREBUILT`, which is offered first.
 
 Everything is written aside and renamed into place, so a killed build leaves nothing half done.
 """
@@ -16,8 +15,6 @@ Everything is written aside and renamed into place, so a killed build leaves not
 from __future__ import annotations
 
 import contextlib
-import shlex
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -27,13 +24,14 @@ from typing import BinaryIO
 import torch
 
 from eagerlayout.config import cache
-from eagerlayout.native import artifacts, sources, toolchain
+from eagerlayout.native import artifacts, progress, sources, toolchain, units
 from eagerlayout.native.sources import Files
 from eagerlayout.native.toolchain import BuildError, Compiler
 
 __all__ = ["BuildError", "build", "find"]
 
 MAIN_SOURCE = "module.cpp"
+PREBUILT = Path(__file__).parent / "prebuilt"
 
 KEPT_LIBRARIES = 16
 KEPT_LOGS = 8
@@ -52,7 +50,7 @@ Loader = Callable[[BinaryIO], object]
 
 
 def find(source_folder: Path | None = None) -> Path | None:
-    """A cached library for this torch, Python and source, if there is an intact one."""
+    """A prebuilt or cached library for this torch, Python and source, if there is an intact one."""
     return _find(_key(_read(source_folder or sources.folder())), None, {})
 
 
@@ -87,7 +85,7 @@ def build(source_folder: Path | None = None, *, load: Loader | None = None, verb
 
     try:
         check_worth_building()
-        _say(f"eagerlayout: building the C++ extension for torch {torch.__version__} (once; up to 3 minutes)")
+        progress.say(f"eagerlayout: building the C++ extension for torch {torch.__version__}, once")
         with _exclusive(builds / "lock"):
             # Another rank may have built it while this one waited.
             if library := _find(key, load, rejected):
@@ -122,13 +120,15 @@ def _key(files: Files) -> str:
 
 
 def _find(key: str, load: Loader | None, rejected: dict[Path, ImportError]) -> Path | None:
-    cached = (library for folder in cache.existing("native") for library in artifacts.libraries(folder, key))
-    return next((library for library in cached if _offer(library, load, rejected)), None)
+    folders = (PREBUILT, *cache.existing("native"))
+    found = (library for folder in folders for library in artifacts.libraries(folder, key))
+    return next((library for library in found if _offer(library, load, rejected)), None)
 
 
 def _offer(library: Path, load: Loader | None, rejected: dict[Path, ImportError]) -> bool:
     """Whether `library` is intact and `load` accepts it. If `load` does not, `rejected` gets its reason."""
-    file = artifacts.open_intact(library)
+    is_cached = library.parent != PREBUILT
+    file = artifacts.open_intact(library, check_owner=is_cached)
     if file is None:
         return False
     with file:
@@ -138,7 +138,8 @@ def _offer(library: Path, load: Loader | None, rejected: dict[Path, ImportError]
         except ImportError as error:
             rejected[library] = error
             return False
-    artifacts.mark_used(library)
+    if is_cached:
+        artifacts.mark_used(library)
     return True
 
 
@@ -156,21 +157,18 @@ def _compile(compiler: Compiler, files: Files, builds: Path, key: str, verbose: 
         for name, content in files.items():
             (scratch / "csrc" / name).parent.mkdir(parents=True, exist_ok=True)
             (scratch / "csrc" / name).write_bytes(content)
-        includes = (f'#include "csrc/{name}"\n' for name in files if name.endswith(".cpp"))
-        (scratch / "unit.cpp").write_text("".join(includes))
-        command = compiler.build_command("unit.cpp", "unit.so")
-        succeeded, output = toolchain.run(command, scratch)
-        transcript = f"{compiler.version}\n$ {shlex.join(command)}\n{output}"
-        log.write_text(transcript, encoding="utf-8")
-        if not succeeded:
-            raise BuildError(
-                f"its C++ extension does not build with {compiler.version}",
-                f"The compiler's log is {log}. {toolchain.COMPILER_REMEDY}",
-                output,
-            )
+        with progress.Progress() as shown:
+            succeeded, transcript = units.compile_library(compiler, files, scratch, shown)
+            log.write_text(f"{compiler.version}\n{transcript}", encoding="utf-8")
+            if not succeeded:
+                raise BuildError(
+                    f"its C++ extension does not build with {compiler.version}",
+                    f"The compiler's log is {log}. {toolchain.COMPILER_REMEDY}",
+                    transcript,
+                )
         if verbose:
-            _say(transcript.rstrip())
-        return (scratch / "unit.so").read_bytes()
+            progress.say(f"{compiler.version}\n{transcript}".rstrip())
+        return (scratch / units.LIBRARY).read_bytes()
 
 
 @contextlib.contextmanager
@@ -197,10 +195,3 @@ def _prune(libraries: Path, builds: Path) -> None:
         with contextlib.suppress(OSError):
             if time.time() - path.stat().st_mtime > ABANDONED_AFTER_SECONDS:
                 artifacts.remove(path)
-
-
-def _say(message: str) -> None:
-    # A closed stderr is no reason to fail a build, and with none at all `print` would write to stdout.
-    if sys.stderr is not None:
-        with contextlib.suppress(OSError, ValueError):
-            print(message, file=sys.stderr, flush=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import importlib.machinery
 import os
@@ -11,12 +12,15 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 _COMPILERS = ("c++", "g++", "clang++")
 _LIBRARIES = ("-lc10", "-ltorch_cpu", "-ltorch_python", "-ldl")
+_TICK_SECONDS = 0.25
 
 COMPILER_REMEDY = "Install a C++20 compiler (for example `apt install g++`), or name one in CXX."
 
@@ -93,22 +97,47 @@ class Compiler:
         return [*self.command, "-iquote", "csrc", *headers, *_compile_flags()]
 
     def build_command(self, source: str, library: str) -> list[str]:
+        return self.link_command([source], library)
+
+    def link_command(self, inputs: list[str], library: str) -> list[str]:
         # No rpath: `import torch` has already loaded these libraries, wherever it is installed.
         search = f"-L{_torch_folder() / 'lib'}"
-        return [*self.compile_command(), source, "-o", library, search, *_link_flags()]
+        return [*self.compile_command(), *inputs, "-o", library, search, *_link_flags()]
 
 
 def run(command: list[str], folder: Path) -> tuple[bool, str]:
     """Whether the command succeeded in `folder`, and its output."""
-    done = subprocess.run(
-        command,
-        cwd=folder,
-        env=_environment() | {"TMPDIR": str(folder)},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-    )
-    return done.returncode == 0, done.stdout.decode(errors="replace")
+    return run_together([command], folder, lambda _: None)[0]
+
+
+def run_together(
+    commands: list[list[str]], folder: Path, tick: Callable[[int], None]
+) -> list[tuple[bool, str]]:
+    """As `run`, for all the commands at once. Meanwhile `tick` is told, often, how many have ended."""
+    with contextlib.ExitStack() as cleanup:
+        started = []
+        for command in commands:
+            output = cleanup.enter_context(tempfile.TemporaryFile(dir=folder))
+            process = subprocess.Popen(
+                command,
+                cwd=folder,
+                env=_environment() | {"TMPDIR": str(folder)},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+            )
+            cleanup.callback(process.wait)
+            cleanup.callback(process.kill)
+            started.append((process, output))
+        while running := [process for process, _ in started if process.poll() is None]:
+            tick(len(started) - len(running))
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                running[0].wait(_TICK_SECONDS)
+        for _, output in started:
+            output.seek(0)
+        return [
+            (process.returncode == 0, output.read().decode(errors="replace")) for process, output in started
+        ]
 
 
 def _compile_flags() -> list[str]:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -11,13 +12,15 @@ import textwrap
 import time
 from pathlib import Path
 
+import joblib
 import pytest
 import torch
 
 from eagerlayout import native
 from eagerlayout.codegen.source import Binary, KernelSource
 from eagerlayout.compile.disk_cache import DiskCache
-from eagerlayout.native import artifacts, build, sources
+from eagerlayout.config import memory
+from eagerlayout.native import artifacts, build, progress, sources, toolchain, units
 from eagerlayout.native.build import BuildError
 from tests.processes import TIMEOUT_SECONDS, environment, run, run_python
 
@@ -136,7 +139,7 @@ def truncate(path):
     os.truncate(path, path.stat().st_size // 2)
 
 
-def test_builds_once_with_one_progress_line(project, capsys):
+def test_builds_once_and_says_so_on_stderr(project, capsys):
     assert build.find(project.csrc) is None
     library = project.build()
     assert project.builds() == 1
@@ -145,7 +148,69 @@ def test_builds_once_with_one_progress_line(project, capsys):
     assert list((project.cache / "native").iterdir()) == [library]
     output = capsys.readouterr()
     assert output.out == ""
-    assert output.err.count("\n") == 1
+    assert re.fullmatch(r"eagerlayout: building .*\n(.*\n)*eagerlayout: built in \d+ s\n", output.err)
+
+
+@pytest.mark.parametrize(("on_terminal", "separator"), [(False, "\n"), (True, "\r")])
+def test_progress_is_shown_in_lines_or_in_place(project, monkeypatch, capsys, on_terminal, separator):
+    monkeypatch.setattr(progress, "TERMINAL_SECONDS" if on_terminal else "LOG_SECONDS", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: on_terminal)
+    project.build()
+    shown = capsys.readouterr().err
+    assert re.search(rf"compiling: 0 of \d parts done \(\d+ s\){separator}", shown)
+    assert re.search(rf"optimising \(\d+ s\){separator}", shown)
+
+
+@pytest.mark.parametrize(
+    ("cores", "gigabytes", "parts", "link_jobs"),
+    [(2, 64, 1, 2), (16, 64, 2, 16), (16, 3, 1, 12), (16, 0, 1, 1)],
+)
+def test_the_build_uses_the_cores_that_there_is_memory_for(
+    project, monkeypatch, cores, gigabytes, parts, link_jobs
+):
+    monkeypatch.setattr(joblib, "cpu_count", lambda: cores)
+    monkeypatch.setattr(memory, "available_bytes", lambda: gigabytes * 10**9)
+    project.build()
+    calls = (project.folder / "calls").read_text()
+    assert calls.count(" -c ") == parts
+    assert re.search(f" -flto={link_jobs} .* -shared ", calls)
+
+
+def test_commands_run_at_the_same_time(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    commands = [["timeout", "60", "sh", "-c", each] for each in ("cat pipe", "echo met > pipe; exit 1")]
+    assert toolchain.run_together(commands, tmp_path, lambda _: None) == [(True, "met\n"), (False, "")]
+
+
+@pytest.mark.parametrize("count", [1, 3, units.MAX_UNITS])
+def test_each_source_is_in_one_unit(count):
+    files = sources.read(sources.CHECKOUT)
+    divided = units.divide(files, count)
+    assert len(divided) == count
+    assert re.findall('"csrc/(.*)"', "".join(divided)) == [name for name in files if name.endswith(".cpp")]
+
+
+def test_a_compiler_with_no_link_time_optimisation_builds_one_unit(project):
+    text = project.compiler.read_text()
+    project.compiler.write_text(text.replace("exec ", 'case "$*" in *-flto*) exit 1;; esac\nexec '))
+    assert project.build() == build.find(project.csrc)
+    assert project.builds() == 1
+
+
+def test_a_wheels_library_serves_only_its_own_torch_and_machine(project, tmp_path, monkeypatch):
+    monkeypatch.setattr(build, "PREBUILT", tmp_path / "prebuilt")
+    build.PREBUILT.mkdir()
+    packaged = Path(shutil.move(project.build(), build.PREBUILT))
+    packaged.chmod(0o664)  # As an installer leaves it under a umask of 002.
+    assert (project.build(), project.builds()) == (packaged, 1)
+
+    def load(file):
+        if file.name == str(packaged):
+            raise ImportError("it needs a newer glibc")
+
+    assert build.build(project.csrc, load=load).parent == project.cache / "native"
+    monkeypatch.setattr(torch.version, "git_version", "0" * 40)
+    assert (project.build().parent, project.builds()) == (project.cache / "native", 2)
 
 
 def test_an_edit_to_any_file_makes_another_library(project):
