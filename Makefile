@@ -24,20 +24,26 @@ OLDEST_PIN := torch==2.11.0 torchvision==0.26.0
 OLDEST_TESTS := tests/dispatch tests/tensor tests/ir/test_write_barrier.py tests/ir/test_never_stale.py \
 	tests/device/test_write_hook.py tests/runtime/test_addresses.py tests/workflows/test_threads.py
 
-.PHONY: demo test test-oldest test-races lint format clean
+# PYTEST_ARGS=-n0 runs the tests in one process.
+ON_EVERY_CORE := --numprocesses=auto
+
+.PHONY: demo test test-oldest test-races wheel lint format clean
 .NOTPARALLEL:
 
 demo: $(call needs,demo)
 	$(PYTHON) examples/demo.py
 
+# Workers that each use every core only slow one another down.
+test test-oldest: export OMP_NUM_THREADS ?= 1
+
 # Building first shows a compiler error once, instead of as a failure in every test.
 test: $(call needs,test)
 	$(PYTHON) -m eagerlayout build
-	$(PYTHON) -m pytest $(PYTEST_ARGS)
+	$(PYTHON) -m pytest $(ON_EVERY_CORE) $(PYTEST_ARGS)
 
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python -m eagerlayout build
-	.venv-oldest/bin/python -m pytest $(OLDEST_TESTS) $(PYTEST_ARGS)
+	.venv-oldest/bin/python -m pytest $(ON_EVERY_CORE) $(OLDEST_TESTS) $(PYTEST_ARGS)
 
 # Torch itself is not instrumented. The tests left out limit memory or count a thread's sleeps.
 test-races: export EAGERLAYOUT_CXXFLAGS := -fsanitize=thread -O1 -g1
@@ -46,6 +52,10 @@ test-races: $(call needs,test)
 	OMP_NUM_THREADS=1 TSAN_OPTIONS="ignore_noninstrumented_modules=1 halt_on_error=1" \
 	LD_PRELOAD=$$($(CXX) -print-file-name=libtsan.so) setarch --addr-no-randomize $(PYTHON) -m pytest --capture=sys \
 		tests/device/test_launch_thread.py tests/workflows/test_overtaking.py -k "not memory and not idle" $(PYTEST_ARGS)
+
+# With no isolation, since the library is for the torch of this environment.
+wheel: $(call needs,wheel)
+	HATCH_BUILD_HOOK_ENABLE_CUSTOM=true $(PYTHON) -m build --wheel --no-isolation
 
 lint: $(call needs,dev)
 	$(PYTHON) -m ruff check .
@@ -70,4 +80,4 @@ clean:
 
 .venv/installed-%: pyproject.toml | .venv/bin/pip
 	.venv/bin/python -m pip install --editable ".[$*]" $(PIN)
-	touch $@ $(if $(filter dev,$*),.venv/installed-test) $(if $(filter dev test,$*),.venv/installed-demo)
+	touch $@ $(if $(filter dev,$*),.venv/installed-test) $(if $(filter dev test,$*),.venv/installed-demo .venv/installed-wheel)

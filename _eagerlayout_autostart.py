@@ -1,15 +1,13 @@
 """Makes `EAGERLAYOUT=1 python train.py` work. eagerlayout.pth calls `install()` while Python starts.
 
-Once the program has imported torch, `eagerlayout.enable()` is entered on the main thread, on the thread that
-imported it, and on every `threading.Thread` started afterwards. This module stands outside the package
-because importing the package imports torch.
+Once the program has imported torch, `eagerlayout.set_enabled(True)` is called, and the main thread follows
+even if another imported it. This module stands outside the package because importing the package imports
+torch.
 """
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import functools
 import os
 import sys
 import threading
@@ -18,14 +16,15 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+import _eagerlayout_threads
+
 _PACKAGE = "eagerlayout"
 _WATCHED = ("torch", _PACKAGE)
 # Off must import nothing. Any other value is judged by `settings.flag` once that can be imported.
 _OFF = ("", "0", "false", "off", "no")
 
 _installed = False
-_active = False
-_thread = threading.local()  # `block` is the `enable()` that this module entered on the thread.
+_thread = threading.local()  # `searching` is set while the thread asks the other finders.
 _pending_call: object = None  # The interpreter holds only a raw pointer to it.
 
 
@@ -35,7 +34,8 @@ def install() -> None:
     if _installed or os.environ.get("EAGERLAYOUT", "").strip().lower() in _OFF or _is_own_command():
         return
     _installed = True
-    _wrap_threads()
+    # Now, so that a thread which imports torch also leaves its block when it ends.
+    _eagerlayout_threads.watch_threads()
     if "torch" in sys.modules:  # Another start-up hook has imported it.
         _activate()
     else:
@@ -100,48 +100,21 @@ class _WatchedLoader:
 
 
 def _activate() -> None:
-    global _active
+    """The program never asked for eagerlayout, so it must not see an exception, even under `-W error`."""
     try:
+        import eagerlayout
         from eagerlayout.config import settings
 
-        _active = bool(settings.flag("EAGERLAYOUT"))
-        _enter()
-        if _active:
-            atexit.register(_leave)
+        if settings.flag("EAGERLAYOUT"):
+            eagerlayout.set_enabled(True)
             if threading.current_thread() is not threading.main_thread():
                 _enter_on_main_thread()
     except Exception as error:
-        _give_up(error)
-
-
-def _enter() -> None:
-    if not _active or hasattr(_thread, "block"):
-        return
-    try:
-        import eagerlayout
-
-        # Torch may be first imported in a task, as in a notebook's cell.
-        block = eagerlayout.enable()
-        block.cover_thread()
-        _thread.block = block
-    except Exception as error:
-        _give_up(error)
-
-
-def _leave() -> None:
-    if (block := vars(_thread).pop("block", None)) is not None:
-        block.__exit__(None, None, None)
-
-
-def _give_up(error: Exception) -> None:
-    """The program never asked for eagerlayout, so it must not see an exception, even under `-W error`."""
-    global _active
-    _active = False
-    with contextlib.suppress(Exception):
-        sys.stderr.write(
-            f"eagerlayout could not start, so the program runs as stock PyTorch ({error!r}). "
-            "`python -m eagerlayout doctor` may say why.\n"
-        )
+        with contextlib.suppress(Exception):
+            sys.stderr.write(
+                f"eagerlayout could not start, so the program runs as stock PyTorch ({error!r}). "
+                "`python -m eagerlayout doctor` may say why.\n"
+            )
 
 
 def _enter_on_main_thread() -> None:
@@ -150,41 +123,9 @@ def _enter_on_main_thread() -> None:
 
     @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
     def enter(_: int | None) -> int:
-        _enter()
+        _eagerlayout_threads.catch_up()
         return 0
 
     global _pending_call
     _pending_call = enter
     ctypes.pythonapi.Py_AddPendingCall(enter, None)
-
-
-def _wrap_threads() -> None:
-    """Done before torch is imported, so that a thread which imports it also leaves the block when it ends."""
-    start = threading.Thread.start
-
-    @functools.wraps(start)
-    def start_enabled(self: threading.Thread) -> None:
-        if self.ident is None and not self.name.startswith(_PACKAGE):
-            _wrap_run(self)
-        start(self)
-
-    threading.Thread.start = start_enabled  # type: ignore[method-assign]
-
-
-def _wrap_run(thread: threading.Thread) -> None:
-    """Subclasses override `run`, so it is wrapped on the instance, and only until it is called."""
-    run, attributes = thread.run, vars(thread)
-    was_on_instance = "run" in attributes
-
-    def run_enabled() -> None:
-        if was_on_instance:
-            attributes["run"] = run
-        else:
-            attributes.pop("run", None)
-        _enter()
-        try:
-            run()
-        finally:
-            _leave()
-
-    attributes["run"] = run_enabled

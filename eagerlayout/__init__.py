@@ -4,11 +4,14 @@ from .config import settings as _settings
 from .ops.layouts import register_layout_constraint
 from .runtime import hooks as _hooks
 from .runtime.process import reset_stats, stats, wait_for_kernels
-from .runtime.scope import disable, enable
+from .runtime.process_switch import set_enabled
+from .runtime.scope import disable, enable, is_enabled
 from .tools import log as _log
 from .tools.conv_route import conv_route
 from .tools.explain import explain
 from .tools.verify import VerificationError, verify
+
+__version__ = "0.1.0"
 
 __all__ = [
     "VerificationError",
@@ -16,8 +19,10 @@ __all__ = [
     "disable",
     "enable",
     "explain",
+    "is_enabled",
     "register_layout_constraint",
     "reset_stats",
+    "set_enabled",
     "stats",
     "verify",
     "wait_for_kernels",

@@ -1,5 +1,6 @@
 import os
 
+import joblib
 import pytest
 import torch
 
@@ -33,6 +34,12 @@ def pytest_configure(config):
         torch.set_num_threads(1)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """xdist's own count ignores affinity and a container's quota."""
+    return joblib.cpu_count()
+
+
 @pytest.fixture(autouse=True)
 def fresh_state(monkeypatch, pytestconfig):
     if (delay := pytestconfig.getoption("--launch-delay")) is not None:
@@ -53,6 +60,12 @@ def fresh_state(monkeypatch, pytestconfig):
 def forced(monkeypatch):
     """No thresholds, and kernels compiled at once. On the CPU, fused graphs fall back to ATen."""
     monkeypatch.setenv("EAGERLAYOUT_FORCE", "1")
+
+
+@pytest.fixture
+def switched_off_afterwards():
+    yield
+    eagerlayout.set_enabled(False)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import eagerlayout
 from tests.processes import REPOSITORY, run, run_python
 
 pytest.importorskip("build")
@@ -73,8 +74,14 @@ def test_wheel_is_pure_and_complete(dist):
         f"eagerlayout/{path.relative_to(REPOSITORY)}" for path in (REPOSITORY / "csrc").rglob("*.*")
     } <= names
     assert "eagerlayout/py.typed" in names
+    assert wheel.name.startswith(f"eagerlayout-{eagerlayout.__version__}-")
     top_level = {name.split("/")[0] for name in names if ".dist-info" not in name}
-    assert top_level == {"eagerlayout", "eagerlayout.pth", "_eagerlayout_autostart.py"}
+    assert top_level == {
+        "eagerlayout",
+        "eagerlayout.pth",
+        "_eagerlayout_autostart.py",
+        "_eagerlayout_threads.py",
+    }
 
 
 @pytest.mark.parametrize(
@@ -102,3 +109,16 @@ def test_install_run_and_uninstall(way, checkout, dist, tmp_path):
     environment.pip("uninstall", "--yes", "eagerlayout")
     assert not list(environment.site.rglob("*eagerlayout*"))
     assert environment.run("pass", EAGERLAYOUT=1).stderr == ""
+
+
+def test_platform_wheel_needs_no_compiler_and_no_cache(checkout, tmp_path):
+    run("make", "wheel", f"PYTHON={sys.executable}", cwd=checkout, PYTHONPATH="")
+    (wheel,) = checkout.glob("dist/*-cp3*-linux_*.whl")
+    environment = Environment(tmp_path)
+    environment.pip("install", "--no-index", "--no-deps", wheel)
+
+    nothing = {"PATH": "", "CXX": "", "EAGERLAYOUT_CACHE_DIR": tmp_path / "cache", "TMPDIR": tmp_path}
+    script = UNEDITED_SCRIPT + "print(sys.modules['_eagerlayout_native'].__file__)"
+    result = environment.run(script, EAGERLAYOUT=1, EAGERLAYOUT_FORCE=1, **nothing)
+    assert [Path(line).is_relative_to(environment.site) for line in result.stdout.splitlines()] == [True] * 2
+    assert "eagerlayout" not in result.stderr

@@ -6,16 +6,32 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from . import op_names
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload, OpOverloadPacket
 
 _TRUE = ("1", "true", "on", "yes")
 _FALSE = ("0", "false", "off", "no")
 _SWITCHES = ("layout", "fusion", "folding", "launch_thread", "exact")
-_OPTIONS = (*_SWITCHES, "skip")
 
 _reported: set[str] = set()
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `enable()`, which `Settings` describes. None is as good as no value."""
+
+    layout: bool | None
+    fusion: bool | None
+    folding: bool | None
+    launch_thread: bool | None
+    exact: bool | None
+    skip: str | OpOverload | OpOverloadPacket | Iterable[str | OpOverload | OpOverloadPacket] | None
+
+
+OPTIONS = tuple(Options.__annotations__)
 
 
 def _warn_once(message: str) -> None:
@@ -81,10 +97,8 @@ class Settings:
     def updated(self, **options: object) -> Settings:
         """A copy with `enable()`'s keyword arguments applied. An option given as None keeps its value."""
         for name in options:
-            if name not in _OPTIONS:
-                raise TypeError(
-                    f"eagerlayout: unknown option {name!r}; the options are {', '.join(_OPTIONS)}"
-                )
+            if name not in OPTIONS:
+                raise TypeError(f"eagerlayout: unknown option {name!r}; the options are {', '.join(OPTIONS)}")
         changes = {name: value for name, value in options.items() if value is not None}
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]  # __post_init__ checks the types
 

@@ -22,6 +22,8 @@ from .mode import Mode, Switch
 
 _count_modes = torch._C._len_torch_dispatch_stack
 _numbers = itertools.count()
+# The number of the block that the process's switch keeps on a thread. Every other block lies within it.
+OUTERMOST = -1
 
 
 class Block:
@@ -72,12 +74,13 @@ class Level:
         return block.mode if block else self._floor
 
     def add(self, block: Block) -> None:
-        self._blocks.setdefault(block.owner, []).append(block)
+        siblings = self._blocks.setdefault(block.owner, [])
+        siblings.insert(0 if block.number == OUTERMOST else len(siblings), block)
         if block.owner is not None:
             self._owned[block.mode] = self._owned.get(block.mode, 0) + 1
         if self not in thread.levels:
             thread.levels.append(self)
-        self._settle(0)
+        self._settle(_count_modes() if block.number == OUTERMOST else 0)
 
     def remove(self, block: Block) -> None:
         block.is_open = False

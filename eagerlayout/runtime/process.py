@@ -13,6 +13,7 @@ import torch
 from .. import native
 from ..compile.service import KernelService
 from ..config.limits import LIMITS
+from ..config.settings import flag
 from ..lowering.primitives import Primitives
 from ..native.interface import Extension, KernelSlot
 from ..ops import layouts, replaced
@@ -91,6 +92,11 @@ def start() -> Runtime | None:
 def current() -> Runtime | None:
     """The runtime, if it has been started."""
     return _runtime
+
+
+def why_off() -> str:
+    """For a message, where a block did not turn eagerlayout on."""
+    return "`python -m eagerlayout doctor` says why" if flag("EAGERLAYOUT", True) else "EAGERLAYOUT=0 is set"
 
 
 def give_up(problem: str) -> None:

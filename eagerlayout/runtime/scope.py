@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
 import threading
-from collections.abc import AsyncGenerator, Callable
-from types import FrameType
+import warnings
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast, overload
 
 import torch
 from torch.utils._contextlib import context_decorator
+from typing_extensions import Unpack
 
-from ..config.settings import Environment, Settings, environment
+from ..config.settings import Environment, Options, Settings, environment
 from . import blocks, process, selfcheck
 from .blocks import Block, thread
 from .hooks.wrapping import untraced
@@ -30,6 +32,8 @@ _modes: dict[tuple[Settings, bool], Mode] = {}
 _usual: tuple[Environment, Mode] | None = None
 # Called as each `enable()` block is entered, with its mode, or with None if eagerlayout cannot run.
 on_enable: list[Callable[[Mode | None], None]] = []
+# While this is set, `enable()` blocks are entered as under EAGERLAYOUT=0.
+_ignores_blocks = False
 
 
 def _mode_for(settings: Settings, interpret: bool) -> Mode | None:
@@ -52,19 +56,47 @@ def _on_first_use() -> None:
         process.give_up(f"it failed its self-check on torch {torch.__version__}: {problem}")
 
 
+@contextlib.contextmanager
+def ignoring_blocks() -> Iterator[None]:
+    global _ignores_blocks, _usual
+    before, _ignores_blocks, _usual = _ignores_blocks, True, None
+    try:
+        yield
+    finally:
+        _ignores_blocks = before
+
+
 class Scope:
     """A context manager and decorator, which may be entered many times at once."""
 
-    def __init__(self, options: dict[str, object] | None) -> None:
+    def __init__(self, options: Mapping[str, object] | None) -> None:
         # None turns eagerlayout off.
         self._options = options
         # Its open blocks on all threads, but for those in `thread.lone`.
         self._blocks: list[Block] = []
+        self._is_used = False
+
+    def __del__(self) -> None:
+        if not self._is_used and not sys.is_finalizing():
+            warnings.warn(self._how_to_use(), RuntimeWarning, stacklevel=2)
+
+    # A notebook or a prompt shows the last value and keeps it, so that no warning comes.
+    def __repr__(self) -> str:
+        return super().__repr__() if self._is_used else f"<{self._how_to_use()}>"
+
+    def _how_to_use(self) -> str:
+        enabled = self._options is not None
+        call = f"eagerlayout.{'enable' if enabled else 'disable'}()"
+        return (
+            f"{call} does nothing by itself: write `with {call}:`, "
+            f"or call `eagerlayout.set_enabled({enabled})` for the whole process"
+        )
 
     # Traced, a scope would swap Dynamo's modes.
     @untraced
     def __enter__(self) -> None:
         global _usual
+        self._is_used = True
         if self._options is not None and not (on_enable or thread.lone or thread.levels or _count_modes()):
             if not self._options and (usual := _usual) and usual[0] is environment():
                 mode: Mode | None = usual[1]
@@ -74,14 +106,19 @@ class Scope:
                 mode.runtime.extension.push_mode(mode)
                 thread.lone = self._blocks, mode
                 return
-        self._begin(blocks.running_frames())
+        self._begin()
 
-    def cover_thread(self) -> None:
-        """Enters a block that belongs to the thread, even from within a task or a generator."""
-        self._begin([])
+    def cover_thread(self) -> Callable[[], None]:
+        """Enters the thread's outermost block, whatever code is running. Returns the way to leave it."""
+        self._is_used = True
+        block = blocks.prepare([])
+        block.number, block.outer, block.mode = blocks.OUTERMOST, None, self._mode_within(None)
+        blocks.begin(block, [])
+        self._blocks.append(block)
+        return self.__exit__
 
     def _mode_within(self, outer: Mode | None) -> Mode | None:
-        if self._options is None or not (variables := environment()).enabled:
+        if self._options is None or _ignores_blocks or not (variables := environment()).enabled:
             return None
         settings = outer.settings if outer else variables.settings
         settings = settings.updated(**self._options) if self._options else settings
@@ -90,7 +127,8 @@ class Scope:
             callback(mode)
         return mode
 
-    def _begin(self, running: list[FrameType]) -> None:
+    def _begin(self) -> None:
+        running = blocks.running_frames()
         block = blocks.prepare(running)
         block.mode = self._mode_within(block.outer)
         if block.outer is not None and block.mode is not block.outer:
@@ -116,6 +154,7 @@ class Scope:
             mode.runtime.extension.end_block()
 
     def __call__(self, function: Function) -> Function:
+        self._is_used = True
         # A scope for each call need not search for the block that it leaves.
         scope = functools.partial(Scope, self._options)
         if inspect.iscoroutinefunction(function):
@@ -162,10 +201,12 @@ def _wrap_async_generator(scope: Callable[[], Scope], function: Callable[..., An
 
 
 @overload
-def enable(function: Function, /) -> Function: ...
+def enable(function: Function, /, *, enabled: bool = True, **options: Unpack[Options]) -> Function: ...
 @overload
-def enable(**options: object) -> Scope: ...
-def enable(function: Callable[..., Any] | None = None, /, **options: object) -> Callable[..., Any]:
+def enable(*, enabled: bool = True, **options: Unpack[Options]) -> Scope: ...
+def enable(
+    function: Callable[..., Any] | None = None, /, *, enabled: bool = True, **options: Unpack[Options]
+) -> Callable[..., Any]:
     """Speeds up the PyTorch ops in a `with` block or a decorated function.
 
     A block covers the thread, task or generator that entered it, and the tasks that are created in it.
@@ -173,6 +214,7 @@ def enable(function: Callable[..., Any] | None = None, /, **options: object) -> 
     An option that is not given keeps its value from the enclosing block, or else from its variable.
 
     Keyword Args:
+        enabled: With False, this is `disable()`.
         layout: Run convolutions in the layout that their backend wants.
         fusion: Fuse the ops between convolutions and matmuls into Triton kernels.
         folding: Fold constants into convolutions and keep the result, when no gradient is needed.
@@ -180,9 +222,7 @@ def enable(function: Callable[..., Any] | None = None, /, **options: object) -> 
         exact: Keep only what is bit-identical to eager.
         skip: Ops to leave alone, such as `["conv2d", torch.ops.aten.add]`.
     """
-    if options:
-        Settings().updated(**options)
-    return _as_scope_or_decorator(function, options)
+    return _as_scope_or_decorator(function, checked_options(enabled, options))
 
 
 @overload
@@ -194,12 +234,30 @@ def disable(function: Callable[..., Any] | None = None, /) -> Callable[..., Any]
     return _as_scope_or_decorator(function, None)
 
 
-def _as_scope_or_decorator(function: object, options: dict[str, object] | None) -> Callable[..., Any]:
+def is_enabled() -> bool:
+    """Whether eagerlayout applies to the calling code. False if it cannot start, or under EAGERLAYOUT=0."""
+    return blocks.current_mode() is not None
+
+
+def checked_options(enabled: bool, options: Options) -> Mapping[str, object] | None:
+    """The argument for `Scope`. Raises TypeError or ValueError."""
+    if not isinstance(enabled, bool):
+        raise TypeError(f"eagerlayout: enabled must be True or False, but got {enabled!r}")
+    if options:
+        Settings().updated(**options)
+    return options if enabled else None
+
+
+def _as_scope_or_decorator(function: object, options: Mapping[str, object] | None) -> Callable[..., Any]:
     if function is None:
         return Scope(options)
     if not callable(function) or isinstance(function, torch.nn.Module):
+        remedy = (
+            "write `with eagerlayout.enable(enabled=flag):` or `eagerlayout.set_enabled(flag)`"
+            if isinstance(function, bool)
+            else "call a model inside `with eagerlayout.enable():`"
+        )
         raise TypeError(
-            f"eagerlayout: expected a function to decorate, but got {type(function).__name__}; "
-            "call a model inside `with eagerlayout.enable():`"
+            f"eagerlayout: expected a function to decorate, but got {type(function).__name__}; {remedy}"
         )
     return Scope(options)(function)

@@ -11,18 +11,19 @@ from tests.processes import REPOSITORY, run, run_python
 
 PACKAGE = """
 import threading
+import _eagerlayout_threads
 import torch
 
 assert torch.complete
 state = threading.local()
 left = []
 
-class enable:
-    def cover_thread(self):
-        state.depth = depth() + 1
+def enter():
+    state.depth = depth() + 1
+    return lambda: left.append(threading.current_thread().name)
 
-    def __exit__(self, *exception):
-        left.append(threading.current_thread().name)
+def set_enabled(enabled):
+    _eagerlayout_threads.cover(enter)
 
 def depth():
     return getattr(state, "depth", 0)
@@ -32,7 +33,7 @@ def depth():
 @pytest.fixture
 def site(tmp_path):
     """A folder whose eagerlayout.pth is read while Python starts, twice, as in many virtual environments."""
-    for name in ("eagerlayout.pth", "_eagerlayout_autostart.py"):
+    for name in ("eagerlayout.pth", "_eagerlayout_autostart.py", "_eagerlayout_threads.py"):
         shutil.copy(REPOSITORY / name, tmp_path)
     (tmp_path / "sitecustomize.py").write_text("import site\n" + f"site.addsitedir({str(tmp_path)!r})\n" * 2)
     return tmp_path
@@ -164,7 +165,9 @@ def test_bad_value_warns_and_runs_as_stock(python, options):
     assert "EAGERLAYOUT='maybe'" in result.stderr
 
 
-@pytest.mark.parametrize("fault", ["raise ImportError('planted')", "def enable(): raise OSError('planted')"])
+@pytest.mark.parametrize(
+    "fault", ["raise ImportError('planted')", "def set_enabled(_): raise OSError('planted')"]
+)
 def test_broken_package_does_not_stop_the_program(python, site, fault):
     (site / "eagerlayout/__init__.py").write_text(fault)
     result = python("import threading, torch; threading.Thread(target=print, args=['ran']).start()")

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import random
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 import eagerlayout
+from eagerlayout.config import settings
 from eagerlayout.runtime import selfcheck
 from tests.networks import classifier, conv_and_norm, images, loss_of
 from tests.processes import run_python
@@ -83,7 +85,7 @@ def test_decorated_generator_is_off_while_it_is_suspended():
 def test_what_cannot_be_decorated_is_refused():
     with pytest.raises(TypeError, match="call a model inside"):
         eagerlayout.enable(classifier())
-    with pytest.raises(TypeError, match="got bool"):
+    with pytest.raises(TypeError, match=r"got bool.*enabled=flag"):
         eagerlayout.enable(False)
 
 
@@ -92,6 +94,50 @@ def test_bad_options_are_refused_before_the_block():
         eagerlayout.enable(fuse=False)
     with pytest.raises(TypeError, match="layout must be True or False"):
         eagerlayout.enable(layout="off")
+
+
+def test_every_option_is_typed():
+    fields = {field.name for field in dataclasses.fields(settings.Settings)}
+    assert set(settings.Options.__annotations__) == fields - {"force"}
+    for function in (eagerlayout.enable, eagerlayout.set_enabled):
+        assert inspect.signature(function).parameters["options"].annotation == "Unpack[Options]"
+
+
+@pytest.mark.parametrize(("name", "enabled"), [("enable", True), ("disable", False)])
+def test_a_bare_call_warns_at_its_line_and_names_the_fix(name, enabled):
+    fix = rf"`with eagerlayout.{name}\(\):`.*`eagerlayout.set_enabled\({enabled}\)`"
+    with pytest.warns(RuntimeWarning, match=fix) as caught:
+        line = inspect.currentframe().f_lineno + 1
+        shown_in_a_notebook = repr(getattr(eagerlayout, name)())
+    assert [(each.filename, each.lineno) for each in caught] == [(__file__, line)]
+    assert str(caught[0].message) in shown_in_a_notebook
+
+
+def test_a_scope_that_is_used_does_not_warn():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with eagerlayout.enable(), eagerlayout.disable():
+            eagerlayout.enable(hides)()
+            eagerlayout.enable(exact=True)(hides)
+    assert caught == []
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_enabled_chooses_between_enable_and_disable(enabled):
+    for outer in (eagerlayout.enable(), eagerlayout.disable()):
+        with outer, eagerlayout.enable(enabled=enabled):
+            assert (hides(), eagerlayout.is_enabled()) == (enabled, enabled)
+    assert eagerlayout.enable(enabled=enabled)(hides)() == enabled
+    assert not eagerlayout.is_enabled()
+
+
+def test_is_enabled_answers_for_the_running_code():
+    def generator():
+        with eagerlayout.enable():
+            yield eagerlayout.is_enabled()
+            yield eagerlayout.is_enabled()
+
+    assert [(inside, eagerlayout.is_enabled()) for inside in generator()] == [(True, False)] * 2
 
 
 def test_nested_block_leaves_the_outer_one_on():
