@@ -7,6 +7,7 @@ from .runtime.process import reset_stats, stats, wait_for_kernels
 from .runtime.process_switch import set_enabled
 from .runtime.scope import disable, enable, is_enabled
 from .tools import log as _log
+from .tools.compare import compare
 from .tools.conv_route import conv_route
 from .tools.explain import explain
 from .tools.verify import VerificationError, verify
@@ -15,6 +16,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "VerificationError",
+    "compare",
     "conv_route",
     "disable",
     "enable",

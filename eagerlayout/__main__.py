@@ -1,20 +1,32 @@
-"""The command line: `python -m eagerlayout doctor | build | cache [show | clear]`."""
+"""The command line: `python -m eagerlayout run | doctor | build | cache [show | clear]`."""
 
 from __future__ import annotations
 
 import argparse
+import os
 import shutil
 import sys
 from collections.abc import Sequence
 
 from eagerlayout import native
 from eagerlayout.config import cache
-from eagerlayout.tools import doctor
+from eagerlayout.tools import doctor, run
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m eagerlayout", description="Look after an installation.")
+    parser = argparse.ArgumentParser(
+        prog="python -m eagerlayout",
+        description="Run a program with eagerlayout, or look after an installation.",
+    )
     commands = parser.add_subparsers(dest="command", required=True)
+    runner = commands.add_parser(
+        "run",
+        help="run an unedited program with eagerlayout on, and end with a summary",
+        usage="%(prog)s [--explain] (script.py | -m module) [argument ...]",
+    )
+    runner.add_argument("--explain", action="store_true", help="end with explain()'s report too")
+    runner.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
+    runner.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
     commands.add_parser("doctor", help="check this machine and name a remedy for each problem")
     build = commands.add_parser("build", help="build the C++ extension now and print its path")
     build.add_argument(
@@ -25,6 +37,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     caches.add_argument("--force", action="store_true", help="clear a folder that holds other things too")
     options = parser.parse_args(arguments)
 
+    if options.command == "run":
+        if not options.program:
+            runner.error("name a script, or a module after -m")
+        program, *rest = options.program
+        if not options.is_module and not os.path.exists(program):
+            runner.error(f"there is no file {program!r}")
+        run.run(program, rest, is_module=options.is_module, explains=options.explain)
+        return 0
     if options.command == "doctor":
         return 0 if doctor.report() else 1
     if options.command == "build":

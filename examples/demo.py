@@ -1,7 +1,6 @@
-"""Trains an unmodified torchvision ResNet as stock eager PyTorch, then inside `eagerlayout.enable()`."""
+"""Trains an unmodified torchvision ResNet as stock eager and under eagerlayout, and compares the two."""
 
 import dataclasses
-import time
 from collections.abc import Callable
 
 import torch
@@ -11,8 +10,7 @@ import eagerlayout
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
-MODEL, BATCH, IMAGE_SIZE, TIMED_STEPS = ("resnet50", 128, 224, 20) if ON_GPU else ("resnet18", 8, 64, 5)
-WARM_UP_STEPS = 6
+MODEL, BATCH, IMAGE_SIZE, STEPS = ("resnet50", 128, 224, 20) if ON_GPU else ("resnet18", 8, 64, 5)
 
 Step = Callable[[], torch.Tensor]
 
@@ -36,46 +34,28 @@ def make_step() -> Step:
     return step
 
 
-def train(name: str, step: Step) -> float:
-    """Returns the seconds that a warm step takes."""
-    losses = []
-    for _ in range(WARM_UP_STEPS):
-        losses.append(step())
-        # Kernels compile in the background. Training need not wait for them, but a stopwatch should.
-        eagerlayout.wait_for_kernels()
-    eagerlayout.reset_stats()
-
-    synchronize()
-    start = time.perf_counter()
-    losses += [step() for _ in range(TIMED_STEPS)]
-    synchronize()
-    seconds = (time.perf_counter() - start) / TIMED_STEPS
-
-    print(
-        f"{name:<12} {seconds * 1e3:7.1f} ms a step, loss {losses[0].item():.3f} -> {losses[-1].item():.3f}"
-    )
-    return seconds
-
-
-def synchronize() -> None:
-    if ON_GPU:
-        torch.cuda.synchronize()
+def train(name: str, step: Step) -> None:
+    losses = [step() for _ in range(STEPS)]
+    print(f"{name}  loss {losses[0].item():.3f} -> {losses[-1].item():.3f}")
 
 
 def main() -> None:
     where = f"bf16 autocast, on {torch.cuda.get_device_name()}" if ON_GPU else "float32, on the CPU"
-    print(f"Training {MODEL} for {WARM_UP_STEPS + TIMED_STEPS} steps: batch {BATCH}, {where}\n")
+    print(f"Training {MODEL}: batch {BATCH}, {where}\n")
 
-    eager_seconds = train("stock eager", make_step())
-
-    step = make_step()
-    with eagerlayout.enable():
-        seconds = train("eagerlayout", step)
-
-    print(f"\nSpeed-up: {eager_seconds / seconds:.2f}x")
+    # It times the two in turn, so a busy machine slows both alike.
+    eagerlayout.compare(make_step())
     if not ON_GPU:
         print("This small CPU job only shows that it works: the gains in training come on a GPU.")
-    print(f"\nCounters over the last {TIMED_STEPS} steps:")
+
+    print(f"\nThe same {STEPS} steps, from the same weights:")
+    train("stock eager", make_step())
+    step = make_step()
+    eagerlayout.reset_stats()
+    with eagerlayout.enable():
+        train("eagerlayout", step)
+
+    print("\nCounters over those steps:")
     for name, count in dataclasses.asdict(eagerlayout.stats()).items():
         print(f"  {name:<18}{count}")
 

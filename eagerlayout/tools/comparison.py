@@ -1,77 +1,112 @@
-"""Decides whether a plain tensor is eager's result, up to rounding."""
+"""What `compare()` measured, and what follows from it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import statistics
+from dataclasses import dataclass
+from typing import Literal
 
-import torch
+# A GPU that never waits for the host still idles between kernels, for a tenth of a step of short ones.
+GPU_BOUND_SHARE = 0.85
 
-from ..lowering.elementwise import ALL
-
-# Relative. Four units in the last place for halves; wider types leave room for sums taken in another order.
-TOLERANCES = {
-    torch.bfloat16: 2.0**-5,
-    torch.float16: 2.0**-8,
-    torch.float32: 2.0**-13,
-    torch.float64: 2.0**-33,
-}
+_LIMITS = {"gpu": "the GPU", "host": "the host", None: "-"}
 
 
-def tolerance_for(dtypes: Iterable[torch.dtype]) -> float:
-    return max((TOLERANCES.get(dtype, 0.0) for dtype in dtypes), default=0.0)
+@dataclass(frozen=True)
+class Measurement:
+    """One side of a comparison.
 
-
-def metadata_difference(got: torch.Tensor, want: torch.Tensor) -> str | None:
-    if got.dtype != want.dtype:
-        return f"has dtype {got.dtype}, but in eager {want.dtype}"
-    if got.shape != want.shape:
-        return f"has shape {tuple(got.shape)}, but in eager {tuple(want.shape)}"
-    # The stride of a dimension of one element addresses nothing.
-    strides = zip(got.shape, got.stride(), want.stride(), strict=True)
-    if got.numel() and any(size > 1 and mine != stock for size, mine, stock in strides):
-        return f"has strides {got.stride()}, but in eager {want.stride()}"
-    return None
-
-
-def value_difference(
-    got: torch.Tensor, want: torch.Tensor, tolerance: float, slack: Callable[[], float] | None
-) -> str | None:
-    """Each element may be off by `tolerance` times the sum of its own size and the average size.
-
-    `slack` gives an absolute error to allow besides, and is called only if needed. None means that the op
-    amplifies no rounding, so that infinities and NaNs must match too.
+    Attributes:
+        rounds: The seconds that a step took in each round.
+        peak_bytes: The peak of `torch.cuda.memory_allocated()` in a warm step. None with no GPU in use.
+        gpu_seconds: For how long a GPU was busy in a step. None if no GPU work was seen.
     """
-    if want.dtype not in ALL or want.is_meta:
-        return None
-    wrong = got != want
-    if want.is_floating_point() and wrong.any():
-        wide = torch.promote_types(want.dtype, torch.float32)
-        sizes = _finite(want.to(wide)).abs_()
-        excess = (got.to(wide) - want).abs_() - tolerance * (sizes + sizes.mean(dtype=torch.float64))
-        # Below the smallest normal number, rounding errors no longer shrink with the value.
-        floor = tolerance * torch.finfo(want.dtype).tiny
-        wrong &= ~(excess <= floor) & ~(got.isnan() & want.isnan())
-        if slack is not None and wrong.any():
-            wrong &= ~(excess <= floor + slack())
-            if not want.isfinite().all():
-                # How far an overflow spreads depends on the order of the sums.
-                wrong &= got.isfinite() & want.isfinite()
-    return _describe(got, want, wrong) if wrong.any() else None
+
+    rounds: tuple[float, ...]
+    peak_bytes: int | None
+    gpu_seconds: float | None
+
+    @property
+    def seconds(self) -> float:
+        """For a step, in the median round."""
+        return statistics.median(self.rounds)
+
+    @property
+    def limit(self) -> Literal["gpu", "host"] | None:
+        """What the step waits for. None if no GPU work was seen."""
+        if self.gpu_seconds is None:
+            return None
+        return "gpu" if self.gpu_seconds >= GPU_BOUND_SHARE * self.seconds else "host"
 
 
-def largest(tensor: torch.Tensor) -> float:
-    """The largest finite magnitude."""
-    return _finite(tensor).abs_().max().item()
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """Its `str` is what `compare()` prints.
+
+    Attributes:
+        calls: How many times the step ran.
+        notes: In plain words, what to bear in mind.
+    """
+
+    stock: Measurement
+    eagerlayout: Measurement
+    calls: int
+    notes: tuple[str, ...]
+
+    @property
+    def speedup(self) -> float:
+        """The median, over the rounds, of stock eager's time over eagerlayout's."""
+        return statistics.median(self._ratios())
+
+    @property
+    def spread(self) -> tuple[float, float]:
+        """The range of the speed-up over the rounds, without the best and the worst."""
+        ratios = self._ratios()
+        return ratios[1], ratios[-2]
+
+    def _ratios(self) -> list[float]:
+        return sorted(a / b for a, b in zip(self.stock.rounds, self.eagerlayout.rounds, strict=True))
+
+    # Short, since a notebook shows it below what was printed.
+    def __repr__(self) -> str:
+        return f"<Comparison: {self.speedup:.2f}x>"
+
+    def __str__(self) -> str:
+        low, high = self.spread
+        verdict = "faster" if low > 1 else "slower" if high < 1 else "no clear difference"
+        rounds = len(self.stock.rounds)
+        headline = (
+            f"Speed-up: {self.speedup:.2f}x, {verdict} ({low:.2f}x to {high:.2f}x in {rounds - 2} of "
+            f"{rounds} rounds; the step ran {self.calls} times)"
+        )
+        return "\n".join([*self._table(), headline, self._advice(), *self.notes])
+
+    def _table(self) -> list[str]:
+        rows = [["", "step", "peak memory", "GPU busy", "limit"]]
+        rows += [["stock eager", *_cells(self.stock)], ["eagerlayout", *_cells(self.eagerlayout)]]
+        columns = [column for column in zip(*rows, strict=True) if set(column[1:]) != {"-"}]
+        aligned = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
+        return ["  ".join(row) for row in zip(*aligned, strict=True)]
+
+    def _advice(self) -> str:
+        if self.eagerlayout.limit == "gpu":
+            return "The GPU is the limit. eagerlayout.explain() lists the work that is not fused."
+        if self.eagerlayout.limit == "host":
+            return (
+                "The host is the limit: the GPU waits for Python, for data, or after calls such as .item(). "
+                "A larger batch, or fewer such calls, would gain more."
+            )
+        if self.eagerlayout.peak_bytes is None:
+            return "The step ran on the CPU, where peak memory is not measured."
+        return "The profiler saw no GPU work: the step runs on the CPU, or another tool is tracing the GPU."
 
 
-def _finite(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.nan_to_num(0.0, 0.0, 0.0)
-
-
-def _describe(got: torch.Tensor, want: torch.Tensor, wrong: torch.Tensor) -> str:
-    errors = (got.double() - want.double()).abs_().nan_to_num_(torch.inf).masked_fill_(~wrong, -1)
-    index = tuple(int(each) for each in torch.unravel_index(errors.argmax(), errors.shape))
-    return (
-        f"is beyond tolerance in {int(wrong.sum())} of {wrong.numel()} elements; "
-        f"the worst, at {list(index)}, is {got[index].item():.7g}, but in eager {want[index].item():.7g}"
-    )
+def _cells(side: Measurement) -> list[str]:
+    milliseconds = side.seconds * 1e3
+    return [
+        f"{milliseconds:.{3 if milliseconds < 1 else 2}f} ms",
+        "-" if side.peak_bytes is None else f"{side.peak_bytes / 2**20:,.0f} MiB",
+        # The two times come from different steps, so the share can come out above one.
+        "-" if side.gpu_seconds is None else f"{min(1, side.gpu_seconds / side.seconds):.0%}",
+        _LIMITS[side.limit],
+    ]

@@ -21,7 +21,7 @@ from ..ops import classify
 from ..ops.layouts import Constraint
 from ..runtime.mode import Mode
 from ..runtime.process import Event
-from . import comparison, reference
+from . import differences, reference
 
 Key = torch._C.DispatchKey
 
@@ -107,7 +107,7 @@ class OpCheck:
         dtypes = {tensor.dtype for tensor in tensors}
         if _thread.convolved and self.call.gpus and torch.float32 in dtypes:
             dtypes.add(torch.float16)  # TF32 has as many digits, and cuDNN's fast algorithms few more.
-        return comparison.tolerance_for(dtypes)
+        return differences.tolerance_for(dtypes)
 
     def _check_inputs(self) -> str | None:
         """Checks each input that the op stored, since that may take another kernel than the peek did."""
@@ -125,8 +125,8 @@ class OpCheck:
     def _check_stored(self, stored: torch.Tensor, peeked: torch.Tensor) -> str | None:
         # One of the two may have been folded and the other not, so errors go by the largest element.
         tolerance = self._tolerance(peeked)
-        return comparison.value_difference(
-            stored, peeked, tolerance, lambda: tolerance * comparison.largest(peeked)
+        return differences.value_difference(
+            stored, peeked, tolerance, lambda: tolerance * differences.largest(peeked)
         )
 
     def _check_outputs(self, result: object) -> str | None:
@@ -146,7 +146,7 @@ class OpCheck:
             want = wanted.get(name)
             if want is None or want.layout != torch.strided:
                 continue
-            problem = comparison.metadata_difference(tensor, want) or self._check_value(name, tensor, want)
+            problem = differences.metadata_difference(tensor, want) or self._check_value(name, tensor, want)
             if problem:
                 return f"{name} {problem}"
         return None
@@ -156,7 +156,7 @@ class OpCheck:
         tolerance = self._tolerance(want, *self._values.values())
         strict = self.call.op in _stepwise_ops() and not _thread.convolved
         slack = None if strict else functools.partial(self._sensitivity, name, want, tolerance)
-        return comparison.value_difference(got, want, tolerance, slack)
+        return differences.value_difference(got, want, tolerance, slack)
 
     def _sensitivity(self, name: str, want: torch.Tensor, tolerance: float) -> float:
         """How far eager's own result moves when its inputs move by half the tolerance.
@@ -170,7 +170,7 @@ class OpCheck:
                 key: reference.jittered(each, tolerance / 2, next(seeds))
                 for key, each in self._values.items()
             }
-            distances.append(comparison.largest(self.call.run_on(values)[0][name] - want))
+            distances.append(differences.largest(self.call.run_on(values)[0][name] - want))
         return SENSITIVITY_MARGIN * max(distances)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree
 
 from ..lowering.table import Op
-from .comparison import TOLERANCES
+from .differences import TOLERANCES
 
 # Results whose size and contents are the backend's own business.
 _SCRATCH = {torch.ops.aten.cudnn_batch_norm.default: 3}
