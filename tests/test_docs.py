@@ -13,7 +13,9 @@ EPILOGUE = "assert eagerlayout.stats().hidden_convs > 0"
 @pytest.mark.parametrize("page", ["README.md", "docs/usage.md"])
 def test_examples_run(page, tmp_path):
     pytest.importorskip("torchvision")
-    examples = re.findall(r"^```python\n(.*?)^```", (REPOSITORY / page).read_text(), re.M | re.S)
+    # test_recipes.py runs the rest.
+    text = re.sub(r"^## Recipes\n.*?(?=^## |\Z)", "", (REPOSITORY / page).read_text(), flags=re.M | re.S)
+    examples = re.findall(r"^```python\n(.*?)^```", text, re.M | re.S)
     run_python("\n".join([*examples, EPILOGUE]), cwd=tmp_path)
 
 
