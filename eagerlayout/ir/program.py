@@ -15,6 +15,8 @@ from typing import TypeVar
 
 import torch
 
+from .scalar import Expression
+
 # By c10::ScalarType.
 DTYPES = {
     0: torch.uint8,
@@ -29,7 +31,6 @@ DTYPES = {
     15: torch.bfloat16,
 }
 HALVES = (torch.float16, torch.bfloat16)
-_ROUNDINGS = {torch.float16: "rt.round_fp16", torch.bfloat16: "rt.round_bf16"}
 
 VECTOR = 8
 VECTOR_BYTES = 16
@@ -42,11 +43,6 @@ def widened(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALVES else dtype
 
 
-def rounded(expression: str, dtype: torch.dtype) -> str:
-    """Rounds the result of arithmetic done in `widened(dtype)`."""
-    return f"{_ROUNDINGS[dtype]}({expression})" if dtype in HALVES else expression
-
-
 def parameter_dtype(dtype: torch.dtype) -> torch.dtype:
     """How a scalar that stands for a `dtype` is passed."""
     return widened(dtype) if dtype.is_floating_point else torch.int64
@@ -56,18 +52,19 @@ def parameter_dtype(dtype: torch.dtype) -> torch.dtype:
 class Primitive:
     """One ATen op with its dtypes and options fixed."""
 
+    # For a reduction, its kind.
     name: str
-    # Triton, with {0}, {1}, ... for the inputs and then the scalars; for a reduction, its kind.
-    expression: str
+    # None for a reduction.
+    expression: Expression | None
     # What each input, and each scalar, is converted to first.
     inputs: tuple[torch.dtype, ...]
     scalars: tuple[torch.dtype, ...]
     dtype: torch.dtype
 
-
-# Expressions that code generation looks for. Only the lowerings of softmax and cross entropy use them.
-FAST_EXP = "tl.exp({0})"
-PICK = "tl.where({0}, {1}, 0)"
+    @property
+    def computes_in(self) -> torch.dtype:
+        numbers = (dtype for dtype in (*self.inputs, *self.scalars) if dtype != torch.bool)
+        return widened(next(numbers, torch.bool))
 
 
 class Kind(enum.IntEnum):

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
-import string
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from ..ir.program import HALVES, Primitive, rounded, widened
+from ..ir.program import HALVES, Primitive, widened
+from ..ir.scalar import FIRST, Expression, Operand, rounded
 from . import table
 from .primitives import Replay, Role, Source
 from .reasons import Reason
@@ -33,7 +34,7 @@ _CONDITIONS = ("condition", "mask")
 
 @dataclass(frozen=True)
 class Site:
-    """What an expression may depend on."""
+    """What a formula may depend on, besides its operands."""
 
     trace: Trace
     # The dtype that the op computes in.
@@ -44,21 +45,20 @@ class Site:
     def on_gpu(self) -> bool:
         return self.trace.target.on_gpu
 
-    def literal(self, value: float) -> str:
-        """A constant that Triton does not round to float32 first."""
-        return f"tl.full([], {value!r}, tl.float64)" if self.dtype == torch.float64 else repr(value)
+    def rounded(self, expression: Expression) -> Expression:
+        """For the few GPU kernels that round in the middle of an op."""
+        return rounded(expression, self.dtype) if self.on_gpu else expression
 
-    def rounded(self, expression: str) -> str:
-        """For the few GPU kernels that round in the middle of an op. The result is a single operand."""
-        rounds = self.on_gpu and self.dtype in HALVES
-        return rounded(expression, self.dtype) if rounds else f"({expression})"
+
+# Takes, by name, any of the op's arguments and `site`. A tensor or a scalar comes as an `Expression`, and an
+# option or a fixed number as it is.
+Formula = Callable[..., Expression]
 
 
 @dataclass(frozen=True)
 class Pointwise:
     op: table.Op
-    # Triton, with the op's argument names in braces.
-    expression: str | Callable[[Site], str]
+    formula: Formula
     dtypes: frozenset[torch.dtype] = FLOATS
     # Whether the result is boolean, so that the op computes in its operands' common dtype.
     predicate: bool = False
@@ -159,7 +159,7 @@ def cast(trace: Trace, value: Value, dtype: torch.dtype) -> Value:
     )
     fixed = (dtype, None, None, None, False, None)
     arguments = ((Source.INPUT, 0, None), *((Source.FIXED, 0, each) for each in fixed))
-    primitive = Primitive("cast", "{0}", (dtype,), (), dtype)
+    primitive = Primitive("cast", FIRST, (dtype,), (), dtype)
     return trace.apply(primitive, Replay(aten._to_copy.default, arguments, None, 1, Role.CAST), [value], [])
 
 
@@ -170,9 +170,6 @@ def _build(trace: Trace, row: Pointwise, arguments: Mapping[str, Any], *, checke
         operands = [_sample(each) for each in arguments.values() if isinstance(each, Value | Number)]
         dtype = torch.result_type(operands[0], operands[-1])
     trace.insist(dtype in row.dtypes, Reason.DTYPE)
-    template = (
-        row.expression if isinstance(row.expression, str) else row.expression(Site(trace, dtype, arguments))
-    )
     scalar_dtype = widened(dtype) if row.wide_scalars[not trace.target.on_gpu] else dtype
 
     inputs = {name: each for name, each in arguments.items() if isinstance(each, Value)}
@@ -200,9 +197,10 @@ def _build(trace: Trace, row: Pointwise, arguments: Mapping[str, Any], *, checke
         else:
             sources.append((Source.FIXED, 0, arguments[name]))
 
-    fields = {name: repr(each) for name, each in arguments.items() if isinstance(each, int | float)}
-    fields |= {name: f"{{{position}}}" for position, name in enumerate([*inputs, *scalars])}
-    expression = string.Formatter().vformat(template, (), fields)
+    known = {**arguments, "site": Site(trace, dtype, arguments)}
+    known |= {name: Operand(position) for position, name in enumerate([*inputs, *scalars])}
+    wanted = inspect.signature(row.formula).parameters
+    expression = row.formula(**{name: known[name] for name in wanted if name in known})
     primitive = Primitive(
         row.op._opname.strip("_"),
         expression if row.predicate else rounded(expression, dtype),
@@ -313,12 +311,10 @@ def _out(row: Pointwise, trace: Trace, /, out: Tensor, **arguments: Any) -> None
     write(trace, out, tensors, lambda: _evaluate(trace, row, arguments))
 
 
-def pointwise(
-    ops: table.Op | Sequence[table.Op], expression: str | Callable[[Site], str], **fields: Any
-) -> None:
+def pointwise(ops: table.Op | Sequence[table.Op], formula: Formula, **fields: Any) -> None:
     """Declares a pointwise op, along with its in-place and `out=` forms."""
     for op in ops if isinstance(ops, Sequence) else [ops]:
-        row = POINTWISE[op] = Pointwise(op, expression, **fields)
+        row = POINTWISE[op] = Pointwise(op, formula, **fields)
         for variant, lowering in (
             (op, _functional),
             (in_place_variant(op), _in_place),

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ..ir.program import FAST_EXP, PICK, Primitive, widened
+from ..ir.program import Primitive, widened
+from ..ir.scalar import FIRST, SECOND, THIRD, Function
 from ..lowering import elementwise
 from ..lowering.primitives import Replay, Role, Source
 from ..lowering.symbols import Scalar, Tensor, Value
@@ -41,7 +42,7 @@ def reduction(
         replay = Replay(
             op, (*first, keepdim, (Source.FIXED, 0, None if dtype == source else dtype)), role=role
         )
-    return Primitive(kind, kind, (dtype,), (widened(dtype),) if kind == "var" else (), dtype), replay
+    return Primitive(kind, None, (dtype,), (widened(dtype),) if kind == "var" else (), dtype), replay
 
 
 class Algebra:
@@ -86,7 +87,8 @@ class Algebra:
         if a.dtype != torch.float32:
             return self.apply(aten.exp.default, a)
         replay = Replay(aten.exp.default, ((Source.INPUT, 0, None),), aten.exp_.default)
-        return self.trace.apply(Primitive("exp", FAST_EXP, (a.dtype,), (), a.dtype), replay, [a], [])
+        primitive = Primitive("exp", Function.FAST_EXP(FIRST), (a.dtype,), (), a.dtype)
+        return self.trace.apply(primitive, replay, [a], [])
 
     def rsqrt(self, a: Value) -> Value:
         return self.apply(aten.rsqrt.default, a)
@@ -94,14 +96,15 @@ class Algebra:
     def where(self, condition: Value, a: Value, b: Value | float) -> Value:
         """Unlike the op's row it does not round, since both choices have the result's dtype already."""
         otherwise = b if isinstance(b, Value) else self.trace.constant(b, [], a.dtype)
-        primitive = Primitive("where", "tl.where({0}, {1}, {2})", (torch.bool, a.dtype, a.dtype), (), a.dtype)
+        expression = Function.WHERE(FIRST, SECOND, THIRD)
+        primitive = Primitive("where", expression, (torch.bool, a.dtype, a.dtype), (), a.dtype)
         replay = Replay(aten.where.self, tuple((Source.INPUT, position, None) for position in range(3)))
         return self.trace.apply(primitive, replay, [condition, a, otherwise], [])
 
     def pick(self, condition: Value, a: Value) -> Value:
         """Zero where the condition fails. Unlike with `where`, code generation can see that it is zero."""
         arguments = ((Source.INPUT, 0, None), (Source.INPUT, 1, None), (Source.FIXED, 0, 0))
-        primitive = Primitive("pick", PICK, (torch.bool, a.dtype), (), a.dtype)
+        primitive = Primitive("pick", Function.WHERE(FIRST, SECOND, 0), (torch.bool, a.dtype), (), a.dtype)
         return self.trace.apply(primitive, Replay(aten.where.ScalarOther, arguments), [condition, a], [])
 
     def reduce(

@@ -6,10 +6,11 @@ import torch
 from eagerlayout.ir import convolution, program
 from eagerlayout.ir.convolution import Operand, Result
 from eagerlayout.ir.program import Kind, Opcode, Primitive
+from eagerlayout.ir.scalar import FIRST, SECOND
 
 FLOAT32 = 6
-ADD = Primitive("add", "{0} + {1}", (torch.float32, torch.float32), (), torch.float32)
-SUM = Primitive("sum", "sum", (torch.float32,), (), torch.float32)
+ADD = Primitive("add", FIRST + SECOND, (torch.float32, torch.float32), (), torch.float32)
+SUM = Primitive("sum", None, (torch.float32,), (), torch.float32)
 PRIMITIVES = [ADD, SUM]
 BROADCAST = program.Address((program.Stride.ZERO,), (program.Stride.ZERO,), aligned=False)
 

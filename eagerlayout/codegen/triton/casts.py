@@ -5,7 +5,7 @@ Inside a kernel a float16 or bfloat16 value is carried as the float32 that it eq
 
 import torch
 
-from ...ir.program import HALVES, rounded, widened
+from ...ir.program import HALVES, widened
 
 _NAMES = {
     torch.bool: ("int1", "i1"),
@@ -31,6 +31,11 @@ def signature_type(dtype: torch.dtype) -> str:
 
 def _to(expression: str, dtype: torch.dtype) -> str:
     return f"{expression if expression.isidentifier() else f'({expression})'}.to({triton_type(dtype)})"
+
+
+def rounded(expression: str, dtype: torch.dtype) -> str:
+    """Rounds the result of arithmetic done in `widened(dtype)`."""
+    return f"rt.round_{signature_type(dtype)}({expression})" if dtype in HALVES else expression
 
 
 def converted(expression: str, source: torch.dtype, target: torch.dtype) -> str:

@@ -13,7 +13,7 @@ import math
 from dataclasses import replace
 
 from ...ir.convolution import Result, TritonConv
-from ...ir.program import VECTOR, Group, rounded
+from ...ir.program import VECTOR, Group
 from . import casts
 from .tuning import Launch
 from .writer import Writer
@@ -79,5 +79,5 @@ def run_epilogue(writer: Writer, conv: TritonConv, total: str) -> None:
         if "x" not in groups:
             writer.value(number)
     with writer.scope():
-        writer.define(0, rounded(total, conv.dtype))
+        writer.define(0, casts.rounded(total, conv.dtype))
         writer.store(0)

@@ -73,7 +73,7 @@ def _reducers(writer: Writer, launch: Launch) -> list[Reducer]:
         if not isinstance(instruction, Reduce):
             continue
         arguments = (writer, launch, number, instruction)
-        if instruction.primitive.expression not in MOMENTS:
+        if instruction.primitive.name not in MOMENTS:
             reducers.append(shortcut_for(*arguments) or Reducer(*arguments))
         elif instruction.input in moments_of:
             moments_of[instruction.input].results.append(number)

@@ -6,7 +6,8 @@ import math
 
 import torch
 
-from ...ir.program import FAST_EXP, PICK, Address, Apply, Iota, Kind, Program, Reduce, Stride
+from ...ir.program import Address, Apply, Iota, Kind, Program, Reduce, Stride
+from ...ir.scalar import FIRST, SECOND, Expression, Function
 from .reductions import Reducer
 from .tuning import Launch
 from .writer import Writer
@@ -73,7 +74,7 @@ class SumOfOne(Reducer):
 def shortcut_for(writer: Writer, launch: Launch, number: int, instruction: Reduce) -> Reducer | None:
     program = writer.program
     loops_over_whole_rows = program.kind == Kind.ROWS and not program.width and not program.split
-    if not loops_over_whole_rows or instruction.primitive.expression != "sum":
+    if not loops_over_whole_rows or instruction.primitive.name != "sum":
         return None
     if instruction.primitive.dtype == torch.float32 and (powers := _powers_below_peak(program, instruction)):
         return SumOfPowers(writer, launch, number, instruction, *powers)
@@ -82,34 +83,36 @@ def shortcut_for(writer: Writer, launch: Launch, number: int, instruction: Reduc
     return None
 
 
-def _inputs(program: Program, number: int, name: str, expression: str | None = None) -> tuple[int, ...]:
-    """An instruction's inputs if it applies such a primitive, and takes no scalars."""
+def _inputs(program: Program, number: int, expression: Expression) -> tuple[int, ...]:
+    """An instruction's inputs if it applies `expression` to them, and takes no scalars."""
     match program.instructions[number]:
-        case Apply(primitive, inputs) if primitive.name == name and not primitive.scalars:
-            return inputs if expression in (None, primitive.expression) else ()
+        case Apply(primitive, inputs) if primitive.expression == expression and not primitive.scalars:
+            return inputs
     return ()
 
 
 def _under_casts(program: Program, number: int) -> int:
-    while inputs := _inputs(program, number, "cast"):
+    while inputs := _inputs(program, number, FIRST):
         (number,) = inputs
     return number
 
 
 def _powers_below_peak(program: Program, total: Reduce) -> tuple[int, int] | None:
-    for shifted in _inputs(program, total.input, "exp", FAST_EXP):
-        match _inputs(program, shifted, "sub"):
+    for shifted in _inputs(program, total.input, Function.FAST_EXP(FIRST)):
+        match _inputs(program, shifted, FIRST - SECOND):
             case (x, peak):
                 match program.instructions[peak]:
-                    case Reduce(primitive, input) if (primitive.expression, input) == ("max", x):
+                    case Reduce(primitive, input) if (primitive.name, input) == ("max", x):
                         return x, peak
     return None
 
 
 def _pick(writer: Writer, total: Reduce) -> tuple[int, int] | None:
     program = writer.program
-    for condition in _inputs(program, _under_casts(program, total.input), "pick", PICK)[:1]:
-        match _inputs(program, condition, "eq"):
+    for condition in _inputs(program, _under_casts(program, total.input), Function.WHERE(FIRST, SECOND, 0))[
+        :1
+    ]:
+        match _inputs(program, condition, Function.EQUAL(FIRST, SECOND)):
             case (positions, position) if "r" not in writer.groups[position] and program.r.loops == 1:
                 index = _under_casts(program, positions)
                 match program.instructions[index]:

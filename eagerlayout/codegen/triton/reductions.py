@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ...ir.program import HALVES, Apply, Reduce, rounded, widened
+from ...ir.program import HALVES, Apply, Reduce, widened
 from . import casts
 from .tuning import Launch
 from .writer import Writer
@@ -28,7 +28,7 @@ class Reducer:
         self.input = instruction.input
         self._writer = writer
         self._primitive = instruction.primitive
-        self._kind = instruction.primitive.expression
+        self._kind = instruction.primitive.name
         self._dtype = widened(instruction.primitive.inputs[0])
         self.type = casts.triton_type(self._dtype)
         self._lanes = launch.r_block
@@ -87,7 +87,7 @@ class Reducer:
         return f"rt.divide({total}, r_extent.to({self.type}))" if self._kind == "mean" else total
 
     def finish(self) -> None:
-        self._writer.define(self.number, rounded(self._result(), self._primitive.dtype))
+        self._writer.define(self.number, casts.rounded(self._result(), self._primitive.dtype))
 
 
 class Moments(Reducer):

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from ...ir.program import SumOfRows, rounded
+from ...ir.program import SumOfRows
+from .casts import rounded
 from .tuning import Launch
 from .writer import Writer
 

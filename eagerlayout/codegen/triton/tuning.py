@@ -88,7 +88,7 @@ def _for_columns(program: Program) -> Launch:
     width = min(program.width, 64)
     if not program.split:
         return Launch(width, 2048 // width, 8)
-    reductions = [each.primitive.expression for each in program.instructions if isinstance(each, Reduce)]
+    reductions = [each.primitive.name for each in program.instructions if isinstance(each, Reduce)]
     # Variances are slow to merge, so they get few chunks. Several sums at once need the registers.
     if "var" in reductions or "welford_mean" in reductions:
         return _pipelined(Launch(width, 4096 // width, 8, 2), program)

@@ -28,7 +28,7 @@ from ...ir.program import (
     parameter_dtype,
 )
 from ..source import Parameter
-from . import casts
+from . import casts, expressions
 
 
 class Writer:
@@ -200,7 +200,7 @@ class Writer:
                 expression, groups = "", frozenset("xr")
             case Apply(primitive, inputs):
                 operands = [self.operand(primitive, i, input) for i, input in enumerate(inputs)]
-                expression = primitive.expression.format(*operands, *scalars)
+                expression = expressions.render(primitive, [*operands, *scalars])
             case Reduce():
                 expression, groups = "", frozenset("x")
             case SumOfRows(primitive):
