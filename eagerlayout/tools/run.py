@@ -37,7 +37,8 @@ def run(program: str, arguments: Sequence[str], *, is_module: bool, explains: bo
         # In place of the working folder, which `python -m` put there.
         if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
             sys.path[0] = os.path.dirname(os.path.realpath(program))
-        runpy.run_path(program, run_name="__main__")
+        # As in Python, `__file__` is absolute: scripts change to its folder.
+        runpy.run_path(os.path.abspath(program), run_name="__main__")
 
 
 def summary(explains: bool) -> str:

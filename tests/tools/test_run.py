@@ -35,8 +35,8 @@ def run_program(folder, ending, *arguments, cwd):
 
 
 def test_a_script_gets_its_arguments_and_keeps_its_status(tmp_path):
-    script = tmp_path / "train.py"
-    result = run_program(tmp_path, "sys.exit(3)", script, "--explain", "-h", "--", "-m", cwd=tmp_path.parent)
+    script, ending = f"{tmp_path.name}/train.py", "os.chdir('/'); sys.exit(3 * os.path.exists(__file__))"
+    result = run_program(tmp_path, ending, script, "--explain", "-h", "--", "-m", cwd=tmp_path.parent)
     assert (result.returncode, result.stdout) == (3, "train.py --explain -h -- -m 1\n"), result.stderr
     # The second is on a thread that outlives the script.
     assert re.search(r"^ +2  convolutions in a hidden layout$", result.stderr, re.M)
