@@ -1,5 +1,6 @@
 """Each way to install, in a virtual environment that borrows this one's packages and reaches no index."""
 
+import functools
 import shutil
 import sys
 import sysconfig
@@ -73,7 +74,8 @@ def test_wheel_is_pure_and_complete(dist):
     assert {
         f"eagerlayout/{path.relative_to(REPOSITORY)}" for path in (REPOSITORY / "csrc").rglob("*.*")
     } <= names
-    assert "eagerlayout/py.typed" in names
+    packaged = (path for path in REPOSITORY.glob("eagerlayout/**/*.*") if "__pycache__" not in path.parts)
+    assert {"eagerlayout/py.typed", *(str(path.relative_to(REPOSITORY)) for path in packaged)} <= names
     assert wheel.name.startswith(f"eagerlayout-{eagerlayout.__version__}-")
     top_level = {name.split("/")[0] for name in names if ".dist-info" not in name}
     assert top_level == {
@@ -111,14 +113,32 @@ def test_install_run_and_uninstall(way, checkout, dist, tmp_path):
     assert environment.run("pass", EAGERLAYOUT=1).stderr == ""
 
 
-def test_platform_wheel_needs_no_compiler_and_no_cache(checkout, tmp_path):
+@pytest.fixture(scope="module")
+def run_in_slim_image(checkout, tmp_path_factory):
+    """Runs a script where the platform wheel is installed, with no compiler and an empty cache."""
     run("make", "wheel", f"PYTHON={sys.executable}", cwd=checkout, PYTHONPATH="")
     (wheel,) = checkout.glob("dist/*-cp3*-linux_*.whl")
-    environment = Environment(tmp_path)
+    folder = tmp_path_factory.mktemp("slim")
+    environment = Environment(folder)
     environment.pip("install", "--no-index", "--no-deps", wheel)
+    nothing = {"PATH": "", "CC": "", "CXX": "", "EAGERLAYOUT_CACHE_DIR": folder / "cache", "TMPDIR": folder}
+    return functools.partial(environment.run, EAGERLAYOUT=1, EAGERLAYOUT_FORCE=1, **nothing)
 
-    nothing = {"PATH": "", "CXX": "", "EAGERLAYOUT_CACHE_DIR": tmp_path / "cache", "TMPDIR": tmp_path}
-    script = UNEDITED_SCRIPT + "print(sys.modules['_eagerlayout_native'].__file__)"
-    result = environment.run(script, EAGERLAYOUT=1, EAGERLAYOUT_FORCE=1, **nothing)
-    assert [Path(line).is_relative_to(environment.site) for line in result.stdout.splitlines()] == [True] * 2
+
+def test_platform_wheel_needs_no_compiler_and_no_cache(run_in_slim_image):
+    result = run_in_slim_image(UNEDITED_SCRIPT + "print(sys.modules['_eagerlayout_native'].__file__)")
+    package, library = map(Path, result.stdout.splitlines())
+    assert (
+        package.parent.parent.name == "site-packages"
+    assert library.parent == package.parent / "native/prebuilt"
+    )
     assert "eagerlayout" not in result.stderr
+
+
+@pytest.mark.gpu
+def test_platform_wheel_fuses_on_a_gpu_with_no_compiler(run_in_slim_image):
+    result = run_in_slim_image("""
+        import torch, eagerlayout
+        print((torch.ones(8).cuda() * 2 + 1).sum().item(), eagerlayout.stats().launches > 0)
+    """)
+    assert result.stdout.split() == ["24.0", "True"], result.stderr

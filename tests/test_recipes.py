@@ -58,7 +58,6 @@ def test_lightning(tmp_path, monkeypatch):
     assert eagerlayout.stats().hidden_convs > 0
 
 
-@pytest.mark.slow
 def test_torchrun(tmp_path):
     (tmp_path / "train.py").write_text(
         "import torch\ntorch.nn.Conv2d(8, 8, 3)(torch.randn(2, 8, 6, 6)).sum().item()"

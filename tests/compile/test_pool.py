@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import io
 import json
@@ -114,6 +115,12 @@ class TestCompiling:
         assert (binary.name, binary.num_warps, binary.extra_pointers) == ("kernel", 4, 2)
         assert binary.shared_bytes > 0
         assert compiler.submit(source, 80).result(TIMEOUT).cubin != binary.cubin
+
+    def test_it_needs_no_c_compiler(self, monkeypatch):
+        for variable in ("PATH", "CC", "CXX"):
+            monkeypatch.setenv(variable, "")
+        with contextlib.closing(Compiler(max_workers=1)) as compiler:
+            assert compiler.submit(fill(), 90).result(TIMEOUT).cubin.startswith(b"\x7fELF")
 
     def test_threads_share_one_compilation(self, compiler):
         with ThreadPoolExecutor(8) as pool:
