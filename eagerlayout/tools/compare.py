@@ -158,8 +158,7 @@ def _notes(before: process.Stats, after: process.Stats, returns_nothing: bool) -
     notes = []
     if not _has_optimised(before, after):
         notes.append(
-            "Nothing in this step was fused, folded or given another layout. CUDA graphs, side streams and "
-            "threads that no block covers run as stock eager; eagerlayout.explain() gives other reasons."
+            "Nothing in this step was fused, folded or given another layout. eagerlayout.explain() says why."
         )
     if after.plans_built != before.plans_built:
         notes.append(
