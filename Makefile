@@ -51,12 +51,12 @@ lint: $(call needs,dev)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
-	find csrc -name '*.cpp' -o -name '*.h' | xargs "$(BIN)/clang-format" --dry-run -Werror
+	find csrc eagerlayout -name '*.cpp' -o -name '*.h' | xargs "$(BIN)/clang-format" --dry-run -Werror
 
 format: $(call needs,dev)
 	$(PYTHON) -m ruff check --fix-only .
 	$(PYTHON) -m ruff format .
-	find csrc -name '*.cpp' -o -name '*.h' | xargs "$(BIN)/clang-format" -i
+	find csrc eagerlayout -name '*.cpp' -o -name '*.h' | xargs "$(BIN)/clang-format" -i
 
 clean:
 	rm -rf .venv .venv-oldest dist .hypothesis .mypy_cache .pytest_cache .ruff_cache

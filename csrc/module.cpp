@@ -4,6 +4,7 @@
 #include "base/report.h"
 #include "base/state.h"
 #include "base/tensors.h"
+#include "device/cpu_kernel.h"
 #include "device/cuda_driver.h"
 #include "device/kernel.h"
 #include "device/kernel_cache.h"
@@ -90,11 +91,19 @@ const Primitive* make_primitive(
       result};
 }
 
-void start(py::object package, py::object set_eval_frame, const py::object& values) {
+Tiling read_tiling(py::handle values) {
+#define EAGERLAYOUT_ENTRY(name) values.attr(#name).cast<int64_t>(),
+  return {EAGERLAYOUT_TILING(EAGERLAYOUT_ENTRY)};
+#undef EAGERLAYOUT_ENTRY
+}
+
+void start(py::object package, py::object set_eval_frame, py::handle values, py::handle gpu, py::handle cpu) {
   immortal<Host>() = {std::move(package), std::move(set_eval_frame)};
 #define EAGERLAYOUT_LIMIT(name) limits.name = values.attr(#name).cast<int64_t>();
   EAGERLAYOUT_LIMITS(EAGERLAYOUT_LIMIT)
 #undef EAGERLAYOUT_LIMIT
+  gpu_tiling = read_tiling(gpu);
+  cpu_tiling = read_tiling(cpu);
   intercept_device_guard();
 }
 
@@ -236,6 +245,7 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
   py::class_<KernelSlot, std::shared_ptr<KernelSlot>>(module, "KernelSlot", py::module_local())
       .def_readonly("key", &KernelSlot::key)
       .def_readonly("device", &KernelSlot::device)
+      .def_property_readonly("backend", [](const KernelSlot& slot) { return static_cast<int>(slot.backend); })
       .def("install", [](KernelSlot& slot, const Kernel* kernel) {
         slot.kernel = kernel;
         slot.is_final = true;
@@ -248,9 +258,8 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
       [](py::object mode,
          py::object rules,
          bool force,
-         bool compiles_cpu,
-         bool compiles_cuda,
-         bool interprets,
+         int cpu_backend,
+         int cuda_backend,
          bool has_launch_thread,
          py::handle exact_mode) {
         auto held =
@@ -259,9 +268,8 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
             std::move(held),
             std::move(rules),
             force,
-            compiles_cpu,
-            compiles_cuda,
-            interprets,
+            static_cast<Backend>(cpu_backend),
+            static_cast<Backend>(cuda_backend),
             has_launch_thread,
             policy_of(exact_mode.ptr())});
       });
@@ -284,6 +292,7 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
     wait_without_gil([&] { wait_for_queued_slots(std::chrono::milliseconds(milliseconds)); });
   });
   module.def("take_queued_slots", &take_queued_slots);
+  module.def("load_cpu_kernel", &load_cpu_kernel, py::return_value_policy::reference);
 
   module.def("flush", checked([](const std::string& reason) { flush(reason.c_str()); }));
   module.def("drain", checked([](const std::string& reason) {

@@ -19,6 +19,11 @@ def pytest_addoption(parser):
         metavar="MICROSECONDS",
         help="give the CPU a launch thread too, and have it sleep this long before each command",
     )
+    parser.addoption(
+        "--cpu-kernels",
+        action="store_true",
+        help="compile C++ kernels wherever a test would use ATen's fallback or Triton's interpreter",
+    )
 
 
 def pytest_collection_modifyitems(items):
@@ -50,9 +55,17 @@ def fresh_state(monkeypatch, pytestconfig):
 
 
 @pytest.fixture
-def forced(monkeypatch):
+def forced(monkeypatch, pytestconfig):
     """No thresholds, and kernels compiled at once. On the CPU, fused graphs fall back to ATen."""
     monkeypatch.setenv("EAGERLAYOUT_FORCE", "1")
+    if not pytestconfig.getoption("--cpu-kernels"):
+        monkeypatch.setenv("EAGERLAYOUT_CPU_KERNELS", "0")
+
+
+@pytest.fixture
+def cpu_kernels(forced, monkeypatch):
+    """No thresholds, and C++ kernels compiled at once."""
+    monkeypatch.delenv("EAGERLAYOUT_CPU_KERNELS", raising=False)
 
 
 @pytest.fixture
@@ -62,9 +75,9 @@ def without_onednn(monkeypatch):
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, forced, monkeypatch):
+def device(request, forced, monkeypatch, pytestconfig):
     """A device on which fused kernels run: compiled on the GPU, interpreted on the CPU."""
-    if request.param == "cpu":
+    if request.param == "cpu" and not pytestconfig.getoption("--cpu-kernels"):
         monkeypatch.setenv("TRITON_INTERPRET", "1")
     return request.param
 

@@ -10,7 +10,9 @@ import pytest
 import torch
 
 from eagerlayout.codegen.triton import conv_depthwise, loops, row_sums, tuning, weight_refresh
-from eagerlayout.config.limits import LIMITS, Limits
+from eagerlayout.compile.cpp import HEADERS
+from eagerlayout.config import targets
+from eagerlayout.config.limits import Limits
 from eagerlayout.ir import convolution, program
 from eagerlayout.lowering import primitives, strides, trace
 from eagerlayout.native import interface
@@ -23,6 +25,7 @@ from tests.processes import REPOSITORY
 PACKAGE = REPOSITORY / "eagerlayout"
 
 ENUMS = {
+    targets.Backend: ("base/target.h", "Backend"),
     program.Kind: ("device/kernel.h", "KernelKind"),
     program.Opcode: ("fusion/kernel_graph.h", "Op"),
     program.Stride: ("fusion/loop_nest.cpp", "Stride"),
@@ -37,7 +40,6 @@ ENUMS = {
     convolution.Operand: ("ops/conv/triton_epilogue.cpp", "OperandKind"),
 }
 CONSTANTS = [
-    ("fusion/loop_nest.cpp", "kVector", program.VECTOR),
     ("device/kernel.h", "kVectorBytes", program.VECTOR_BYTES),
     ("device/grid.cpp", "kGroupSize", row_sums.GROUP_SIZE),
     ("ops/conv/triton_conv.cpp", "kStripRows", conv_depthwise.STRIP_ROWS),
@@ -79,7 +81,7 @@ def test_constant(path, name, mirror):
 
 def test_workspace_holds_what_python_lets_a_kernel_split():
     counters, room = (cpp_constant("device/queue.h", name) for name in ("kCounters", "kPartialBytes"))
-    results = max(LIMITS.split_rows_below, LIMITS.split_columns_below)
+    results = max(targets.GPU.split_rows_below, targets.GPU.split_columns_below)
     assert results <= counters
     # One chunk's partial results, of eight bytes each.
     assert loops.MAX_PARTIALS * results * 8 <= room
@@ -94,6 +96,17 @@ def test_words_before_the_arguments_in_a_row_of_a_batch():
 
 def test_limits():
     assert sorted(cpp_list("base/limits.h", "EAGERLAYOUT_LIMITS")) == sorted(fields_of(Limits))
+
+
+def test_tiling():
+    assert cpp_list("base/target.h", "EAGERLAYOUT_TILING") == fields_of(targets.Tiling)
+
+
+def test_what_a_cpu_kernel_may_ask_of_the_runtime():
+    ours = find_one(r"struct KernelRuntime \{(.*?)\};", cpp("device/cpu_kernel.cpp"))
+    theirs = find_one(r"struct Runtime \{(.*?)\};", cpp(HEADERS / "loops.h"))
+    names = [find_all(r"(?:\(\*|64(?:_t)? )(\w+)(?:;|\)\()", members) for members in (ours, theirs)]
+    assert names[0] == names[1] == ["threads", "run_tasks", "task", "allocate"]
 
 
 def test_counters():

@@ -67,10 +67,21 @@ SUITES: dict[str, dict[str, Model]] = {
     # Work that waits on the host, where there is nothing to gain and only overhead to measure.
     "overhead": {
         "mlp": Model(workloads.mlp, 32),
+        "deep_mlp": Model(workloads.deep_mlp, 8),
         "lstm": Model(workloads.lstm, 32),
         "gpt2_generation": Model(workloads.gpt2_generation, 1, modes=("infer",)),
         "resnet50_batch1": _torchvision("resnet50", 1, modes=("infer",)),
         "vit_b_16_batch1": _torchvision("vit_b_16", 1, modes=("infer",)),
+    },
+    # Sized for a few CPU cores.
+    "cpu": {
+        "resnet50": _torchvision("resnet50", 8),
+        "efficientnet_b0": _timm("efficientnet_b0", 8),
+        "convnextv2_atto": _timm("convnextv2_atto", 8),
+        **{
+            f"narrow_{family}": Model(partial(workloads.narrow_language_model, family), 4)
+            for family in ("gpt2", "llama", "bert")
+        },
     },
     # Keep these out of tuning: they show whether the rules carry over to other models.
     "holdout": {
@@ -82,7 +93,8 @@ SUITES: dict[str, dict[str, Model]] = {
     },
 }
 
-_NAMED = {name: model for suite in SUITES.values() for name, model in suite.items()}
+# A model in several suites has the batch size of the first.
+_NAMED = {name: model for suite in reversed(SUITES.values()) for name, model in suite.items()}
 _LIBRARIES: dict[str, Callable[[str], Model]] = {"torchvision": _torchvision, "timm": _timm}
 
 

@@ -62,6 +62,11 @@ def mlp(batch: int, small: bool) -> Workload:
     return Workload(model, (torch.randn(batch, 64), torch.randint(10, (batch,))), _classify)
 
 
+def deep_mlp(batch: int, small: bool) -> Workload:
+    model = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(32, 32), nn.Tanh())))
+    return Workload(model, (torch.randn(batch, 32), torch.randint(32, (batch,))), _classify)
+
+
 class _SequenceClassifier(nn.Module):
     def __init__(self, vocabulary: int, width: int, classes: int) -> None:
         super().__init__()
@@ -110,6 +115,17 @@ def bert(batch: int, small: bool) -> Workload:
 
     config = BertConfig(**({"num_hidden_layers": 2, "hidden_size": 96} if small else {}))
     return _language_workload(BertForMaskedLM(config), batch, 512, small)
+
+
+def narrow_language_model(family: str, batch: int, small: bool) -> Workload:
+    """Four layers, 256 wide, on 128 tokens. The vocabulary is the family's own."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
+
+    layers, width = (1, 64) if small else (4, 256)
+    sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": 4 * width}
+    head: Any = AutoModelForMaskedLM if family == "bert" else AutoModelForCausalLM
+    model = head.from_config(AutoConfig.for_model(family, num_attention_heads=4, **sizes))
+    return _language_workload(model, batch, 128, small)
 
 
 def t5(batch: int, small: bool) -> Workload:

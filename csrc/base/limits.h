@@ -10,8 +10,7 @@ namespace eagerlayout {
 #define EAGERLAYOUT_LIMITS(_) \
   _(chain_depth) _(kernel_instructions) _(kernel_operands) _(fused_slices) _(retained_bytes) _(young_ops) \
   _(sweep_ops) _(decisions_per_op) _(kernel_slots) _(exact_shapes) _(weight_cache_bytes) _(spare_bytes) _(lent_bytes) \
-  _(split_rows_below) _(split_row_length) _(split_columns_below) _(split_column_length) _(tile_extent) \
-  _(persistent_row_length) _(summed_row_elements) _(waiting_ops) _(padded_matmul_extent)
+  _(waiting_ops) _(padded_matmul_extent)
 // clang-format on
 
 struct Limits {

@@ -2,20 +2,30 @@
 // the policy in effect on the calling thread.
 #pragma once
 
-#include "base/common.h"
+#include "base/target.h"
 
 namespace eagerlayout {
 
 // Never destroyed. Each policy has one dispatch mode object, by which the interceptor recognises it.
 struct Policy {
+  Backend backend(c10::Device device) const {
+    return device.is_cuda() ? cuda_backend : cpu_backend;
+  }
+  const Tiling& tiling(c10::Device device) const {
+    return backend(device) == Backend::Cpp ? cpu_tiling : gpu_tiling;
+  }
   // Whether pending graphs on the device are planned as fused kernels. If not, ATen computes them node by
   // node.
   bool compiles(c10::Device device) const {
-    return device.is_cuda() ? compiles_cuda : compiles_cpu;
+    return backend(device) != Backend::None;
   }
-  // Whether ops on plain tensors are deferred. If not, only ops on lazy tensors are.
-  bool defers(c10::Device device) const {
-    return force || compiles(device);
+  // Whether those kernels are planned as Triton's, which tests also do on the CPU.
+  bool plans_for_gpu(c10::Device device) const {
+    return compiles(device) && backend(device) != Backend::Cpp;
+  }
+  // Whether ops on plain tensors of this size are deferred. If not, only ops on lazy tensors are.
+  bool defers(c10::Device device, int64_t elements = 0) const {
+    return force || (compiles(device) && elements >= tiling(device).deferred_elements);
   }
 
   // The mode object, in the form that the dispatch mode stack holds.
@@ -23,9 +33,8 @@ struct Policy {
   // An eagerlayout.runtime.rules.Rules, which the runtime asks when a decision is not cached yet.
   py::object rules;
   // `force` is the setting that ignores profitability thresholds and compiles synchronously.
-  bool force, compiles_cpu, compiles_cuda;
-  // Whether fused kernels for the CPU run under Triton's interpreter. If not, they take the ATen fallback.
-  bool interprets;
+  bool force;
+  Backend cpu_backend, cuda_backend;
   // Whether GPU work may be queued for a launch thread.
   bool has_launch_thread;
   // The policy for the same settings with `exact` on. Null if that changes nothing.

@@ -1,6 +1,7 @@
 #include "device/command.h"
 
 #include "base/calls.h"
+#include "device/cpu_kernel.h"
 
 namespace eagerlayout {
 
@@ -10,6 +11,9 @@ void launch_kernel(
     Grid grid,
     Arguments& arguments,
     c10::Stream stream) {
+  if (kernel.cpu_function) {
+    return run_cpu_kernel(kernel, arguments);
+  }
   if (kernel.cubin.empty()) {
     PythonCall python;
     kernel.interpreter(py::make_tuple(grid[0], grid[1]), IntArrayRef(arguments).vec());

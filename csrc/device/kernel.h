@@ -33,22 +33,24 @@ struct Kernel {
   }
 
   std::string name;
-  // Empty if the kernel is interpreted, by `interpreter(grid, arguments)`.
-  std::string cubin;
-  py::object interpreter;
+  // One of these three is set: code for a GPU, code for the CPU (see cpu_kernel.h), or a function that
+  // interprets Triton as `interpreter(grid, arguments)`. The CPU's code divides its work by itself.
+  std::string cubin = {};
+  void* cpu_function = nullptr;
+  py::object interpreter = {};
   // `extra_pointers` is how many null pointers Triton expects after the kernel's own parameters.
-  int warps, shared_bytes, extra_pointers;
+  int warps = 0, shared_bytes = 0, extra_pointers = 0;
   // The tile size along x and along r.
-  int64_t x_block, r_block;
+  int64_t x_block = 1, r_block = 1;
   // How many thread blocks to aim for on each multiprocessor, or 0 for one thread block for each tile of x.
   // The thread blocks split r into chunks or, if the kernel `sums_rows`, divide the tiles of x among
   // themselves.
-  int64_t programs_per_multiprocessor;
+  int64_t programs_per_multiprocessor = 0;
   // Whether the kernel also sums over x, with a SumOfRows instruction.
-  bool sums_rows;
+  bool sums_rows = false;
   // How many partial results each thread block writes to the workspace: for each x or, if the kernel
   // `sums_rows`, for each r.
-  int64_t partials;
+  int64_t partials = 0;
   // What each launch adds to the `fused_ops` counter.
   int64_t ops;
   // How many parameters the generated source declares. Each launch must pass as many arguments.

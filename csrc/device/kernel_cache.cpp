@@ -22,8 +22,9 @@ struct KernelCache {
   std::vector<std::shared_ptr<KernelSlot>> queue;
 };
 
-bool compiles_synchronously(c10::Device device, const Policy& policy) {
-  return policy.force || device.is_cpu() || at::globalContext().deterministicAlgorithms();
+bool compiles_synchronously(const KernelSlot& slot, const Policy& policy) {
+  const bool is_interpreted = slot.device.is_cpu() && slot.backend == Backend::Triton;
+  return policy.force || is_interpreted || at::globalContext().deterministicAlgorithms();
 }
 
 // Loads the kernel on a GPU. The module and the workspace are allocated outside torch's allocator, which may
@@ -62,16 +63,17 @@ std::shared_ptr<KernelSlot>
 find_kernel_slot(IntArrayRef structure, c10::Device device, const Policy& policy) {
   KernelCache& cache = immortal<KernelCache>();
   Key key(structure.begin(), structure.end());
-  key.push_back(device.is_cuda() ? device.index() : -1 - policy.interprets);
+  const Backend backend = policy.backend(device);
+  key.append({device.is_cuda() ? device.index() : -1, static_cast<int64_t>(backend)});
   if (const auto* found = cache.by_key.find(key)) {
     return *found;
   }
-  const std::shared_ptr<KernelSlot> slot(new KernelSlot{structure.vec(), device});
+  const std::shared_ptr<KernelSlot> slot(new KernelSlot{structure.vec(), device, backend});
   cache.by_key.remember(key, slot, limits.kernel_slots);
   ++counters.plans_built;
-  if (device.is_cpu() && !policy.interprets) {
+  if (backend == Backend::None || backend == Backend::Aten) {
     slot->is_final = true;
-  } else if (!compiles_synchronously(device, policy)) {
+  } else if (!compiles_synchronously(*slot, policy)) {
     const std::lock_guard<std::mutex> lock(cache.queue_mutex);
     cache.queue.push_back(slot);
     cache.queue_changed.notify_all();
@@ -80,7 +82,7 @@ find_kernel_slot(IntArrayRef structure, c10::Device device, const Policy& policy
 }
 
 const Kernel* kernel_of(const std::shared_ptr<KernelSlot>& slot, const Policy& policy) {
-  if (!slot->is_final && compiles_synchronously(slot->device, policy)) {
+  if (!slot->is_final && compiles_synchronously(*slot, policy)) {
     PythonCall python;
     host().attr("compile_now")(slot);
   }

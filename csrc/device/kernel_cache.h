@@ -10,6 +10,7 @@ namespace eagerlayout {
 struct KernelSlot {
   std::vector<int64_t> key;
   c10::Device device;
+  Backend backend;
   // Null while compiling, and for good if that failed.
   std::atomic<const Kernel*> kernel = nullptr;
   // Whether `kernel` has its final value.

@@ -27,9 +27,11 @@ enum class Bypass {
   Never,
   // For a view, which reads and writes no data.
   IfPlain,
-  // For an op that neither prefers a layout nor takes a device, if the policy defers nothing on the CPU. With
-  // grad, the interceptor must make the result cheap_to_save().
+  // For an op that neither prefers a layout nor takes a device, and has no lowering. With grad, the
+  // interceptor must make the result cheap_to_save().
   IfPlainOnCpuWithoutGrad,
+  // For such an op with a lowering: the tensors must also be too small for the policy to defer it.
+  IfSmallOnCpuWithoutGrad,
   // For a factory, which on another stream must wait for deferred work.
   IfOnDefaultStream,
 };
@@ -54,10 +56,24 @@ bool allows(const Argument& argument) {
   }
 }
 
-bool mode_allows(Bypass bypass) {
+template <class Argument>
+int64_t elements_in(const Argument& argument) {
+  if constexpr (std::is_same_v<Argument, at::Tensor>) {
+    return argument.numel();
+  }
+  return 0;
+}
+
+template <Bypass bypass, class... Arguments>
+bool mode_allows(const Arguments&... arguments) {
   const Policy* policy = only_our_mode();
-  return policy && !process.verifying &&
-      (bypass != Bypass::IfPlainOnCpuWithoutGrad || !policy->defers(c10::kCPU));
+  if (!policy || process.verifying) {
+    return false;
+  }
+  if constexpr (bypass == Bypass::IfSmallOnCpuWithoutGrad) {
+    return !policy->defers(c10::kCPU, std::max({elements_in(arguments)...}));
+  }
+  return bypass != Bypass::IfPlainOnCpuWithoutGrad || !policy->defers(c10::kCPU);
 }
 
 template <class Op, class... Ops>
@@ -122,7 +138,7 @@ struct UnboxedEntry<bypass, Op, Result(Arguments...)> {
       }
     }
     if constexpr (bypass != Bypass::Never) {
-      if ((allows<bypass>(arguments) && ...) && mode_allows(bypass)) {
+      if ((allows<bypass>(arguments) && ...) && mode_allows<bypass>(arguments...)) {
         if constexpr (bypass == Bypass::IfOnDefaultStream) {
           end_finished_loans();
         }
@@ -177,6 +193,7 @@ void register_fast_paths() {
   static auto* const library =
       new torch::Library(torch::Library::IMPL, "aten", kEntryKey, __FILE__, __LINE__);
   constexpr Bypass never = Bypass::Never, as_view = Bypass::IfPlain, on_cpu = Bypass::IfPlainOnCpuWithoutGrad;
+  constexpr Bypass if_small = Bypass::IfSmallOnCpuWithoutGrad;
   add_all<never, conv1d, conv2d, conv3d, convolution, convolution_backward, cudnn_batch_norm, cat>(*library);
   add_all<never, batch_norm, _batch_norm_impl_index, native_batch_norm, native_batch_norm_backward>(*library);
   add_all<never, to_dtype, to_dtype_layout, _to_copy, ones_like, at::_ops::clone>(*library);
@@ -185,15 +202,15 @@ void register_fast_paths() {
   add_all<as_view, detach, t, transpose_int, permute, view, _unsafe_view, _reshape_alias>(*library);
   add_all<as_view, expand, slice_Tensor, select_int, unsqueeze, squeeze_dim, split_Tensor>(*library);
   add_all<on_cpu, reshape, narrow, linear, matmul, mm, addmm, bmm>(*library);
-  add_all<on_cpu, layer_norm, native_layer_norm, native_layer_norm_backward>(*library);
-  add_all<on_cpu, add_Tensor, add__Tensor, mul_Tensor, mul__Tensor, sum_dim_IntList, mean_dim, dropout>(
+  add_all<if_small, layer_norm, native_layer_norm, native_layer_norm_backward>(*library);
+  add_all<if_small, add_Tensor, add__Tensor, mul_Tensor, mul__Tensor, sum_dim_IntList, mean_dim, dropout>(
       *library);
-  add_all<on_cpu, cross_entropy_loss, log_softmax_int, _log_softmax, _log_softmax_backward_data>(*library);
-  add_all<on_cpu, nll_loss_nd, nll_loss, nll_loss_forward, nll_loss_backward>(*library);
-  add_all<on_cpu, relu, relu_, threshold_backward, hardtanh_, hardtanh_backward, gelu, gelu_backward>(
+  add_all<if_small, cross_entropy_loss, log_softmax_int, _log_softmax, _log_softmax_backward_data>(*library);
+  add_all<if_small, nll_loss_nd, nll_loss, nll_loss_forward, nll_loss_backward>(*library);
+  add_all<if_small, relu, relu_, threshold_backward, hardtanh_, hardtanh_backward, gelu, gelu_backward>(
       *library);
   add_all<
-      on_cpu,
+      if_small,
       at::_ops::silu,
       silu_,
       silu_backward,

@@ -48,7 +48,7 @@ bool run_optimised(const Call& call, const Rule& rule, Rule::Kind kind) {
     case Rule::Kind::Matmul:
       return run_aligned_matmul(call, rule);
     default:
-      return rule.has_lowerings && (call.any_lazy || rule.policy->defers(call.device)) &&
+      return rule.has_lowerings && (call.any_lazy || rule.policy->defers(call.device, call.elements)) &&
           run_lowerings(call, rule);
   }
 }

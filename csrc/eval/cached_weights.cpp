@@ -20,7 +20,7 @@ struct HashedWeights {
 // Whether cached weights are recomputed in each forward pass (see weight_refresh.h) instead of being checked
 // by a hash. Triton's interpreter counts as a GPU.
 bool refreshes(c10::Device device, const Policy& policy) {
-  return device.is_cuda() || (policy.interprets && policy.compiles(device));
+  return device.is_cuda() || policy.backend(device) == Backend::Triton;
 }
 
 // A hash of the contents of the key's borrowed buffers on the CPU.

@@ -1,7 +1,8 @@
 #include "eval/fingerprint.h"
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/TensorIterator.h>
+
+#include "base/parallel.h"
 
 namespace eagerlayout {
 namespace {
@@ -49,25 +50,12 @@ uint64_t hash_bytes(const char* bytes, int64_t count, uint64_t seed) {
 uint64_t hash_contents(const at::Tensor& tensor, uint64_t seed) {
   const char* start = static_cast<const char*>(tensor.const_data_ptr());
   const int64_t bytes = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
-  const int64_t chunks = (bytes + kChunkBytes - 1) / kChunkBytes;
-  const auto hash_chunk = [&](int64_t chunk) {
+  std::atomic<uint64_t> hash = 0;
+  run_tasks((bytes + kChunkBytes - 1) / kChunkBytes, [&](int64_t chunk) {
     const int64_t offset = chunk * kChunkBytes;
-    return hash_bytes(start + offset, std::min(kChunkBytes, bytes - offset), seed + chunk);
-  };
-  if (chunks == 1) {
-    return hash_chunk(0);
-  }
-  // at::parallel_for is a template that needs OpenMP's compiler flags, whereas this loop is inside libtorch.
-  const at::Tensor hashes = at::empty(chunks, at::kLong);
-  auto* const first = static_cast<uint64_t*>(hashes.data_ptr());
-  at::TensorIterator::borrowing_nullary_op(hashes).for_each(
-      [&](char** data, const int64_t*, int64_t count) {
-        for (auto *hash = reinterpret_cast<uint64_t*>(data[0]), *end = hash + count; hash != end; ++hash) {
-          *hash = hash_chunk(hash - first);
-        }
-      },
-      /*grain_size=*/1);
-  return std::accumulate(first, first + chunks, uint64_t{0});
+    hash += hash_bytes(start + offset, std::min(kChunkBytes, bytes - offset), seed + chunk);
+  });
+  return hash;
 }
 
 } // namespace eagerlayout

@@ -1,5 +1,6 @@
 #include "eval/kernel_launch.h"
 
+#include "device/cpu_kernel.h"
 #include "device/grid.h"
 #include "device/queue.h"
 #include "ir/write_barrier.h"
@@ -25,6 +26,17 @@ void enqueue(const Kernel& kernel, Grid grid, const KernelArguments& arguments, 
     add_operand(command, queue, *pointer.storage, pointer.borrowed, pointer.position, pointer.is_written);
   }
   queue.publish();
+}
+
+// The kernel may release the Lock, and another thread may then give a shared input's node other memory.
+void run_on_cpu(const Kernel& kernel, Extents extents, KernelArguments& arguments, const Queue& queue) {
+  c10::SmallVector<c10::intrusive_ptr<c10::StorageImpl>, 16> in_use;
+  for (const Pointer& pointer : arguments.pointers) {
+    in_use.push_back(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(pointer.storage));
+  }
+  resolve_pointers(arguments, c10::kCPU);
+  const int64_t bytes = extents.x * extents.r * sizeof(float);
+  queue.issue(LibraryCall{[&] { run_cpu_kernel(kernel, arguments.words); }, bytes});
 }
 
 } // namespace
@@ -68,6 +80,8 @@ void launch(
   Queue& queue = Queue::of(device);
   if (queue.accepts_commands(policy) && std::ranges::all_of(arguments.pointers, can_queue)) {
     enqueue(kernel, grid, arguments, queue);
+  } else if (kernel.cpu_function) {
+    run_on_cpu(kernel, extents, arguments, queue);
   } else {
     resolve_pointers(arguments, device);
     queue.issue(kernel, grid, arguments.words);

@@ -21,8 +21,8 @@ int64_t misalignment(const void* memory, int64_t offset_bytes) {
 
 GraphKey::GraphKey(const Demand& demand, const Policy& policy) : identity_(++graphs_made) {
   const c10::Device device = demand.roots[0].node->device;
-  add_each(
-      {device.is_cuda(), device.index(), policy.interprets, demand.store_live, std::ssize(demand.roots)});
+  const auto backend = static_cast<int64_t>(policy.backend(device));
+  add_each({device.is_cuda(), device.index(), backend, demand.store_live, std::ssize(demand.roots)});
   for (const Root& root : demand.roots) {
     add_each({number_of(*root.node), root.destination ? 2 : root.strides ? 1 : 0});
     if (root.destination) {

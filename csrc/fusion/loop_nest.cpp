@@ -1,23 +1,11 @@
 #include "fusion/loop_nest.h"
 
-#include "base/limits.h"
 #include "base/tensors.h"
 
 namespace eagerlayout {
 namespace {
 
 using Op = Instruction::Op;
-
-// Sizes, strides and offsets that are multiples of this many elements allow the widest loads.
-constexpr int64_t kVector = 8;
-// The widest tile along the innermost axis.
-constexpr int64_t kWidestTile = 128;
-// A reduction with at least this many columns, each at most this long, gets one thread for each column. That
-// fills the GPU, whereas a 2-D tile would leave lanes idle.
-constexpr int64_t kManyColumns = 1 << 17;
-constexpr int64_t kShortColumn = 64;
-// The largest index for 32-bit arithmetic. It leaves room for the masked lanes of the last tile.
-constexpr int64_t kMaxNarrowIndex = (int64_t{1} << 31) - (int64_t{1} << 24);
 
 enum Stride { kZero, kUnit, kVaries };
 
@@ -26,9 +14,9 @@ int64_t round_up_to_power_of_two(int64_t size) {
 }
 
 // A tile width that wastes few lanes on an axis of this size.
-int64_t tile_width(int64_t size) {
-  int64_t width = std::clamp(round_up_to_power_of_two(size), kVector, kWidestTile);
-  while (width > 4 * kVector && 4 * (-size & (width - 1)) > size) {
+int64_t tile_width(int64_t size, const Tiling& tiling) {
+  int64_t width = std::clamp(round_up_to_power_of_two(size), tiling.vector, tiling.widest_tile);
+  while (width > 4 * tiling.vector && 4 * (-size & (width - 1)) > size) {
     width /= 2;
   }
   return width;
@@ -63,7 +51,7 @@ KernelKind LoopNest::form_groups(const KernelGraph& kernel, c10::ArrayRef<Operan
     const auto inner =
         std::find_if(x_.begin(), x_.end(), [&](auto& loop) { return strides[loop.axis] == 1; });
     if (inner != x_.end() && strides[x_[0].axis] > 1 &&
-        std::min(inner->size, x_[0].size) >= limits.tile_extent) {
+        std::min(inner->size, x_[0].size) >= tiling_.tile_extent) {
       std::rotate(x_.begin() + 1, inner, inner + 1);
       r_.push_back(x_[0]);
       x_.erase(x_.begin());
@@ -94,7 +82,7 @@ void LoopNest::add_address(const AxisStrides& strides, bool base_aligned) {
       shift += 2;
       if (kind == kVaries) {
         arguments.push_back(stride);
-        aligned &= stride % kVector == 0;
+        aligned &= stride % tiling_.vector == 0;
       }
     }
   }
@@ -116,13 +104,13 @@ void LoopNest::add_instruction(const Instruction& instruction) {
       key.append({static_cast<int64_t>(node->dtype), instruction.guard});
       bindings.push_back({node, -1, at::kLong, arguments.size()});
       arguments.push_back((instruction.offset - node->offset) * c10::elementSize(node->dtype));
-      add_address(instruction.strides, address % kVectorBytes == 0);
+      add_address(instruction.strides, address % tiling_.vector_bytes == 0);
       break;
     }
     case Op::Iota:
       key.push_back(node != nullptr);
       arguments.push_back(instruction.offset);
-      add_address(instruction.strides, instruction.offset % kVector == 0);
+      add_address(instruction.strides, instruction.offset % tiling_.vector == 0);
       break;
     case Op::Constant:
       key.push_back(static_cast<int64_t>(node->dtype));
@@ -137,7 +125,9 @@ void LoopNest::add_instruction(const Instruction& instruction) {
       }
       break;
     case Op::Within:
-      key.append({instruction.guard, instruction.low % kVector == 0 && instruction.high % kVector == 0});
+      key.append(
+          {instruction.guard,
+           instruction.low % tiling_.vector == 0 && instruction.high % tiling_.vector == 0});
       arguments.append({instruction.low, instruction.high});
       break;
     case Op::Select:
@@ -146,7 +136,7 @@ void LoopNest::add_instruction(const Instruction& instruction) {
   key.append(instruction.inputs.begin(), instruction.inputs.end());
 }
 
-LoopNest::LoopNest(const KernelGraph& kernel) {
+LoopNest::LoopNest(const KernelGraph& kernel, const Tiling& tiling) : tiling_(tiling) {
   c10::SmallVector<Operand, 24> operands;
   for (const Instruction& instruction : kernel.instructions) {
     if (instruction.op == Op::Load || instruction.op == Op::Iota) {
@@ -182,19 +172,19 @@ LoopNest::LoopNest(const KernelGraph& kernel) {
   // reduction, or the tile width of a column reduction. A single row is not worth a kernel for each length.
   int64_t width = 0;
   if (kind == KernelKind::Rows && !kernel.split && extents.x > 1 &&
-      extents.r <= limits.persistent_row_length) {
-    width = std::max(round_up_to_power_of_two(extents.r), kVector);
+      extents.r <= tiling_.persistent_row_length) {
+    width = std::max(round_up_to_power_of_two(extents.r), tiling_.vector);
   } else if (kind == KernelKind::Columns) {
-    const bool is_short = extents.r <= kShortColumn && extents.x >= kManyColumns;
-    width = is_short ? 0 : tile_width(x_[0].size);
+    const bool is_short = extents.r <= tiling_.short_column && extents.x >= tiling_.many_columns;
+    width = is_short ? 0 : tile_width(x_[0].size, tiling_);
   }
   // Only the axis that is contiguous in memory gains from a size that is a multiple of the vector width.
-  const bool x_vector = kind != KernelKind::Rows && !x_.empty() && x_[0].size % kVector == 0;
-  const bool r_vector = kind != KernelKind::Columns && !r_.empty() && r_[0].size % kVector == 0;
+  const bool x_vector = kind != KernelKind::Rows && !x_.empty() && x_[0].size % tiling_.vector == 0;
+  const bool r_vector = kind != KernelKind::Columns && !r_.empty() && r_[0].size % tiling_.vector == 0;
   key = {
       static_cast<int64_t>(kind),
       kernel.split,
-      largest_index > kMaxNarrowIndex,
+      largest_index > tiling_.narrow_index,
       width,
       static_cast<int64_t>(x_.size()),
       x_vector,
@@ -217,7 +207,7 @@ LoopNest::LoopNest(const KernelGraph& kernel) {
     key.append({static_cast<int64_t>(store.node->dtype), store.instruction});
     store_positions.push_back(arguments.size());
     arguments.push_back(0);
-    add_address(store_strides[i], !destination || address_of(*destination) % kVectorBytes == 0);
+    add_address(store_strides[i], !destination || address_of(*destination) % tiling_.vector_bytes == 0);
   }
 }
 

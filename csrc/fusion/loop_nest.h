@@ -7,6 +7,7 @@
 #pragma once
 
 #include "base/key_map.h"
+#include "base/target.h"
 #include "device/kernel.h"
 #include "fusion/kernel_graph.h"
 
@@ -23,7 +24,7 @@ struct Binding {
 
 class LoopNest {
  public:
-  explicit LoopNest(const KernelGraph& kernel);
+  LoopNest(const KernelGraph& kernel, const Tiling& tiling);
 
   Key key;
   // The arguments, except those that launch() appends. Addresses and scalars are filled in at each launch.
@@ -51,6 +52,7 @@ class LoopNest {
   void add_scalar(Node& node, int scalar, ScalarType type);
   void add_instruction(const Instruction& instruction);
 
+  const Tiling& tiling_;
   Group x_, r_;
 };
 

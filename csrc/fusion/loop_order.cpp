@@ -1,7 +1,5 @@
 #include "fusion/loop_order.h"
 
-#include "base/limits.h"
-
 namespace eagerlayout {
 namespace {
 
@@ -33,17 +31,17 @@ void order_axes(KernelGraph& kernel) {
 
 } // namespace
 
-void order_loops(KernelGraph& kernel) {
+void order_loops(KernelGraph& kernel, const Tiling& tiling) {
   order_axes(kernel);
   if (!kernel.reduces) {
     return;
   }
-  // A reduction with too few results to fill the GPU is split.
+  // A reduction with too few results to fill the device is split.
   const int64_t results = kernel.extent(false), length = kernel.extent(true);
   kernel.reduces_rows = kernel.axes.empty() || kernel.axes[kernel.axis_order[0]].reduced;
   kernel.split = kernel.reduces_rows
-      ? results < limits.split_rows_below && length >= limits.split_row_length
-      : results < limits.split_columns_below && length >= limits.split_column_length;
+      ? results < tiling.split_rows_below && length >= tiling.split_row_length
+      : results < tiling.split_columns_below && length >= tiling.split_column_length;
 }
 
 c10::SmallVector<Root, 2> unfinished_reductions(const KernelGraph& kernel) {

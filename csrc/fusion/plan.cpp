@@ -57,7 +57,8 @@ void find_donors(FusionPlan& plan, const KernelGraph& kernel, GraphKey& graph) {
 }
 
 std::shared_ptr<const FusionPlan> make_plan(GraphKey& graph, const Demand& demand, const Policy& policy) {
-  const Region region = plan_region(demand);
+  const c10::Device device = demand.roots[0].node->device;
+  const Region region = plan_region(demand, policy.tiling(device));
   const KernelGraph& kernel = region.kernel;
   auto plan = std::make_shared<FusionPlan>();
   plan->unplannable = region.unplannable;
@@ -67,8 +68,8 @@ std::shared_ptr<const FusionPlan> make_plan(GraphKey& graph, const Demand& deman
   if (!plan->prerequisites.empty()) {
     return plan;
   }
-  const LoopNest loops(kernel);
-  plan->slot = find_kernel_slot(loops.key, demand.roots[0].node->device, policy);
+  const LoopNest loops(kernel, policy.tiling(device));
+  plan->slot = find_kernel_slot(loops.key, device, policy);
   plan->extents = loops.extents;
   plan->arguments.assign(loops.arguments.begin(), loops.arguments.end());
   plan->inputs.reserve(loops.bindings.size());

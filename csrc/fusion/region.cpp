@@ -1,6 +1,5 @@
 #include "fusion/region.h"
 
-#include "base/limits.h"
 #include "fusion/loop_order.h"
 #include "fusion/region_builder.h"
 #include "fusion/stores.h"
@@ -12,7 +11,7 @@ using Op = Instruction::Op;
 
 // In a SumOfRows, each thread block adds up the rows that it holds in registers, and only the last block to
 // finish knows the total. So the rows must be short, and no instruction may use the total for each row.
-bool suits_sums_of_rows(const KernelGraph& kernel) {
+bool suits_sums_of_rows(const KernelGraph& kernel, const Tiling& tiling) {
   if (std::ranges::none_of(kernel.instructions, &Instruction::after_rows)) {
     return true;
   }
@@ -21,11 +20,11 @@ bool suits_sums_of_rows(const KernelGraph& kernel) {
   };
   const auto sums = std::ranges::count(kernel.instructions, Op::SumOfRows, &Instruction::op);
   return kernel.reduces_rows && !kernel.split && kernel.extent(false) > 1 &&
-      sums * kernel.extent(true) <= limits.summed_row_elements &&
+      sums * kernel.extent(true) <= tiling.summed_row_elements &&
       std::ranges::none_of(kernel.visits, reads_total_by_row);
 }
 
-bool suits_siblings(const KernelGraph& kernel) {
+bool suits_siblings(const KernelGraph& kernel, const Tiling& tiling) {
   if (!std::ranges::all_of(kernel.siblings, [&](const Visit& visit) { return kernel.covers(visit); })) {
     return false;
   }
@@ -43,13 +42,13 @@ bool suits_siblings(const KernelGraph& kernel) {
   const bool uncoalesced_store = std::ranges::any_of(kernel.stores, [&](const Store& store) {
     return is_uncoalesced(kernel.address_strides(store.access, store.strides));
   });
-  return !uncoalesced_load && !uncoalesced_store && suits_sums_of_rows(kernel);
+  return !uncoalesced_load && !uncoalesced_store && suits_sums_of_rows(kernel, tiling);
 }
 
-Region build_region(const Demand& demand) {
+Region build_region(const Demand& demand, const Tiling& tiling) {
   Region region = RegionBuilder().run(demand);
   if (region.prerequisites.empty()) {
-    order_loops(region.kernel);
+    order_loops(region.kernel, tiling);
     region.prerequisites = unfinished_reductions(region.kernel);
   }
   if (region.prerequisites.empty()) {
@@ -60,14 +59,14 @@ Region build_region(const Demand& demand) {
 
 } // namespace
 
-Region plan_region(const Demand& demand) {
-  Region region = build_region(demand);
-  if (!region.met_siblings || (region.prerequisites.empty() && suits_siblings(region.kernel))) {
+Region plan_region(const Demand& demand, const Tiling& tiling) {
+  Region region = build_region(demand, tiling);
+  if (!region.met_siblings || (region.prerequisites.empty() && suits_siblings(region.kernel, tiling))) {
     return region;
   }
   Demand alone = demand;
   alone.siblings = {};
-  return build_region(alone);
+  return build_region(alone, tiling);
 }
 
 } // namespace eagerlayout

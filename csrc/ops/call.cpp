@@ -18,6 +18,7 @@ Call::Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
         any_subclass |= tensor.key_set().has(c10::DispatchKey::Python);
         return;
       }
+      elements = std::max(elements, tensor.numel());
       if (tensor.requires_grad()) {
         needs_grad = true;
         unseen_by_autograd |= tensor.is_inference();

@@ -57,6 +57,8 @@ struct Call {
   c10::SmallVector<const at::Tensor*, 8> tensors;
   // The first device that is not the CPU, if any. For a factory, the GPU that it names, if that is in use.
   c10::Device device = c10::kCPU;
+  // The most elements that a tensor argument has.
+  int64_t elements = 0;
   bool any_subclass = false, any_lazy = false, all_ordinary = true, several_gpus = false, needs_grad = false;
 };
 

@@ -150,8 +150,14 @@ bool may_alias(const at::Tensor& result, c10::ArrayRef<const c10::StorageImpl*> 
 }
 
 void wrap_results(const Call& call, const Policy& policy, bool channels_last, Pass pass) {
-  const bool adopts = !call.tensors.empty() && policy.defers(call.device);
-  if (!adopts && !channels_last && !call.needs_grad) {
+  const auto adopts = [&](const at::Tensor& result) {
+    return !call.tensors.empty() && is_ordinary(result) && policy.defers(call.device, result.numel());
+  };
+  bool wraps = channels_last || call.needs_grad;
+  for (size_t i = call.base; !wraps && i < call.stack.size(); ++i) {
+    for_each_tensor(call.stack[i], [&](const at::Tensor& result) { wraps |= adopts(result); });
+  }
+  if (!wraps) {
     return;
   }
   Lock lock;
@@ -166,7 +172,7 @@ void wrap_results(const Call& call, const Policy& policy, bool channels_last, Pa
                            return result.clone(at::MemoryFormat::Contiguous);
                          }});
     }
-    if (adoptable && adopts) {
+    if (adoptable && adopts(result)) {
       return adopt(private_operand(result), result.strides(), pass, policy);
     }
     return adoptable && call.needs_grad ? cheap_to_save(result) : at::Tensor();

@@ -35,6 +35,14 @@ const Node* whole_value(const at::Tensor& tensor) {
   return lazy && covers_storage(tensor, *lazy) ? lazy->node.get() : nullptr;
 }
 
+// Whether each of a CPU tensor's int64 elements is below `limit` and not negative, or else is `ignored`.
+bool is_in_range(const at::Tensor& indices, int64_t limit, int64_t ignored) {
+  const at::Tensor dense = to_tensor(read_visible(indices)).contiguous();
+  return std::ranges::all_of(std::span(dense.const_data_ptr<int64_t>(), dense.numel()), [=](int64_t index) {
+    return (index >= 0 && index < limit) || index == ignored;
+  });
+}
+
 void assert_on_device(const NodePtr& condition, const Policy& policy) {
   const QueueScope on_queue(condition->device);
   const auto check = [](Tensors holds) {
@@ -42,7 +50,7 @@ void assert_on_device(const NodePtr& condition, const Policy& policy) {
     return PreparedCall::Values();
   };
   const Operand holds = read_node_as(condition, {}, policy);
-  // The CPU's kernel raises the error itself.
+  // The CPU's kernel, which tests reach, raises the error itself.
   if (!condition->device.is_cuda() || !OwnCall{{}, holds, check}.queue(condition->device, policy)) {
     Queue::of(condition->device).issue(LibraryCall{[&] { check(to_tensor(holds)); }});
   }
@@ -243,6 +251,8 @@ class Machine {
         return set_number(!share_storage(tensor(0), tensor(1)) || have_same_elements(tensor(0), tensor(1)));
       case Op::Disjoint:
         return set_number(!share_storage(tensor(0), tensor(1)));
+      case Op::InRange:
+        return set_number(is_in_range(tensor(0), number(1).integer, number(2).integer));
       case Op::Require:
         return number(0).integer != 0;
 

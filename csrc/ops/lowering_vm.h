@@ -13,7 +13,7 @@ namespace eagerlayout {
   _(Literal) _(Argument) _(Item) _(HostValue) _(Size) _(Numel) _(NeedsGrad)                                 \
   _(Add) _(Subtract) _(Multiply) _(Divide) _(FloorDivide) _(Equal) _(Less) _(LessEqual) _(And) _(Or) _(Not) \
   _(IsHidden) _(IsPending) _(IsFoldable) _(IsLazy) _(IsRebindable) _(IsDense) _(IsContiguous)               \
-  _(IsChannelsLast) _(IsBorrowed) _(Broadcast) _(BroadcastTo) _(Separate) _(Disjoint) _(Require)                          \
+  _(IsChannelsLast) _(IsBorrowed) _(Broadcast) _(BroadcastTo) _(Separate) _(Disjoint) _(InRange) _(Require)                          \
   _(Escape) _(Value) _(Weight) _(Apply) _(Reduce) _(Reshape) _(View) _(Concat) _(Constant) _(Iota)          \
   _(Evaluate) _(Rebind) _(DropoutMask) _(Assert)                                                            \
   _(Return) _(ReturnArgument) _(ReturnNothing) _(ReturnEmpty)

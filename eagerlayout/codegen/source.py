@@ -4,8 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+
+MAX_NAMED_OPS = 8
+
+
+def kernel_name(ops: Sequence[str]) -> str:
+    return "_".join(["fused", *(list(dict.fromkeys(ops))[:MAX_NAMED_OPS] or ["copy"])])
 
 
 @dataclass(frozen=True)
@@ -20,11 +27,12 @@ class Parameter:
 @dataclass(frozen=True)
 class KernelSource:
     name: str
-    # One `@triton.jit` function called `name`, without constexpr parameters. It may use the names
-    # `triton`, `tl`, `libdevice` and `rt`.
+    # One function called `name`. In Triton it has no constexpr parameters, and may use the names `triton`,
+    # `tl`, `libdevice` and `rt`.
     text: str
-    parameters: tuple[Parameter, ...]
-    num_warps: int
+    # For Triton.
+    parameters: tuple[Parameter, ...] = ()
+    num_warps: int = 0
 
     def to_json(self) -> bytes:
         parameters = [vars(parameter) for parameter in self.parameters]
@@ -40,9 +48,10 @@ class KernelSource:
 @dataclass(frozen=True)
 class Binary:
     name: str
-    cubin: bytes
-    # Dynamic shared memory to request at launch.
-    shared_bytes: int
-    num_warps: int
+    # A cubin, or a shared library for the CPU.
+    code: bytes
+    # The rest are for a GPU. Dynamic shared memory to request at launch.
+    shared_bytes: int = 0
+    num_warps: int = 0
     # How many null pointers to pass after the kernel's own parameters, for Triton's scratch buffers.
-    extra_pointers: int
+    extra_pointers: int = 0

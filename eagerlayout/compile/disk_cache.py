@@ -1,6 +1,6 @@
 """Compiled kernels on disk, shared by a user's processes.
 
-An entry is one file: a checksum, a line of JSON and the cubin. The checksum covers the key too, so a file
+An entry is one file: a checksum, a line of JSON and the code. The checksum covers the key too, so a file
 that is damaged or stands under the wrong name is a miss. There are no locks: files appear atomically, and
 any of them may vanish at any time. No failure here reaches the caller.
 """
@@ -16,7 +16,7 @@ from pathlib import Path
 from eagerlayout.codegen.source import Binary, KernelSource
 from eagerlayout.config import cache
 
-# A cubin of one of our kernels takes 5 to 15 KB, so this holds those of many models.
+# One of our kernels takes 5 to 15 KB, so this holds those of many models.
 MAX_BYTES = 256 * 2**20
 # Eviction lists the whole folder, so it frees this share of the limit, and runs again only once that much has
 # been written.
@@ -45,8 +45,8 @@ class DiskCache:
         if self._folder is None:
             return
         path = self._folder / self._filename(source, capability)
-        header = {name: value for name, value in vars(binary).items() if name != "cubin"}
-        body = json.dumps(header).encode() + b"\n" + binary.cubin
+        header = {name: value for name, value in vars(binary).items() if name != "code"}
+        body = json.dumps(header).encode() + b"\n" + binary.code
         with contextlib.suppress(OSError):
             cache.write_atomically(path, _checksum(path, body) + body)
         self._allowance -= _CHECKSUM_BYTES + len(body)
@@ -75,8 +75,8 @@ def _read(path: Path) -> Binary | None:
     # The modification time records the last use, since many mounts keep no access times.
     with contextlib.suppress(OSError):
         os.utime(path)
-    header, _, cubin = body.partition(b"\n")
-    return Binary(cubin=cubin, **json.loads(header))
+    header, _, code = body.partition(b"\n")
+    return Binary(code=code, **json.loads(header))
 
 
 def _evict(folder: Path, kept_bytes: int) -> None:

@@ -11,11 +11,12 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Protocol
 
 from eagerlayout.codegen.source import Binary, KernelSource
 from eagerlayout.compile import toolchain
 from eagerlayout.compile.disk_cache import DiskCache
-from eagerlayout.compile.worker_process import EXIT_SECONDS, CompileError, WorkerLost, WorkerProcess
+from eagerlayout.compile.worker_process import EXIT_SECONDS, CompileError, WorkerLost
 from eagerlayout.config import cores
 
 __all__ = ["CompileError", "Compiler", "available"]
@@ -37,6 +38,28 @@ def worker_limit() -> int:
     return max(1, min(MAX_WORKERS, cores.for_this_rank() // 2))
 
 
+class Worker(Protocol):
+    """Belongs to one thread. Others may only call `terminate` and `kill`, which make `compile` raise."""
+
+    def compile(self, source: KernelSource, capability: int) -> Binary: ...
+
+    def is_alive(self) -> bool: ...
+
+    def terminate(self) -> None: ...
+
+    def kill(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Toolchain(Protocol):
+    @property
+    def fingerprint(self) -> str:
+        """A hash of all that decides a binary, other than the kernel's source and the capability."""
+
+    def hire(self) -> Worker: ...
+
+
 @dataclass(frozen=True)
 class _Job:
     source: KernelSource
@@ -47,12 +70,13 @@ class _Job:
 class Compiler:
     """Safe to use from any thread. In a forked child it starts afresh, without the parent's workers."""
 
-    def __init__(self, max_workers: int | None = None, idle_seconds: float = IDLE_SECONDS) -> None:
+    def __init__(self, tools: Toolchain | None = None, max_workers: int | None = None, idle_seconds: float = IDLE_SECONDS) -> None:
+        """`tools` is the installed Triton by default."""
         # How many kernels workers have built; cache hits and failures do not count.
         self.compiled = 0
         self._max_workers = max_workers or worker_limit()
         self._idle_seconds = idle_seconds
-        self._toolchain = toolchain.current()
+        self._toolchain: Toolchain = tools or toolchain.current()
         self._disk = DiskCache(self._toolchain.fingerprint)
         self._closed = False
         self._reset()
@@ -67,11 +91,11 @@ class Compiler:
         # Each serving thread drives at most one worker; `_busy` of them hold a job.
         self._serving = 0
         self._busy = 0
-        self._workers: set[WorkerProcess] = set()
+        self._workers: set[Worker] = set()
         self._threads: list[threading.Thread] = []
 
-    def submit(self, source: KernelSource, capability: int) -> Future[Binary]:
-        """The kernel for a compute capability such as 90. A cached one is done on return.
+    def submit(self, source: KernelSource, capability: int = 0) -> Future[Binary]:
+        """The kernel for a GPU's compute capability, such as 90. A cached one is done on return.
 
         Every failure is a `CompileError` on the future. Callers share futures, so none can be cancelled.
         """
@@ -140,7 +164,7 @@ class Compiler:
         return True
 
     def _serve(self) -> None:
-        worker: WorkerProcess | None = None
+        worker: Worker | None = None
         while job := self._take():
             outcome: Binary | CompileError | None
             try:
@@ -170,21 +194,21 @@ class Compiler:
             self._busy += 1
             return self._queue.popleft()
 
-    def _hire(self) -> WorkerProcess:
-        worker = WorkerProcess(self._toolchain.environment)
+    def _hire(self) -> Worker:
+        worker = self._toolchain.hire()
         with self._changed:
             self._workers.add(worker)
             if self._closed:
                 worker.terminate()
         return worker
 
-    def _retire(self, worker: WorkerProcess | None) -> None:
+    def _retire(self, worker: Worker | None) -> None:
         if worker is not None:
             worker.close()
             with self._changed:
                 self._workers.discard(worker)
 
-    def _compile(self, job: _Job, worker: WorkerProcess) -> Binary:
+    def _compile(self, job: _Job, worker: Worker) -> Binary:
         binary = worker.compile(job.source, job.capability)
         self._disk.store(job.source, job.capability, binary)
         with self._changed:

@@ -13,13 +13,15 @@ from typing import Any
 
 import torch
 
+from ..codegen.cpp import loops as cpp_loops
 from ..codegen.source import Binary, KernelSource
 from ..codegen.triton import conv_dense, conv_depthwise, loops, tuning, weight_refresh
 from ..config.limits import LIMITS
+from ..config.targets import Backend
 from ..ir.convolution import decode as decode_convolution
 from ..ir.program import Kind, Primitive, decode
 from ..native.interface import Extension, KernelSlot
-from . import pool
+from . import cpp, pool
 
 # How long the background thread sleeps at a time, and so how long exit may wait for it.
 POLL_MILLISECONDS = 100
@@ -36,30 +38,32 @@ class KernelService:
         self._extension = extension
         self._primitives = primitives
         self._compiler = pool.Compiler()
+        self._cpp_compiler = pool.Compiler(tools) if (tools := cpp.find()) else None
         self._compiled_before = 0
-        self._kernels: dict[tuple[str, tuning.Launch, int], object] = {}
+        self._kernels: dict[object, object] = {}
         self._warned = False
         # Held from taking slots off the queue until they are in `_in_flight`, so that `wait` misses none.
         self._submitting = threading.Lock()
         self._in_flight: set[threading.Event] = set()
         self._stopping = False
         self._thread = threading.Thread(target=self._serve, name="eagerlayout-plans", daemon=True)
-        if pool.available() and torch.version.cuda is not None:
+        if self._cpp_compiler or (pool.available() and torch.version.cuda is not None):
             self._thread.start()
             atexit.register(self._stop)
 
     @property
     def compiled(self) -> int:
-        return self._compiler.compiled - self._compiled_before
+        compilers = filter(None, (self._compiler, self._cpp_compiler))
+        return sum(each.compiled for each in compilers) - self._compiled_before
 
     def reset_count(self) -> None:
-        self._compiled_before = self._compiler.compiled
+        self._compiled_before += self.compiled
 
     def compile_now(self, slot: KernelSlot) -> None:
-        if slot.device.type == "cuda":
-            _beyond_interrupts(lambda: self._submit(slot).wait(PATIENCE_SECONDS))
-        else:
+        if _is_interpreted(slot):
             self._submit(slot)
+        else:
+            _beyond_interrupts(lambda: self._submit(slot).wait(PATIENCE_SECONDS))
 
     def wait(self) -> None:
         _beyond_interrupts(self._submit_queued)
@@ -94,16 +98,36 @@ class KernelService:
                 self._in_flight.discard(done)
                 done.set()
 
-        if not pool.available() or len(self._kernels) >= LIMITS.kernel_slots:
+        if len(self._kernels) >= LIMITS.kernel_slots:
             settle(lambda: None)
-        elif slot.device.type != "cuda":
+        elif _is_interpreted(slot):
             settle(lambda: self._kernel(self._generate(slot.key, on_gpu=False), 0, None))
         else:
             self._in_flight.add(done)
             kernel: Future[object] = Future()
             kernel.add_done_callback(lambda _: settle(kernel.result))
-            self._compile_to_fit(slot, None, kernel)
+            if slot.backend == Backend.CPP:
+                self._compile_cpp(slot, kernel)
+            else:
+                self._compile_to_fit(slot, None, kernel)
         return done
+
+    def _compile_cpp(self, slot: KernelSlot, kernel: Future[object]) -> None:
+        def load(compiled: Future[Binary]) -> None:
+            with _failing(kernel):
+                if source.digest not in self._kernels:
+                    with cpp.as_file(compiled.result()) as path:
+                        self._kernels[source.digest] = self._extension.load_cpu_kernel(
+                            path, source.name, generated.ops, generated.parameters
+                        )
+                    self.sources.setdefault(source.name, {})[source.digest] = source.text
+                kernel.set_result(self._kernels[source.digest])
+
+        with _failing(kernel):
+            assert self._cpp_compiler is not None
+            generated = cpp_loops.generate(decode(slot.key, self._primitives))
+            source = generated.source
+            self._cpp_compiler.submit(source).add_done_callback(load)
 
     def _compile_to_fit(self, slot: KernelSlot, launch: tuning.Launch | None, kernel: Future[object]) -> None:
         """Resolves `kernel`, with smaller launch settings until its shared memory fits the GPU.
@@ -149,7 +173,7 @@ class KernelService:
             self.sources.setdefault(source.name, {})[source.digest] = source.text
             self._kernels[key] = self._extension.Kernel(
                 name=binary.name if binary else source.name,
-                cubin=binary.cubin if binary else b"",
+                cubin=binary.code if binary else b"",
                 interpreter=None if binary else _interpreted(source),
                 warps=binary.num_warps if binary else launch.warps,
                 shared_bytes=binary.shared_bytes if binary else 0,
@@ -172,6 +196,10 @@ class KernelService:
                 RuntimeWarning,
                 stacklevel=1,
             )
+
+
+def _is_interpreted(slot: KernelSlot) -> bool:
+    return slot.backend == Backend.TRITON and slot.device.type != "cuda"
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from eagerlayout.compile import worker
+from eagerlayout.compile.worker_process import WorkerProcess
 
 # Settings for debugging or tuning the user's own kernels, which must not change ours.
 _IGNORED_PREFIXES = (
@@ -31,6 +32,9 @@ class Toolchain:
     environment: dict[str, str]
     # A hash of all that decides a cubin, other than the kernel's source and the target.
     fingerprint: str
+
+    def hire(self) -> WorkerProcess:
+        return WorkerProcess(self.environment)
 
 
 def triton_folder() -> Path | None:

@@ -34,7 +34,7 @@ _pipes_lock = threading.RLock()
 
 
 class WorkerProcess:
-    """Belongs to one thread; others may only call `terminate` and `kill`."""
+    """A `pool.Worker` that keeps one process, with Triton imported."""
 
     def __init__(self, environment: dict[str, str]) -> None:
         # A child inherits the mask, which shields it from Ctrl-C until it can ignore that itself.
@@ -83,7 +83,7 @@ class WorkerProcess:
             raise CompileError(
                 f"could not compile {source.name}: {fields['error']}{self._read_log(log_start)}"
             )
-        return Binary(cubin=cubin, **fields)
+        return Binary(code=cubin, **fields)
 
     def terminate(self) -> None:
         """Ends the process, so that a `compile` in progress raises."""

@@ -39,19 +39,6 @@ class Limits:
     # that are new to it, and so probably temporaries, take this much.
     lent_bytes: int = 16 << 20
 
-    # A reduction with fewer results than `*_below`, and at least `*_length` elements for each, is split among
-    # thread blocks. Rows lie along memory, and columns across it. From `python -m bench.kernels`.
-    split_rows_below: int = 256
-    split_row_length: int = 16384
-    split_columns_below: int = 32768
-    split_column_length: int = 256
-    # A row up to this long gets a persistent reduction: it stays in registers, and so is read once.
-    persistent_row_length: int = 8192
-    # A kernel that reduces rows may also sum across them, if the running totals have at most this many
-    # elements.
-    summed_row_elements: int = 8192
-    # Operands in different layouts are read in tiles if both their innermost axes are this long.
-    tile_extent: int = 16
     # A half-precision matmul gets padded rows if they are unaligned and its three sizes are all this large.
     padded_matmul_extent: int = 512
 

@@ -14,6 +14,8 @@ _TRUE = ("1", "true", "on", "yes")
 _FALSE = ("0", "false", "off", "no")
 _SWITCHES = ("layout", "fusion", "folding", "launch_thread", "exact")
 _OPTIONS = (*_SWITCHES, "skip")
+# Switches that only a variable sets.
+_VARIABLES = ("force", "cpu_kernels")
 
 _reported: set[str] = set()
 
@@ -48,6 +50,7 @@ class Settings:
         exact: Keep only what is bit-identical to eager.
         skip: Ops to leave to stock eager, as "aten::add" (every overload) or "aten::add.Tensor".
         force: Ignore profitability thresholds and compile synchronously.
+        cpu_kernels: Compile fused kernels for the CPU.
     """
 
     layout: bool = True
@@ -57,9 +60,10 @@ class Settings:
     exact: bool = False
     skip: frozenset[str] = frozenset()
     force: bool = False
+    cpu_kernels: bool = True
 
     def __post_init__(self) -> None:
-        for name in (*_SWITCHES, "force"):
+        for name in (*_SWITCHES, *_VARIABLES):
             value = getattr(self, name)
             if not isinstance(value, bool):
                 raise TypeError(f"eagerlayout: {name} must be True or False, but got {value!r}")
@@ -69,7 +73,7 @@ class Settings:
     @classmethod
     def from_environment(cls) -> Settings:
         """The defaults, overridden by the `EAGERLAYOUT_*` variables. A bad value warns and is ignored."""
-        switches = {name: flag(f"EAGERLAYOUT_{name.upper()}") for name in (*_SWITCHES, "force")}
+        switches = {name: flag(f"EAGERLAYOUT_{name.upper()}") for name in (*_SWITCHES, *_VARIABLES)}
         skip: set[str] = set()
         for word in _words(os.environ.get("EAGERLAYOUT_SKIP", "")):
             try:

@@ -15,6 +15,7 @@ from typing import TypeVar
 
 import torch
 
+from ..config.targets import GPU
 from .scalar import Expression
 
 # By c10::ScalarType.
@@ -32,8 +33,8 @@ DTYPES = {
 }
 HALVES = (torch.float16, torch.bfloat16)
 
-VECTOR = 8
-VECTOR_BYTES = 16
+VECTOR = GPU.vector
+VECTOR_BYTES = GPU.vector_bytes
 
 _Member = TypeVar("_Member", bound=enum.IntEnum)
 
@@ -205,6 +206,11 @@ class Program:
     r: Group
     instructions: tuple[Instruction, ...]
     stores: tuple[Store, ...]
+
+    @property
+    def ops(self) -> list[str]:
+        computed = (each for each in self.instructions if isinstance(each, Apply | Reduce | SumOfRows))
+        return [each.primitive.name for each in computed]
 
     @property
     def row_sums(self) -> dict[int, SumOfRows]:

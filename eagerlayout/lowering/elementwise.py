@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..config.targets import Backend
 from ..ir.program import HALVES, Primitive, widened
 from ..ir.scalar import FIRST, Expression, Operand, rounded
 from . import table
@@ -45,6 +46,10 @@ class Site:
     def on_gpu(self) -> bool:
         return self.trace.target.on_gpu
 
+    @property
+    def in_cpp(self) -> bool:
+        return self.trace.target.backend == Backend.CPP
+
     def rounded(self, expression: Expression) -> Expression:
         """For the few GPU kernels that round in the middle of an op."""
         return rounded(expression, self.dtype) if self.on_gpu else expression
@@ -64,6 +69,11 @@ class Pointwise:
     predicate: bool = False
     # Whether it is bit-identical to eager.
     exact: bool = False
+    # Whether eager's CPU kernel treats a NaN or a tie of zeros differently in the last elements of a loop, so
+    # that a C++ kernel is not exact.
+    varies_on_cpu: bool = False
+    # The dtypes in which eager's CPU kernel rounds in a way of its own, so that no C++ kernel stands in for it.
+    stock_on_cpu: frozenset[torch.dtype] = frozenset()
     # Whether a scalar keeps float32's precision in a half-precision op: on the GPU, and on the CPU.
     wide_scalars: tuple[bool, bool] = (True, True)
     strides: Strides = Strides.ITERATOR
@@ -235,7 +245,9 @@ def require_gain(trace: Trace, tensors: Sequence[Tensor]) -> None:
 
 def _evaluate(trace: Trace, row: Pointwise, arguments: Mapping[str, Any]) -> Value:
     """A node for one of the program's own calls."""
-    trace.insist(row.exact or not trace.target.settings.exact, Reason.INEXACT)
+    in_cpp = trace.target.backend == Backend.CPP
+    is_exact = row.exact and not (in_cpp and row.varies_on_cpu)
+    trace.insist(is_exact or not trace.target.settings.exact, Reason.INEXACT)
     operands = dict(arguments)
     for name, each in arguments.items():
         if isinstance(each, Tensor):
@@ -246,6 +258,7 @@ def _evaluate(trace: Trace, row: Pointwise, arguments: Mapping[str, Any]) -> Val
             operands[name] = trace.host_value(each) if each.on_host else trace.value(each)
     other = row.special(trace, operands) if row.special else None
     value = _build(trace, POINTWISE[other] if other else row, operands, checked=True)
+    trace.insist(not in_cpp or value.dtype not in row.stock_on_cpu, Reason.DEVICE)
     if not trace.target.on_gpu or row.op is aten.where.self:
         # These kernels first make a dense copy of an operand of another dtype, whose strides then count.
         tensors = _device_tensors(arguments)

@@ -176,5 +176,10 @@ class Tensor:
         """Whether the two have different storages, or are the very same elements."""
         return self._fact("Separate", [other])
 
+    def is_in_range(self, limit: Scalar, ignored: Scalar) -> Number:
+        """Whether each index in it is below `limit` and not negative, or is `ignored`. Reads a CPU tensor."""
+        numbers = (self.trace.number(each).register for each in (limit, ignored))
+        return self.trace.compute("InRange", (self.index, *numbers), bool)
+
     def is_disjoint_from(self, other: Tensor) -> Number:
         return self._fact("Disjoint", [other])

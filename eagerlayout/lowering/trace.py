@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ..config.settings import Settings
+from ..config.targets import Backend
 from ..ir.program import DTYPES, Primitive
 from . import table
 from .primitives import Primitives, Replay
@@ -37,10 +38,14 @@ class Target:
     """Where, and under which switches, a lowering will run."""
 
     device: torch.device
-    # Whether pending graphs become kernels there. If not, breaking an op up would only slow it down.
-    compiles: bool
+    backend: Backend
     settings: Settings
     primitives: Primitives
+
+    @property
+    def compiles(self) -> bool:
+        """Whether pending graphs become kernels there. If not, breaking an op up would only slow it down."""
+        return self.backend != Backend.NONE
 
     @property
     def on_gpu(self) -> bool:

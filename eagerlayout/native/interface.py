@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from ..config.limits import Limits
+from ..config.targets import Backend, Tiling
 
 OpName = tuple[str, str]
 
@@ -17,6 +18,8 @@ class KernelSlot(Protocol):
 
     key: list[int]
     device: torch.device
+    # A `Backend`.
+    backend: int
 
     def install(self, kernel: object | None) -> None:
         """From now on C++ launches `kernel`. With None, it falls back to ATen for good."""
@@ -33,16 +36,15 @@ class Host(Protocol):
 
 
 class Extension(Protocol):
-    def start(self, host: Host, set_eval_frame: Callable[[Any], Any], limits: Limits) -> None: ...
+    def start(self, host: Host, set_eval_frame: Callable[[Any], Any], limits: Limits, gpu: Tiling, cpu: Tiling) -> None: ...
 
     def add_policy(
         self,
         mode: object,
         rules: object,
         force: bool,
-        compiles_cpu: bool,
-        compiles_cuda: bool,
-        interprets: bool,
+        cpu_backend: Backend,
+        cuda_backend: Backend,
         has_launch_thread: bool,
         exact_mode: object | None,
     ) -> None: ...
@@ -84,6 +86,9 @@ class Extension(Protocol):
         ops: int,
         parameters: int,
     ) -> object: ...
+
+    def load_cpu_kernel(self, library: str, name: str, ops: int, parameters: int) -> object:
+        """The library's path must be one that this process has not loaded before."""
 
     def wait_for_queued_slots(self, milliseconds: int) -> None: ...
 

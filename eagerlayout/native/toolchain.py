@@ -65,7 +65,7 @@ class Compiler:
         try:
             banner = subprocess.check_output(
                 [*command, "--version"],
-                env=_environment(),
+                env=environment(),
                 stdin=subprocess.DEVNULL,
                 stderr=subprocess.STDOUT,
             )
@@ -86,7 +86,7 @@ class Compiler:
 
     def compile_command(self) -> list[str]:
         """All but the files and the linker's flags. It must run in a folder that has csrc/ in it."""
-        include = _torch_folder() / "include"
+        include = torch_folder() / "include"
         headers = (
             f"-isystem{each}" for each in (include, include / "torch/csrc/api/include", _python_include())
         )
@@ -94,7 +94,7 @@ class Compiler:
 
     def build_command(self, source: str, library: str) -> list[str]:
         # No rpath: `import torch` has already loaded these libraries, wherever it is installed.
-        search = f"-L{_torch_folder() / 'lib'}"
+        search = f"-L{torch_folder() / 'lib'}"
         return [*self.compile_command(), source, "-o", library, search, *_link_flags()]
 
 
@@ -103,7 +103,7 @@ def run(command: list[str], folder: Path) -> tuple[bool, str]:
     done = subprocess.run(
         command,
         cwd=folder,
-        env=_environment() | {"TMPDIR": str(folder)},
+        env=environment() | {"TMPDIR": str(folder)},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -140,12 +140,12 @@ def _split(variable: str) -> list[str]:
         raise BuildError(f"{variable} cannot be parsed ({error})", "Quote it as a shell would.") from error
 
 
-def _environment() -> dict[str, str]:
+def environment() -> dict[str, str]:
     # A sanitizer preloaded for Python's sake would report the compiler's own leaks and fail it.
     return {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
 
 
-def _torch_folder() -> Path:
+def torch_folder() -> Path:
     return Path(torch.__file__).parent
 
 

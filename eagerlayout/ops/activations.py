@@ -29,6 +29,15 @@ def _ordered_bounds(trace: Trace, arguments: dict[str, Any]) -> None:
     trace.require(arguments["min_val"] <= arguments["max_val"])
 
 
+def _hardtanh_backward(
+    site: Site, grad_output: Expression, self: Expression, min_val: Term, max_val: Term
+) -> Expression:
+    # The two differ for a NaN.
+    if site.in_cpp:
+        return F.WHERE((self > min_val) & (self < max_val), grad_output, 0)
+    return F.WHERE((self <= min_val) | (self >= max_val), 0, grad_output)
+
+
 def _leaky_relu_backward(
     site: Site, grad_output: Expression, self: Expression, negative_slope: Term, self_is_result: bool
 ) -> Expression:
@@ -66,12 +75,7 @@ exact(
     role=Role.HARDTANH,
     special=_ordered_bounds,
 )
-exact(
-    aten.hardtanh_backward.default,
-    lambda grad_output, self, min_val, max_val: F.WHERE(
-        (self <= min_val) | (self >= max_val), 0, grad_output
-    ),
-)
+exact(aten.hardtanh_backward.default, _hardtanh_backward, varies_on_cpu=True)
 exact(aten.leaky_relu.default, lambda self, negative_slope: F.WHERE(self > 0, self, self * negative_slope))
 exact(aten.leaky_relu_backward.default, _leaky_relu_backward, order=("self", "grad_output"))
 pointwise(aten.hardsigmoid.default, lambda site, self: _sixth_of(site, clamp(self + 3, 0.0, 6.0)))

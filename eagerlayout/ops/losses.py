@@ -54,15 +54,16 @@ def softmax_backward(
     trace.give(math.cast(result, input_dtype))
 
 
-def _targets(trace: Trace, scores: Tensor, target: Tensor, weight: Tensor | None) -> tuple[Value, Value]:
+def _targets(trace: Trace, scores: Tensor, target: Tensor, weight: Tensor | None, ignore_index: Number) -> tuple[Value, Value]:
     """The targets, and a mask of the score that each picks."""
     trace.require_kernels()
-    # The CPU raises at once for a target that is out of range, which only its own kernel can do.
-    trace.insist(trace.target.on_gpu, Reason.DEVICE)
     trace.insist(weight is None and scores.rank == 2, Reason.OPTION)
     trace.insist(scores.dtype in FLOATS and target.dtype == torch.int64, Reason.DTYPE)
     trace.require_sizes(target, [scores.size(0)])
     trace.require(scores.size(1) < 2**31)
+    if not trace.target.on_gpu:
+        # For any other target, eager's kernel raises the error.
+        trace.require(target.is_in_range(scores.size(1), ignore_index))
     math = Algebra(trace)
     # A target that this wraps around is out of range, and so either ignored or reported.
     column = math.cast(trace.reshape(trace.value(target), [scores.size(0), 1]), torch.int32)
@@ -78,7 +79,7 @@ def nll_loss(
     trace.insist(reduction in (_MEAN, _SUM), Reason.OPTION)
     trace.require(self.is_pending())
     math = Algebra(trace)
-    classes, picks = _targets(trace, self, target, weight)
+    classes, picks = _targets(trace, self, target, weight, ignore_index)
     picked = math.reduce("sum", math.pick(picks, math.widen(self)), [1])
     trace.evaluate(picked)
     counted = math.apply(aten.ne.Scalar, classes, ignore_index)
@@ -86,15 +87,18 @@ def nll_loss(
     count = math.reduce("sum", math.cast(counted, picked.dtype), [0])
     if reduction == _MEAN:
         loss = math.apply(aten.div.Tensor, loss, count)
-    outside = math.apply(
-        aten.logical_or.default,
-        math.apply(aten.lt.Scalar, classes, trace.number(0)),
-        math.apply(aten.ge.Scalar, classes, self.size(1)),
-    )
-    valid = math.apply(aten.logical_not.default, math.reduce("sum", math.mul(outside, counted), [0]))
     loss, count = math.cast(loss, self.dtype), math.cast(count, self.dtype)
-    trace.evaluate(loss, count, valid)
-    trace.assert_on_device(valid)
+    if trace.target.on_gpu:
+        outside = math.apply(
+            aten.logical_or.default,
+            math.apply(aten.lt.Scalar, classes, trace.number(0)),
+            math.apply(aten.ge.Scalar, classes, self.size(1)),
+        )
+        valid = math.apply(aten.logical_not.default, math.reduce("sum", math.mul(outside, counted), [0]))
+        trace.evaluate(loss, count, valid)
+        trace.assert_on_device(valid)
+    else:
+        trace.evaluate(loss, count)
     trace.give(loss)
     trace.give(count)
 
@@ -115,7 +119,7 @@ def nll_loss_backward(
         grad_output.dtype == total_weight.dtype == self.dtype and total_weight.rank == 0, Reason.DTYPE
     )
     math = Algebra(trace)
-    classes, picks = _targets(trace, self, target, weight)
+    classes, picks = _targets(trace, self, target, weight, ignore_index)
     trace.require_sizes(grad_output, [self.size(0)] if reduction == _NONE else [])
     grad = trace.value(grad_output)
     if reduction == _MEAN:

@@ -54,16 +54,20 @@ def fix_if_one(name: str) -> Callable[[Trace, dict[str, Any]], None]:
 # Arithmetic.
 
 
-def _add(site: Site, self: Expression, other: Expression, alpha: Term) -> Expression:
-    if alpha == 1:
-        return self + other
+def _add_multiple(site: Site, self: Expression, other: Expression, alpha: Term) -> Expression:
+    # In half precision, the CPU's kernel rounds the product in the last elements of a loop only.
+    site.trace.insist(not (site.in_cpp and site.dtype in HALVES), Reason.DEVICE)
     return self + alpha * other if site.dtype in INTEGERS else F.FMA(alpha, other, self)
+
+
+def _add(site: Site, self: Expression, other: Expression, alpha: Term) -> Expression:
+    return self + other if alpha == 1 else _add_multiple(site, self, other, alpha)
 
 
 def _subtract(site: Site, self: Expression, other: Expression, alpha: Term) -> Expression:
     if alpha == 1:
         return self - other
-    return self - alpha * other if site.dtype in INTEGERS else F.FMA(-alpha, other, self)
+    return self - alpha * other if site.dtype in INTEGERS else _add_multiple(site, self, other, -alpha)
 
 
 _SUM: dict[str, Any] = {
@@ -120,15 +124,17 @@ def _rounded_division(
     return F.FLOOR_DIVIDE(self, other) if floors else F.TRUNC(self / other)
 
 
-exact([aten.floor_divide.default, aten.div.Tensor_mode], _rounded_division, dtypes=NUMBERS)
-binary("remainder", partial(_whole_division, F.REMAINDER), dtypes=NUMBERS, wide_scalars=NARROW)
-binary("fmod", partial(_whole_division, F.FMOD), dtypes=NUMBERS, wide_scalars=NARROW)
+_DIVISION: dict[str, Any] = {"dtypes": NUMBERS, "stock_on_cpu": FLOATS}
+exact([aten.floor_divide.default, aten.div.Tensor_mode], _rounded_division, **_DIVISION)
+binary("remainder", partial(_whole_division, F.REMAINDER), wide_scalars=NARROW, **_DIVISION)
+binary("fmod", partial(_whole_division, F.FMOD), wide_scalars=NARROW, **_DIVISION)
 
 exact(aten.neg.default, of_self(F.NEGATE), dtypes=NUMBERS, affine={"self": None})
 exact(aten.abs.default, of_self(F.ABS), dtypes=NUMBERS - {torch.uint8})
 exact([aten.sign.default, aten.sgn.default], lambda self: F.AS_NUMBER(self > 0) - F.AS_NUMBER(self < 0))
 exact(aten.reciprocal.default, lambda self: 1.0 / self)
-exact(aten.sqrt.default, of_self(F.SQRT))
+# MKL's square root is not correctly rounded.
+exact(aten.sqrt.default, of_self(F.SQRT), stock_on_cpu=FLOATS)
 for _name, _function in (("floor", F.FLOOR), ("ceil", F.CEIL), ("trunc", F.TRUNC), ("round", F.RINT)):
     exact(getattr(aten, _name).default, of_self(_function))
 
@@ -182,6 +188,8 @@ pointwise(aten.rsqrt.default, of_self(F.RSQRT), role=Role.RSQRT)
 
 # Comparisons and logic.
 
+_ORDERINGS = {"lt": F.LESS, "le": F.LESS_OR_EQUAL, "gt": F.GREATER, "ge": F.GREATER_OR_EQUAL}
+
 
 def _logical(function: F, self: Expression, other: Expression) -> Expression:
     return function(F.UNEQUAL(self, 0), F.UNEQUAL(other, 0))
@@ -189,7 +197,7 @@ def _logical(function: F, self: Expression, other: Expression) -> Expression:
 
 binary("eq", of_both(F.EQUAL), predicate)
 binary("ne", of_both(F.UNEQUAL), predicate)
-for _name, _function in dict(lt=F.LESS, le=F.LESS_OR_EQUAL, gt=F.GREATER, ge=F.GREATER_OR_EQUAL).items():
+for _name, _function in _ORDERINGS.items():
     binary(_name, of_both(_function), predicate, dtypes=NUMBERS)
 for _name in ("and", "or", "xor"):
     binary(f"bitwise_{_name}", of_both(F[_name.upper()]), dtypes=BITS)
@@ -218,7 +226,7 @@ exact(
     wide_scalars=NARROW,
     strides=Strides.CONTIGUOUS,
 )
-exact(aten.maximum.default, of_both(F.MAXIMUM), dtypes=NUMBERS)
-exact(aten.minimum.default, of_both(F.MINIMUM), dtypes=NUMBERS)
+exact(aten.maximum.default, of_both(F.MAXIMUM), dtypes=NUMBERS, varies_on_cpu=True)
+exact(aten.minimum.default, of_both(F.MINIMUM), dtypes=NUMBERS, varies_on_cpu=True)
 exact([aten.clamp.default, aten.clamp_min.default, aten.clamp_max.default], clamp, dtypes=NUMBERS)
-exact(aten.clamp.Tensor, clamp, dtypes=NUMBERS)
+exact(aten.clamp.Tensor, clamp, dtypes=NUMBERS, varies_on_cpu=True)

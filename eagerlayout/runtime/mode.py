@@ -9,9 +9,10 @@ import torch
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..compile import pool
+from ..compile import cpp, pool
 from ..config import op_names
 from ..config.settings import Off, Settings
+from ..config.targets import Backend
 from .hooks import launch_thread
 from .process import Runtime
 from .rules import Rules
@@ -30,19 +31,13 @@ class Mode(TorchDispatchMode):
         super().__init__()
         self.runtime = runtime
         self.settings = settings
-        has_triton = settings.fusion and pool.available()
-        # With `force` the planner runs even where there are no kernels, so that tests reach it.
-        planned = settings.fusion and settings.force
-        compiles = {
-            "cpu": planned or (has_triton and interpret),
-            "cuda": planned or (has_triton and torch.version.cuda is not None),
-        }
-        rules = Rules(runtime.primitives, settings, compiles)
+        backends = {device: _backend(device, settings, interpret) for device in ("cpu", "cuda")}
+        rules = Rules(runtime.primitives, settings, backends)
         rounds = not settings.exact and not isinstance(settings, Off)
         exact = Mode(runtime, settings.updated(exact=True), interpret) if rounds else None
         is_threaded = settings.launch_thread and launch_thread.is_possible()
         runtime.extension.add_policy(
-            self, rules, settings.force, compiles["cpu"], compiles["cuda"], interpret, is_threaded, exact
+            self, rules, settings.force, backends["cpu"], backends["cuda"], is_threaded, exact
         )
         for skipped in settings.skip:
             for name, overload in op_names.overloads(skipped):
@@ -95,6 +90,16 @@ class Switch(Mode):
 
     def stands_for(self) -> Mode:
         return self._choose() or self
+
+
+def _backend(device: str, settings: Settings, interpret: bool) -> Backend:
+    if not settings.fusion:
+        return Backend.NONE
+    if pool.available() and (torch.version.cuda is not None if device == "cuda" else interpret):
+        return Backend.TRITON
+    if device == "cpu" and settings.cpu_kernels and cpp.find():
+        return Backend.CPP
+    return Backend.ATEN if settings.force else Backend.NONE
 
 
 def _handles_dispatch(kind: type) -> bool:

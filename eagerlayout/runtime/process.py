@@ -12,6 +12,7 @@ import torch
 
 from .. import native
 from ..compile.service import KernelService
+from ..config import targets
 from ..config.limits import LIMITS
 from ..lowering.primitives import Primitives
 from ..native.interface import Extension, KernelSlot
@@ -41,7 +42,7 @@ class Runtime:
         self.primitives = Primitives(extension, replaced.is_replaced)
         self.kernels = KernelService(extension, self.primitives.by_id)
         self._listeners: list[Listener] = []
-        extension.start(self, torch._C._dynamo.eval_frame.set_eval_frame, LIMITS)
+        extension.start(self, torch._C._dynamo.eval_frame.set_eval_frame, LIMITS, targets.GPU, targets.CPU)
         extension.register_kernels()
         hooks.connect(extension)
         layouts.on_change.append(extension.forget_rules)
@@ -107,8 +108,8 @@ class Stats:
     Attributes:
         hidden_convs: Convolutions, forward or backward, run in a hidden layout.
         restores: Hidden activations copied back to eager's layout.
-        fused_ops: Ops run inside Triton kernels.
-        launches: Triton kernels launched.
+        fused_ops: Ops run inside fused kernels.
+        launches: Fused kernels launched.
         replays: Pending graphs run through ATen, for want of a compiled kernel.
         plans_built: Kernel structures met for the first time.
         kernels_compiled: Kernels compiled, rather than found in a cache.

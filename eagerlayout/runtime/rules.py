@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from ..config.settings import Settings
+from ..config.targets import Backend
 from ..lowering import table
 from ..lowering.primitives import Primitives
 from ..lowering.reasons import Reason
@@ -25,13 +26,13 @@ class Decision:
 
 
 class Rules:
-    def __init__(self, primitives: Primitives, settings: Settings, compiles: Mapping[str, bool]) -> None:
+    def __init__(self, primitives: Primitives, settings: Settings, backends: Mapping[str, Backend]) -> None:
         self._primitives = primitives
         self._settings = settings
-        self._compiles = compiles
+        self._backends = backends
 
     def _target(self, device: torch.device) -> Target:
-        return Target(device, self._compiles[device.type], self._settings, self._primitives)
+        return Target(device, self._backends[device.type], self._settings, self._primitives)
 
     def rule(self, name: str, overload: str) -> classify.Rule:
         return classify.classify(name, overload, self._settings)

@@ -53,7 +53,7 @@ def run() -> str | None:
             torch.autocast("cpu", enabled=False),
         ):
             expected, _ = _program(started.extension.state_of)
-            with Mode(started, Settings(force=True), interpret=False):
+            with Mode(started, Settings(force=True, cpu_kernels=False), interpret=False):
                 results, states = _program(started.extension.state_of)
             if states != ["hidden", "pending"]:
                 return f"expected a hidden and a pending tensor, but they were {' and '.join(states)}"

@@ -104,7 +104,7 @@ def test_another_kernels_entry_is_a_miss(folder):
 
 
 def test_the_least_recently_used_entries_are_evicted(folder):
-    limit = 8 * len(BINARY.cubin)
+    limit = 8 * len(BINARY.code)
     disk = DiskCache("tools", max_bytes=limit)
     (folder / "notes.txt").touch()
     for number in range(30):

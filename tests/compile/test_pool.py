@@ -110,10 +110,10 @@ class TestCompiling:
             "tl.store(x, tl.sum(tl.load(x + tl.arange(0, 1024)), 0))", Parameter("x", "*fp32", 16)
         )
         binary = compiler.submit(source, 90).result(TIMEOUT)
-        assert binary.cubin.startswith(b"\x7fELF")
+        assert binary.code.startswith(b"\x7fELF")
         assert (binary.name, binary.num_warps, binary.extra_pointers) == ("kernel", 4, 2)
         assert binary.shared_bytes > 0
-        assert compiler.submit(source, 80).result(TIMEOUT).cubin != binary.cubin
+        assert compiler.submit(source, 80).result(TIMEOUT).code != binary.code
 
     def test_threads_share_one_compilation(self, compiler):
         with ThreadPoolExecutor(8) as pool:
@@ -155,7 +155,7 @@ class TestCompiling:
         for message, source in failures.items():
             with pytest.raises(CompileError, match=message):
                 compiler.submit(source, 90).result(TIMEOUT)
-        assert compiler.submit(fill(), 90).result(TIMEOUT).cubin
+        assert compiler.submit(fill(), 90).result(TIMEOUT).code
         assert compiler.compiled == 1
 
     def test_the_worker_is_isolated(self, tmp_path, scratch, monkeypatch):
@@ -179,7 +179,7 @@ class TestWorkers:
         os.kill(stalled_pid(tmp_path / "pid"), signal.SIGKILL)
         with pytest.raises(CompileError, match="ended with status -9"):
             doomed.result(TIMEOUT)
-        assert queued.result(TIMEOUT).cubin
+        assert queued.result(TIMEOUT).code
         assert compiler.submit(source, 90) is not doomed
 
     def test_a_worker_that_cannot_start_fails_the_kernel(self, compiler, tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from eagerlayout.codegen.triton import tuning
 from eagerlayout.compile import pool
 from eagerlayout.compile.service import KernelService
+from eagerlayout.config.targets import Backend
 from eagerlayout.ir.program import Kind
 from tests.compile.heavy_kernels import PROGRAMS
 from tests.ops.conv.generated import TRAINING, convolutions_of, whole_numbers
@@ -52,7 +53,8 @@ class Cards:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(torch.cuda, "get_device_properties", lambda _: card)
             self.service.compile_now(
-                SimpleNamespace(key=key, device=torch.device("cuda", 0), install=kernels.append)
+                SimpleNamespace(
+ key=key, device=torch.device("cuda", 0), backend=Backend.TRITON, install=kernels.append)
             )
         (kernel,) = kernels
         return kernel
@@ -98,7 +100,7 @@ def test_every_kernel_fits(cards, program, capability):
         kernel = cards.installed(key, capability, ROOM[capability])
         assert kernel is not None and kernel.shared_bytes <= ROOM[capability]
         if capability == 90:
-            assert kernel.cubin == cards.preferred(key, capability).cubin
+            assert kernel.cubin == cards.preferred(key, capability).code
 
 
 def test_stages_go_before_tiles(cards):

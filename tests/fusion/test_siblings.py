@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import eagerlayout
 from eagerlayout.config.limits import LIMITS
+from eagerlayout.config.targets import CPU, GPU
 from tests.support import CLOSE, EXACT, LOOSE, check, state_of
 
 
@@ -61,7 +62,7 @@ def test_replay_gives_the_same(forced):
 
 
 def test_rows_too_long_to_add_up_in_registers(device):
-    x, upstream = torch.randn(2, 3, LIMITS.summed_row_elements, device=device)
+    x, upstream = torch.randn(2, 3, max(GPU.summed_row_elements, CPU.summed_row_elements), device=device)
     parameters = torch.randn(2, x.shape[-1], device=device)
     check(lambda: backward_of(layer_norm, x, parameters, upstream), expect={"launches": 2}, tolerance=LOOSE)
 

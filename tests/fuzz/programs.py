@@ -4,13 +4,21 @@ from . import patterns, statements
 from .draft import Draft
 from .machine import Machine
 
-# The variables that select each way of running. "forced" compiles kernels on a GPU, and replays on a CPU.
-# "replayed" compiles nothing, and so gets through many more programs on a GPU.
+
+
+def _variables(force, interpret=False, cpu_kernels=False):
+    switches = {"EAGERLAYOUT_FORCE": force, "TRITON_INTERPRET": interpret, "EAGERLAYOUT_CPU_KERNELS": cpu_kernels}
+    return {name: str(int(is_on)) for name, is_on in switches.items()}
+
+
+# The variables that select each way of running. "forced" compiles kernels on a GPU, and replays on a CPU,
+# where "compiled" compiles them too. "replayed" compiles nothing, and so gets through many more programs on a GPU.
 MODES = {
-    "default": {"EAGERLAYOUT_FORCE": "0", "TRITON_INTERPRET": "0"},
-    "forced": {"EAGERLAYOUT_FORCE": "1", "TRITON_INTERPRET": "0"},
-    "replayed": {"EAGERLAYOUT_FORCE": "1", "TRITON_INTERPRET": "0"},
-    "interpreted": {"EAGERLAYOUT_FORCE": "1", "TRITON_INTERPRET": "1"},
+    "default": _variables(force=False, cpu_kernels=True),
+    "forced": _variables(force=True),
+    "compiled": _variables(force=True, cpu_kernels=True),
+    "replayed": _variables(force=True),
+    "interpreted": _variables(force=True, interpret=True),
 }
 PATTERN_SHARE = 0.08
 

@@ -156,7 +156,8 @@ folded_weights(const ConvChain& chain, IntArrayRef strides, Pass& pass, const Po
   const NodePtr weight = folded_weight(chain), bias = folded_bias(chain);
   if (convolution.device.is_cuda()) {
     // Without kernels, folding in each pass would cost more than it saves.
-    if (!(policy.compiles_cuda || policy.force) || !may_fold_on_gpu(chain, *weight, *bias, policy)) {
+    if (!(policy.compiles(convolution.device) || policy.force) ||
+        !may_fold_on_gpu(chain, *weight, *bias, policy)) {
       return std::nullopt;
     }
     use_weight_cache(weight, strides, Admit::Borrowed, pass, policy);

@@ -68,7 +68,7 @@ NodePtr defer(
   NodePtr node = make_extern(std::make_shared<DeferredConvolution>(conv), conv->output_sizes, inputs);
   node->from_hidden = conv->hidden;
   // Half-precision weights are never scaled, so only a Triton epilogue could absorb the ops that follow.
-  node->foldable = policy.compiles(node->device) || !at::isReducedFloatingType(node->dtype);
+  node->foldable = policy.plans_for_gpu(node->device) || !at::isReducedFloatingType(node->dtype);
   return node;
 }
 

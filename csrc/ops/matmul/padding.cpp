@@ -125,7 +125,7 @@ bool run_aligned_matmul(const Call& call, const Rule& rule) {
   };
   const Dims sizes{left.size(0), right.size(1)};
   const int64_t shortest = std::min({sizes[0], sizes[1], left.size(1)});
-  if (!policy.compiles(call.device) || shortest < (policy.force ? 2 : limits.padded_matmul_extent) ||
+  if (!policy.plans_for_gpu(call.device) || shortest < (policy.force ? 2 : limits.padded_matmul_extent) ||
       forbids_split_k(left.scalar_type()) || left.size(1) != right.size(0) ||
       !std::all_of(call.tensors.begin(), call.tensors.end(), usable) ||
       (bias &&

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...ir.program import Apply, Group, Kind, Program, Reduce, SumOfRows, inputs_of
-from ..source import KernelSource
+from ...ir.program import Group, Kind, Program, Reduce, inputs_of
+from ..source import KernelSource, kernel_name
 from . import row_sums
 from .online_softmax import shortcut_for
 from .reductions import MOMENTS, Moments, Reducer
@@ -15,7 +15,6 @@ from .writer import Writer
 
 # `Workspace` in csrc/device/queue.h has room for this many partial results for each x.
 MAX_PARTIALS = 32
-MAX_NAMED_OPS = 8
 
 
 @dataclass(frozen=True)
@@ -51,15 +50,8 @@ def generate(program: Program, launch: Launch) -> Generated:
 def assemble(writer: Writer, launch: Launch, first_ops: Sequence[str] = (), partials: int = 0) -> Generated:
     """Makes a function of what has been written, named after its ops."""
     program = writer.program
-    ops = [
-        *first_ops,
-        *(
-            each.primitive.name
-            for each in program.instructions
-            if isinstance(each, Apply | Reduce | SumOfRows)
-        ),
-    ]
-    name = "_".join(["fused", *(list(dict.fromkeys(ops))[:MAX_NAMED_OPS] or ["copy"])])
+    ops = [*first_ops, *program.ops]
+    name = kernel_name(ops)
     header = f"@triton.jit\ndef {name}({', '.join(parameter.name for parameter in writer.parameters)}):"
     text = "\n".join([header, *writer.lines, ""])
     source = KernelSource(name, text, tuple(writer.parameters), launch.warps)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ...config.targets import Backend
 from ...ir.program import HALVES
 from ...lowering import elementwise
 from ...lowering.symbols import Value
@@ -75,7 +76,8 @@ def lower(conv: strategy.Convolution, target: Target) -> ConvPlan:
         add_bias = trace.steps()[-1].payload
         dims = [0, *range(2, conv.dims + 2)]
         sum_bias = target.primitives.handle(*reduction("sum", conv.dtype, conv.dtype, dims, False))
-    im2col = channels_last and target.compiles and settings.folding and _is_worth_im2col(conv, settings.force)
+    like_gpu = target.compiles and target.backend != Backend.CPP
+    im2col = channels_last and like_gpu and settings.folding and _is_worth_im2col(conv, settings.force)
     has_epilogue = conv.backend == "Cudnn" and channels_last and conv.dims == 2 and conv.groups == 1
     aligned = (im2col or conv.in_channels % 8 == 0) and conv.out_channels % 8 == 0
     has_epilogue &= conv.dtype != torch.float64 and aligned
@@ -84,7 +86,7 @@ def lower(conv: strategy.Convolution, target: Target) -> ConvPlan:
     as_matmul &= channels_last and (settings.force or bool(conv.on_gpu))
     as_matmul &= aligned or conv.elements <= MAX_UNALIGNED_MATMUL_ELEMENTS
     use = None
-    if channels_last and target.compiles:
+    if channels_last and like_gpu:
         use = triton_choice.choose(conv, as_matmul, settings.force, im2col)
     onednn_runs_it = conv.backend == "Mkldnn" and not (as_matmul or im2col or use)
     return ConvPlan(

@@ -1,0 +1,112 @@
+"""Compiles C++ kernels with the compiler that builds the extension, and hands them to the dynamic linker."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import platform
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ..codegen.cpp.expressions import LIBRARY_CALL
+from ..codegen.source import Binary, KernelSource
+from ..config import cache
+from ..native import toolchain
+from .worker_process import CompileError, WorkerLost
+
+HEADERS = Path(__file__).parents[1] / "codegen" / "cpp" / "rt"
+
+_FLAGS = (
+    *("-O2", "-std=c++20", "-fPIC", "-fno-exceptions", "-fno-math-errno", "-pipe", "-w"),
+    # Eager rounds between ops, and its integers wrap around.
+    *("-ffp-contract=off", "-fwrapv"),
+    # The loops are vectorised already.
+    "-fno-tree-vectorize",
+    # Each loaded kernel then takes two memory mappings, of the 65,530 that Linux allows a process.
+    *("-shared", "-nostdlib", "-Wl,-z,noseparate-code,-z,norelro"),
+)
+# By the instruction set that ATen has chosen, whose kernels ours must match. Any other gets the default.
+_INSTRUCTION_SETS = {
+    "AVX2": ("-mavx2", "-mfma", "-mbmi2"),
+    "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mfma", "-mbmi2"),
+}
+# Linking with these takes as long as compiling, so only a kernel that calls them does.
+_LIBRARIES = ("-ltorch_cpu", "-lm")
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    command: tuple[str, ...]
+    fingerprint: str
+
+    def hire(self) -> Worker:
+        return Worker(self.command)
+
+
+@functools.cache
+def find() -> Toolchain | None:
+    """None if there is no compiler."""
+    try:
+        compiler = toolchain.Compiler.find()
+    except toolchain.BuildError:
+        return None
+    flags = (*_FLAGS, *_INSTRUCTION_SETS.get(torch.backends.cpu.get_cpu_capability(), ()))
+    headers = [path.read_bytes() for path in sorted(HEADERS.glob("*.h"))]
+    parts = (compiler.identity(), platform.machine(), str(torch.__version__), flags, headers)
+    return Toolchain((*compiler.command, *flags), hashlib.sha256(repr(parts).encode()).hexdigest())
+
+
+class Worker:
+    """A `pool.Worker` that runs the compiler once for each kernel."""
+
+    def __init__(self, command: tuple[str, ...]) -> None:
+        self._command = command
+        self._process: subprocess.Popen[str] | None = None
+
+    def compile(self, source: KernelSource, capability: int) -> Binary:
+        libraries = (f"-L{toolchain.torch_folder() / 'lib'}", *_LIBRARIES) * (LIBRARY_CALL in source.text)
+        with tempfile.TemporaryDirectory(prefix="eagerlayout-kernel-") as folder:
+            # In a session of its own, the compiler does not get the terminal's Ctrl-C.
+            process = self._process = subprocess.Popen(
+                [*self._command, "-iquote", str(HEADERS), "-xc++", "-", "-o", "kernel.so", *libraries],
+                cwd=folder,
+                env=toolchain.environment() | {"TMPDIR": folder},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                errors="replace",
+                start_new_session=True,
+            )
+            output, _ = process.communicate(source.text)
+            if process.returncode < 0:
+                raise WorkerLost(f"the compiler of {source.name} ended with status {process.returncode}")
+            if process.returncode > 0:
+                raise CompileError(f"could not compile {source.name}: {output}")
+            return Binary(source.name, Path(folder, "kernel.so").read_bytes())
+
+    def is_alive(self) -> bool:
+        return True
+
+    def kill(self) -> None:
+        if (process := self._process) is not None and process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+    terminate = close = kill
+
+
+@contextlib.contextmanager
+def as_file(binary: Binary) -> Iterator[str]:
+    """A path to load, which no other library has had. It is in the cache, since /tmp may forbid running code."""
+    prefix = f"kernel-{hashlib.sha256(binary.code).hexdigest()[:16]}-"
+    with tempfile.NamedTemporaryFile(buffering=0, prefix=prefix, suffix=".so", dir=cache.directory("kernels")) as file:
+        file.write(binary.code)
+        yield file.name

@@ -1,0 +1,86 @@
+"""What computes fused kernels, and the planner's table for each kind of processor.
+
+csrc/base/target.h mirrors both.
+"""
+
+import enum
+from dataclasses import dataclass
+
+
+class Backend(enum.IntEnum):
+    # Nothing is fused: ATen computes a pending graph node by node.
+    NONE = 0
+    # Kernels are planned, but ATen computes each plan. This lets tests reach the planner anywhere.
+    ATEN = 1
+    # On the CPU, its interpreter stands in for a GPU.
+    TRITON = 2
+    CPP = 3
+
+
+@dataclass(frozen=True)
+class Tiling:
+    # An op on plain tensors that are all smaller than this runs as stock eager.
+    deferred_elements: int
+    # A reduction with fewer results than `*_below`, and at least `*_length` elements for each, is split among
+    # thread blocks, or threads. Rows lie along memory, and columns across it.
+    split_rows_below: int
+    split_row_length: int
+    split_columns_below: int
+    split_column_length: int
+    # A kernel that reduces rows may also sum across them, if the running totals have at most this many
+    # elements.
+    summed_row_elements: int
+    # Operands in different layouts are read in tiles if both their innermost axes are this long.
+    tile_extent: int
+
+    # The rest say what a kernel is specialised for. First, whether sizes and strides are multiples of this,
+    # and addresses of this many bytes.
+    vector: int
+    vector_bytes: int
+    # The largest index for 32-bit arithmetic.
+    narrow_index: int
+    # A row up to this long gets a persistent reduction: it stays in registers, and so is read once.
+    persistent_row_length: int
+    # The widest tile of a column reduction. One with `many_columns` of at most `short_column` has no tiles.
+    widest_tile: int
+    many_columns: int
+    short_column: int
+
+
+# From `python -m bench.kernels`.
+GPU = Tiling(
+    deferred_elements=0,
+    split_rows_below=256,
+    split_row_length=16384,
+    split_columns_below=32768,
+    split_column_length=256,
+    summed_row_elements=8192,
+    tile_extent=16,
+    vector=8,
+    vector_bytes=16,
+    # This leaves room for the masked lanes of the last tile.
+    narrow_index=(1 << 31) - (1 << 24),
+    persistent_row_length=8192,
+    widest_tile=128,
+    # One thread for each column then fills the GPU, whereas a 2-D tile would leave lanes idle.
+    many_columns=1 << 17,
+    short_column=64,
+)
+
+# From `python -m bench.paired --suite cpu`. A C++ kernel serves every size and alignment.
+CPU = Tiling(
+    deferred_elements=1 << 14,
+    split_rows_below=32,
+    split_row_length=1 << 16,
+    split_columns_below=1 << 20,
+    split_column_length=128,
+    summed_row_elements=1 << 14,
+    tile_extent=8,
+    vector=1,
+    vector_bytes=1,
+    narrow_index=0,
+    persistent_row_length=0,
+    widest_tile=1,
+    many_columns=0,
+    short_column=0,
+)
