@@ -19,11 +19,6 @@ def pytest_addoption(parser):
         metavar="MICROSECONDS",
         help="give the CPU a launch thread too, and have it sleep this long before each command",
     )
-    parser.addoption(
-        "--cpu-kernels",
-        action="store_true",
-        help="compile C++ kernels wherever a test would use ATen's fallback or Triton's interpreter",
-    )
 
 
 def pytest_collection_modifyitems(items):
@@ -55,17 +50,16 @@ def fresh_state(monkeypatch, pytestconfig):
 
 
 @pytest.fixture
-def forced(monkeypatch, pytestconfig):
+def forced(monkeypatch):
     """No thresholds, and kernels compiled at once. On the CPU, fused graphs fall back to ATen."""
     monkeypatch.setenv("EAGERLAYOUT_FORCE", "1")
-    if not pytestconfig.getoption("--cpu-kernels"):
-        monkeypatch.setenv("EAGERLAYOUT_CPU_KERNELS", "0")
+    monkeypatch.setenv("EAGERLAYOUT_CPU_KERNELS", "0")
 
 
 @pytest.fixture
 def cpu_kernels(forced, monkeypatch):
     """No thresholds, and C++ kernels compiled at once."""
-    monkeypatch.delenv("EAGERLAYOUT_CPU_KERNELS", raising=False)
+    monkeypatch.delenv("EAGERLAYOUT_CPU_KERNELS")
 
 
 @pytest.fixture
@@ -75,9 +69,15 @@ def without_onednn(monkeypatch):
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, forced, monkeypatch, pytestconfig):
-    """A device on which fused kernels run: compiled on the GPU, interpreted on the CPU."""
-    if request.param == "cpu" and not pytestconfig.getoption("--cpu-kernels"):
+def device(request, forced, monkeypatch):
+    """A device on which Triton kernels run: compiled on the GPU, interpreted on the CPU.
+
+    A test marked `on_every_backend` also gets the CPU with C++ kernels.
+    """
+    if request.param == "cpp":
+        request.getfixturevalue("cpu_kernels")
+        return "cpu"
+    if request.param == "cpu":
         monkeypatch.setenv("TRITON_INTERPRET", "1")
     return request.param
 

@@ -2,6 +2,7 @@
 
 import warnings
 
+import pytest
 import torch
 from torch.utils import _pytree
 
@@ -12,6 +13,10 @@ EXACT = {"rtol": 0, "atol": 0}
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 LOOSE = {"rtol": 2e-3, "atol": 2e-3}
 HALF = {"rtol": 3e-2, "atol": 3e-2}
+
+on_every_backend = pytest.mark.parametrize(
+    "device", ["cpu", "cpp", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
 
 
 def state_of(tensor):

@@ -46,11 +46,12 @@ _COMPARISONS = {
 _PREFIXES = {F.NEGATE: "-", F.INVERT: "~"}
 _ACCURATE = {F.FAST_EXP: F.EXP, F.COARSE_ERF: F.ERF}
 _INLINE_IN_FLOAT32 = (F.EXP, F.TANH, F.ERF)
-_IN_LIBRARY = (
+TRANSCENDENTAL = {
+    *_ACCURATE,
     *_INLINE_IN_FLOAT32,
     *(F.POW, F.EXP2, F.EXPM1, F.LOG, F.LOG2, F.LOG10, F.LOG1P, F.ERFC),
     *(F.SIN, F.COS, F.TAN, F.ASIN, F.ACOS, F.ATAN, F.SINH, F.COSH),
-)
+}
 
 # A kernel whose text has this in it must be linked with Sleef and the C library.
 LIBRARY_CALL = "library::"
@@ -110,5 +111,5 @@ def render(primitive: Primitive, operands: Sequence[str]) -> str:
 
 
 def _name(function: Function, dtype: torch.dtype) -> str:
-    is_call = function in _IN_LIBRARY and not (function in _INLINE_IN_FLOAT32 and dtype == torch.float32)
+    is_call = function in TRANSCENDENTAL and not (function in _INLINE_IN_FLOAT32 and dtype == torch.float32)
     return LIBRARY_CALL * is_call + function.name.lower()

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
-from ...ir.program import Kind, Program, Reduce, SumOfRows, inputs_of
+from ...ir.program import Apply, Kind, Program, Reduce, SumOfRows, inputs_of
+from ...ir.scalar import functions_in
 from ..source import KernelSource, kernel_name
+from .expressions import TRANSCENDENTAL
 from .reductions import Accumulator, accumulators
 from .writer import ALONG_R, Writer
 
-_HEADERS = ("loops.h", "memory.h", "reductions.h", "transcendental.h")
 _ELEMENTS = "x_extent * r_extent"
 
 
@@ -33,7 +34,7 @@ def generate(program: Program) -> Generated:
     name = kernel_name(program.ops)
     lines = [
         f"#define WIDEST_BYTES {writer.widest_bytes}",
-        *(f'#include "{header}"' for header in _HEADERS),
+        *(f'#include "{header}"' for header in _headers(program)),
         "",
         f'extern "C" void {name}(const i64* arguments, Runtime& runtime) {{',
         *(f"  {parameter}" for parameter in writer.parameters),
@@ -42,6 +43,18 @@ def generate(program: Program) -> Generated:
         "",
     ]
     return Generated(KernelSource(name, "\n".join(lines)), len(program.ops) or 1, len(writer.parameters))
+
+
+def _headers(program: Program) -> list[str]:
+    """Only those that it needs, since parsing them all is a third of a small kernel's compile time."""
+    applied = (each.primitive.expression for each in program.instructions if isinstance(each, Apply))
+    functions = set().union(*(functions_in(each) for each in applied if each is not None))
+    return [
+        "loops.h",
+        "memory.h",
+        "transcendental.h" if functions & TRANSCENDENTAL else "functions.h",
+        *(["reductions.h"] if program.kind in (Kind.ROWS, Kind.COLUMNS) else []),
+    ]
 
 
 def _tasks(writer: Writer, count: str) -> AbstractContextManager[None]:

@@ -44,7 +44,28 @@ struct Doubles {
   template <class V>
   static INLINE Doubles of(V vector) {
     const auto [low, high] = bit_cast<Halves<V>>(vector);
-    return {__builtin_convertvector(low, Half), __builtin_convertvector(high, Half)};
+    return {widen(low), widen(high)};
+  }
+  template <class V>
+  static INLINE Half widen(V vector) {
+#if defined(__AVX2__)
+    // GCC would convert a quarter at a time.
+    if constexpr (sizeof(Element<V>) == 4 && sizeof(V) >= 16) {
+      Half wide;
+      asm("vcvtps2pd %1, %0" : "=v"(wide) : "v"(vector));
+      return wide;
+    }
+#endif
+    return __builtin_convertvector(vector, Half);
+  }
+
+  // Zero in the other lanes.
+  INLINE Doubles only(Lanes lanes) const {
+    if (__builtin_expect(lanes == kAllLanes, true)) {
+      return *this;
+    }
+    const Doubles kept = of(convert<f32>(as_bools(lanes)));
+    return {kept.low != 0 ? low : Half{}, kept.high != 0 ? high : Half{}};
   }
 
 #define EACH_HALF(symbol)                                       \
@@ -106,7 +127,7 @@ struct Terms {
 template <class T, bool kAlong, bool = kIsFloat<T>>
 struct Sum {
   INLINE void add(Vector<T> value, Lanes lanes) {
-    terms.add(Doubles::of(kAlong ? where(as_bools(lanes), value, Vector<T>{}) : value));
+    terms.add(kAlong ? Doubles::of(value).only(lanes) : Doubles::of(value));
   }
   INLINE void merge(const Sum& other) {
     terms.add(other.terms.by_lane());
@@ -141,16 +162,15 @@ template <class T, bool kAlong>
 struct Moments {
   INLINE void add(Vector<T> value, Lanes lanes) {
     if (count == 0) {
-      first = kAlong ? splat(value[0]) : value;
+      first = Doubles::of(kAlong ? splat(value[0]) : value);
     }
     count += kAlong ? __builtin_popcount(lanes) : 1;
-    const Doubles deviation =
-        Doubles::of(kAlong ? where(as_bools(lanes), value, first) : value) - Doubles::of(first);
+    const Doubles deviation = kAlong ? (Doubles::of(value) - first).only(lanes) : Doubles::of(value) - first;
     deviations.add(deviation);
     squares.add(deviation * deviation);
   }
   INLINE void merge(const Moments& other) {
-    const Doubles shift = Doubles::of(other.first) - Doubles::of(first), theirs = other.deviations.by_lane();
+    const Doubles shift = other.first - first, theirs = other.deviations.by_lane();
     // Along the reduction only the sum over the lanes matters, so each takes an equal share of the count.
     const Doubles added = shift * (f64(other.count) / (kAlong ? kLanes : 1));
     deviations.add(theirs + added);
@@ -159,9 +179,9 @@ struct Moments {
   }
   INLINE Vector<T> welford_mean() const {
     if constexpr (kAlong) {
-      return narrow<T>(first[0] + deviations.total() / f64(count));
+      return narrow<T>(first.low[0] + deviations.total() / f64(count));
     } else {
-      return narrow<T>(Doubles::of(first) + deviations.total() / f64(count));
+      return narrow<T>(first + deviations.total() / f64(count));
     }
   }
   INLINE Vector<T> var(T correction) const {
@@ -170,7 +190,7 @@ struct Moments {
     return maximum(narrow<T>(spread / (f64(count) - correction)), Vector<T>{});
   }
 
-  Vector<T> first{};
+  Doubles first{};
   Terms<T, kAlong> deviations, squares;
   i64 count = 0;
 };
