@@ -60,6 +60,13 @@ def fresh_state(monkeypatch, pytestconfig):
 def forced(monkeypatch):
     """No thresholds, and kernels compiled at once. On the CPU, fused graphs fall back to ATen."""
     monkeypatch.setenv("EAGERLAYOUT_FORCE", "1")
+    monkeypatch.setenv("EAGERLAYOUT_CPU_KERNELS", "0")
+
+
+@pytest.fixture
+def cpu_kernels(forced, monkeypatch):
+    """No thresholds, and C++ kernels compiled at once."""
+    monkeypatch.delenv("EAGERLAYOUT_CPU_KERNELS")
 
 
 @pytest.fixture
@@ -76,7 +83,13 @@ def without_onednn(monkeypatch):
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, forced, monkeypatch):
-    """A device on which fused kernels run: compiled on the GPU, interpreted on the CPU."""
+    """A device on which Triton kernels run: compiled on the GPU, interpreted on the CPU.
+
+    A test marked `on_every_backend` also gets the CPU with C++ kernels.
+    """
+    if request.param == "cpp":
+        request.getfixturevalue("cpu_kernels")
+        return "cpu"
     if request.param == "cpu":
         monkeypatch.setenv("TRITON_INTERPRET", "1")
     return request.param

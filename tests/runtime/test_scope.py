@@ -98,7 +98,7 @@ def test_bad_options_are_refused_before_the_block():
 
 def test_every_option_is_typed():
     fields = {field.name for field in dataclasses.fields(settings.Settings)}
-    assert set(settings.Options.__annotations__) == fields - {"force"}
+    assert set(settings.Options.__annotations__) == fields - set(settings._VARIABLES)
     for function in (eagerlayout.enable, eagerlayout.set_enabled):
         assert inspect.signature(function).parameters["options"].annotation == "Unpack[Options]"
 
