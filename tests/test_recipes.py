@@ -65,7 +65,7 @@ def test_torchrun(tmp_path):
     launcher, *arguments = shlex.split(recipe("torchrun"))
     assert launcher == "torchrun"
     command = (sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--master-port=0")
-    result = run(*command, *arguments, cwd=tmp_path, EAGERLAYOUT_FORCE=1)
+    result = run(*command, *arguments, cwd=tmp_path, EAGERLAYOUT_FORCE=1, EAGERLAYOUT_CPU_KERNELS=0)
     assert result.stderr.count("1  convolutions in a hidden layout") == 2
 
 

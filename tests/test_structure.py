@@ -90,7 +90,7 @@ def test_each_cpp_file_compiles_by_itself_and_with_all_the_others(tmp_path):
     (tmp_path / "torch.h").write_text('#include "base/torch_headers.h"\n')
 
     def errors_in(*arguments):
-        succeeded, output = toolchain.run([*command, *arguments], tmp_path)
+        ((succeeded, output),) = toolchain.run_together([[*command, *arguments]], tmp_path, lambda _: None)
         return "" if succeeded else output
 
     assert errors_in("-xc++-header", "torch.h", "-o", "torch.h.gch") == ""

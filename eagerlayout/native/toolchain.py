@@ -105,15 +105,10 @@ class Compiler:
         return [*self.compile_command(), *inputs, "-o", library, search, *_link_flags()]
 
 
-def run(command: list[str], folder: Path) -> tuple[bool, str]:
-    """Whether the command succeeded in `folder`, and its output."""
-    return run_together([command], folder, lambda _: None)[0]
-
-
 def run_together(
     commands: list[list[str]], folder: Path, tick: Callable[[int], None]
 ) -> list[tuple[bool, str]]:
-    """As `run`, for all the commands at once. Meanwhile `tick` is told, often, how many have ended."""
+    """Whether each command succeeded in `folder`, and its output. `tick` hears often how many have ended."""
     with contextlib.ExitStack() as cleanup:
         started = []
         for command in commands:

@@ -69,6 +69,9 @@ def ignoring_blocks() -> Iterator[None]:
 class Scope:
     """A context manager and decorator, which may be entered many times at once."""
 
+    # For the instances that Dynamo makes, with no `__init__`, while it traces.
+    _is_used = True
+
     def __init__(self, options: Mapping[str, object] | None) -> None:
         # None turns eagerlayout off.
         self._options = options

@@ -10,10 +10,13 @@ from types import FrameType
 
 import torch
 
+import _eagerlayout_threads
+
 _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     contextlib.__file__,
+    _eagerlayout_threads.__file__,
 )
 
 

@@ -122,6 +122,21 @@ def test_a_scope_that_is_used_does_not_warn():
     assert caught == []
 
 
+def test_scopes_that_dynamo_traces_do_not_warn():
+    script = """
+        import torch, eagerlayout
+
+        @torch.compile(backend="eager")
+        def double(x):
+            with eagerlayout.enable():
+                return x * 2
+
+        print(double(torch.ones(1)).item())
+    """
+    result = run_python(script)
+    assert result.stdout == "2.0\n" and "Scope" not in result.stderr and "does nothing" not in result.stderr
+
+
 @pytest.mark.parametrize("enabled", [True, False])
 def test_enabled_chooses_between_enable_and_disable(enabled):
     for outer in (eagerlayout.enable(), eagerlayout.disable()):

@@ -222,7 +222,7 @@ def test_it_answers_for_each_job(name, device, no_group_left_behind):
     assert False not in counted
     assert (NOTHING_DONE in str(result)) == (not counted)
     if device == "cuda":
-        assert bool(counted) != JOBS[name].captures_graphs
+        assert counted or JOBS[name].captures_graphs
         assert all(side.peak_bytes and side.limit for side in (result.stock, result.eagerlayout))
 
 

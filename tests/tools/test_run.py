@@ -29,9 +29,8 @@ if __name__ == "__main__":
 def run_program(folder, ending, *arguments, cwd):
     (folder / "train.py").write_text(PROGRAM.format(ending=ending))
     (folder / "sibling.py").touch()
-    return run(
-        sys.executable, "-m", "eagerlayout", "run", *arguments, cwd=cwd, check=False, EAGERLAYOUT_FORCE=1
-    )
+    variables = {"EAGERLAYOUT_FORCE": 1, "EAGERLAYOUT_CPU_KERNELS": 0}
+    return run(sys.executable, "-m", "eagerlayout", "run", *arguments, cwd=cwd, check=False, **variables)
 
 
 def test_a_script_gets_its_arguments_and_keeps_its_status(tmp_path):
