@@ -128,10 +128,8 @@ def run_in_slim_image(checkout, tmp_path_factory):
 def test_platform_wheel_needs_no_compiler_and_no_cache(run_in_slim_image):
     result = run_in_slim_image(UNEDITED_SCRIPT + "print(sys.modules['_eagerlayout_native'].__file__)")
     package, library = map(Path, result.stdout.splitlines())
-    assert (
-        package.parent.parent.name == "site-packages"
+    assert package.parent.parent.name == "site-packages"
     assert library.parent == package.parent / "native/prebuilt"
-    )
     assert "eagerlayout" not in result.stderr
 
 

@@ -120,7 +120,7 @@ class TestCompiling:
         for variable in ("PATH", "CC", "CXX"):
             monkeypatch.setenv(variable, "")
         with contextlib.closing(Compiler(max_workers=1)) as compiler:
-            assert compiler.submit(fill(), 90).result(TIMEOUT).cubin.startswith(b"\x7fELF")
+            assert compiler.submit(fill(), 90).result(TIMEOUT).code.startswith(b"\x7fELF")
 
     def test_threads_share_one_compilation(self, compiler):
         with ThreadPoolExecutor(8) as pool:
