@@ -118,13 +118,13 @@ def bert(batch: int, small: bool) -> Workload:
 
 
 def narrow_language_model(family: str, batch: int, small: bool) -> Workload:
-    """Four layers, 256 wide, on 128 tokens. The vocabulary is the family's own."""
+    """Four layers, 256 wide, on 128 tokens. A small vocabulary keeps the last matmul from being all of it."""
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
     layers, width = (1, 64) if small else (4, 256)
     sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": 4 * width}
     head: Any = AutoModelForMaskedLM if family == "bert" else AutoModelForCausalLM
-    model = head.from_config(AutoConfig.for_model(family, num_attention_heads=4, **sizes))
+    model = head.from_config(AutoConfig.for_model(family, num_attention_heads=4, vocab_size=4096, **sizes))
     return _language_workload(model, batch, 128, small)
 
 

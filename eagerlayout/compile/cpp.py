@@ -105,8 +105,10 @@ class Worker:
 
 @contextlib.contextmanager
 def as_file(binary: Binary) -> Iterator[str]:
-    """A path to load, which no other library has had. It is in the cache, since /tmp may forbid running code."""
+    """A path that no other library has had. It is in the cache, since /tmp may forbid running code."""
     prefix = f"kernel-{hashlib.sha256(binary.code).hexdigest()[:16]}-"
-    with tempfile.NamedTemporaryFile(buffering=0, prefix=prefix, suffix=".so", dir=cache.directory("kernels")) as file:
+    with tempfile.NamedTemporaryFile(
+        buffering=0, prefix=prefix, suffix=".so", dir=cache.directory("kernels")
+    ) as file:
         file.write(binary.code)
         yield file.name

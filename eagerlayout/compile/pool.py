@@ -70,7 +70,12 @@ class _Job:
 class Compiler:
     """Safe to use from any thread. In a forked child it starts afresh, without the parent's workers."""
 
-    def __init__(self, tools: Toolchain | None = None, max_workers: int | None = None, idle_seconds: float = IDLE_SECONDS) -> None:
+    def __init__(
+        self,
+        tools: Toolchain | None = None,
+        max_workers: int | None = None,
+        idle_seconds: float = IDLE_SECONDS,
+    ) -> None:
         """`tools` is the installed Triton by default."""
         # How many kernels workers have built; cache hits and failures do not count.
         self.compiled = 0

@@ -72,7 +72,7 @@ class Pointwise:
     # Whether eager's CPU kernel treats a NaN or a tie of zeros differently in the last elements of a loop, so
     # that a C++ kernel is not exact.
     varies_on_cpu: bool = False
-    # The dtypes in which eager's CPU kernel rounds in a way of its own, so that no C++ kernel stands in for it.
+    # The dtypes in which eager's CPU kernel rounds in a way of its own, which no C++ kernel repeats.
     stock_on_cpu: frozenset[torch.dtype] = frozenset()
     # Whether a scalar keeps float32's precision in a half-precision op: on the GPU, and on the CPU.
     wide_scalars: tuple[bool, bool] = (True, True)

@@ -36,7 +36,9 @@ class Host(Protocol):
 
 
 class Extension(Protocol):
-    def start(self, host: Host, set_eval_frame: Callable[[Any], Any], limits: Limits, gpu: Tiling, cpu: Tiling) -> None: ...
+    def start(
+        self, host: Host, set_eval_frame: Callable[[Any], Any], limits: Limits, gpu: Tiling, cpu: Tiling
+    ) -> None: ...
 
     def add_policy(
         self,

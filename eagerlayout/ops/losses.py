@@ -54,7 +54,9 @@ def softmax_backward(
     trace.give(math.cast(result, input_dtype))
 
 
-def _targets(trace: Trace, scores: Tensor, target: Tensor, weight: Tensor | None, ignore_index: Number) -> tuple[Value, Value]:
+def _targets(
+    trace: Trace, scores: Tensor, target: Tensor, weight: Tensor | None, ignore_index: Number
+) -> tuple[Value, Value]:
     """The targets, and a mask of the score that each picks."""
     trace.require_kernels()
     trace.insist(weight is None and scores.rank == 2, Reason.OPTION)

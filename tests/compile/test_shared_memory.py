@@ -54,7 +54,8 @@ class Cards:
             patch.setattr(torch.cuda, "get_device_properties", lambda _: card)
             self.service.compile_now(
                 SimpleNamespace(
- key=key, device=torch.device("cuda", 0), backend=Backend.TRITON, install=kernels.append)
+                    key=key, device=torch.device("cuda", 0), backend=Backend.TRITON, install=kernels.append
+                )
             )
         (kernel,) = kernels
         return kernel

@@ -134,6 +134,14 @@ def test_interpreted_kernels(monkeypatch, shard):
     assert eagerlayout.stats().launches > 0
 
 
+@slow
+@pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int64], ids=str)
+def test_cpp_kernels(cpu_kernels, dtype, shard):
+    compare(shard_of(shard), "cpu", dtype, None if dtype == torch.float32 else 4).finish("pending")
+    assert eagerlayout.stats().launches > 0
+
+
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=gpu)])
 @pytest.mark.parametrize("count", [3, pytest.param(None, marks=slow)], ids=["sample", "all"])
 def test_error_inputs(where, count):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import eagerlayout
 from eagerlayout.runtime import process
-from tests.support import CLOSE, check
+from tests.support import CLOSE, check, on_every_backend
 
 
 def address(tensor):
@@ -15,6 +15,7 @@ def address(tensor):
     return process.start().extension.peek(tensor).data_ptr()
 
 
+@on_every_backend
 def test_an_activation_takes_the_memory_of_a_product(device):
     a = torch.randn(32, 32, device=device)
     with eagerlayout.enable():

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import eagerlayout
 from eagerlayout.config.limits import LIMITS
 from tests.lazy import plain
-from tests.support import CLOSE, EXACT, HALF, check, state_of
+from tests.support import CLOSE, EXACT, HALF, check, on_every_backend, state_of
 
 
 def gelu(x):
@@ -42,6 +42,7 @@ ONE_KERNEL = {
 
 
 @pytest.mark.parametrize("name", ONE_KERNEL)
+@on_every_backend
 def test_one_kernel(name, device):
     x = torch.randn(2, 4, 32, 32, device=device)
     check(
@@ -85,6 +86,7 @@ def test_a_value_that_stays_pending_keeps_its_reductions(device):
     torch.testing.assert_close(saved, x.softmax(1))
 
 
+@on_every_backend
 def test_rotary_backward_is_one_kernel(device):
     x, upstream, angle = torch.randn(3, 4, 8, 32, device=device)
 
@@ -160,6 +162,7 @@ def test_a_repeated_cast_is_stored_once(device):
     check(program, expect={"launches": 1}, tolerance={"rtol": 3e-2, "atol": 0.2})
 
 
+@on_every_backend
 def test_a_write_to_a_plain_tensor_takes_its_producers_along(device):
     x = torch.randn(64, 64, device=device)
 
@@ -172,6 +175,7 @@ def test_a_write_to_a_plain_tensor_takes_its_producers_along(device):
     check(program, expect={"launches": 2}, tolerance=CLOSE)
 
 
+@on_every_backend
 def test_long_and_wide_graphs_are_cut(device):
     terms = list(torch.randint(-9, 9, (3 * LIMITS.kernel_operands, 64), device=device))
 

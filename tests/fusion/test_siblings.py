@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import eagerlayout
 from eagerlayout.config.limits import LIMITS
 from eagerlayout.config.targets import CPU, GPU
-from tests.support import CLOSE, EXACT, LOOSE, check, state_of
+from tests.support import CLOSE, EXACT, LOOSE, check, on_every_backend, state_of
 
 
 def written_rms_norm(x, weight, bias):
@@ -35,6 +35,7 @@ def backward_of(norm, x, parameters, upstream):
 # One program, one group of them, and several groups; odd rows; rows that fill several warps.
 @pytest.mark.parametrize("shape", [(2, 48), (3, 100, 64), (2003, 33), (5, 131, 768), (9, 4096)], ids=str)
 @pytest.mark.parametrize("norm", [layer_norm, written_rms_norm])
+@on_every_backend
 def test_a_norms_whole_backward_pass_is_one_kernel(norm, shape, device):
     x, upstream = torch.randn(2, *shape, device=device)
     parameters = torch.randn(2, shape[-1], device=device)
@@ -67,6 +68,7 @@ def test_rows_too_long_to_add_up_in_registers(device):
     check(lambda: backward_of(layer_norm, x, parameters, upstream), expect={"launches": 2}, tolerance=LOOSE)
 
 
+@on_every_backend
 def test_sums_of_rows_are_reproducible_and_keep_nans(device):
     x = torch.randn(50000 if device == "cuda" else 1500, 40, device=device)
     x[-1, 3], x[0, 5] = float("nan"), float("inf")
@@ -82,6 +84,7 @@ def test_sums_of_rows_are_reproducible_and_keep_nans(device):
         torch.testing.assert_close(other, first, equal_nan=True, **EXACT)
 
 
+@on_every_backend
 def test_a_norm_between_permutations(device):
     x, upstream = torch.randn(2, 3, 5, 7, 32, device=device).permute(0, 1, 4, 2, 3)
     parameters = torch.randn(2, 32, device=device)
@@ -105,6 +108,7 @@ def test_a_gradient_that_is_read_with_its_rows_in_another_order(device):
 
 
 @pytest.mark.parametrize("rows", [20, 700])
+@on_every_backend
 def test_a_bias_gradient_joins_the_activations_backward_kernel(rows, device):
     x, upstream = torch.randn(2, rows, 64, device=device)
 

@@ -5,14 +5,18 @@ from .draft import Draft
 from .machine import Machine
 
 
-
 def _variables(force, interpret=False, cpu_kernels=False):
-    switches = {"EAGERLAYOUT_FORCE": force, "TRITON_INTERPRET": interpret, "EAGERLAYOUT_CPU_KERNELS": cpu_kernels}
+    switches = {
+        "EAGERLAYOUT_FORCE": force,
+        "TRITON_INTERPRET": interpret,
+        "EAGERLAYOUT_CPU_KERNELS": cpu_kernels,
+    }
     return {name: str(int(is_on)) for name, is_on in switches.items()}
 
 
 # The variables that select each way of running. "forced" compiles kernels on a GPU, and replays on a CPU,
-# where "compiled" compiles them too. "replayed" compiles nothing, and so gets through many more programs on a GPU.
+# where "compiled" compiles them too. "replayed" compiles nothing, and so gets through many more programs
+# on a GPU.
 MODES = {
     "default": _variables(force=False, cpu_kernels=True),
     "forced": _variables(force=True),

@@ -32,6 +32,7 @@ def run_seeds(seeds, device, mode):
     [
         ("cpu", "default", range(50), ["hidden_convs", "folds"]),
         ("cpu", "forced", range(200), ["hidden_convs", "folds", "replays"]),
+        ("cpu", "compiled", range(3000, 3025), ["hidden_convs", "launches"]),
         ("cpu", "interpreted", range(1000, 1012), ["hidden_convs", "launches"]),
         *(
             pytest.param(

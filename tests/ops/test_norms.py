@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import eagerlayout
-from tests.support import CLOSE, LOOSE, check
+from tests.support import CLOSE, LOOSE, check, on_every_backend
 
 FUSED = {"launches": bool, "replays": 0, "restores": 0}
 NORMS = {
@@ -42,6 +42,7 @@ def step(module, x, upstream):
 
 @pytest.mark.parametrize("name", NORMS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@on_every_backend
 def test_forward_and_backward(name, dtype, device):
     make, shape = NORMS[name]
     module = make().to(device, torch.float32 if "batch" in name and dtype == torch.bfloat16 else dtype)
@@ -68,6 +69,7 @@ def test_channels_last_program(name, dtype, device):
         check(lambda: step(module, x, upstream), expect="launches", tolerance=tolerance, repeats=1)  # noqa: B023
 
 
+@on_every_backend
 def test_softmax_of_masked_rows(device):
     x = torch.randn(4, 20, device=device) * 50
     x[0], x[1, 3:], x[2, 0] = float("-inf"), float("-inf"), float("nan")
@@ -85,6 +87,7 @@ def test_long_rows_find_their_maximum_and_their_sum_in_one_pass(length, device):
         assert any("peaks" in source for source in report.kernels.values())
 
 
+@on_every_backend
 def test_group_norm_of_a_hidden_layout(device):
     conv, norm = nn.Conv2d(8, 16, 3).to(device), nn.GroupNorm(4, 16).to(device)
     x, upstream = torch.randn(3, 8, 8, 9, device=device), torch.randn(3, 16, 6, 7, device=device)
@@ -97,6 +100,7 @@ def test_group_norm_of_a_hidden_layout(device):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("classes", [10, 9001])
+@on_every_backend
 def test_cross_entropy(reduction, classes, device):
     check_cross_entropy(reduction, classes, device)
 

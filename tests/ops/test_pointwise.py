@@ -7,7 +7,7 @@ import torch
 
 import eagerlayout
 from eagerlayout.lowering import elementwise
-from tests.support import CLOSE, EXACT, assert_same, check, raised
+from tests.support import CLOSE, EXACT, assert_same, check, on_every_backend, raised
 
 DTYPES = [
     torch.float32,
@@ -108,17 +108,20 @@ def invoke(op, arguments):
 UNLIKE_ON_CPU = ("sqrt", "pow", "fmod", "remainder", "hardtanh_backward")
 
 
-def is_bit_exact(row, arguments, device):
+def is_bit_exact(row, arguments, backend):
+    if backend == "cpp":
+        return row.exact and not row.varies_on_cpu
     # The interpreter's float64 multiply-add rounds twice, and the CPU rounds `alpha`.
     return row.exact and (
-        device == "cuda" or (arguments.get("alpha", 1) == 1 and row.op._opname not in UNLIKE_ON_CPU)
+        backend == "cuda" or (arguments.get("alpha", 1) == 1 and row.op._opname not in UNLIKE_ON_CPU)
     )
 
 
-@pytest.mark.parametrize("op", elementwise.POINTWISE, ids=str)
-def test_row_matches_eager(op, device):
+def compare_row(op, dtypes, backend):
+    """Asserts that the op matches eager. Returns the dtypes in which a kernel ran it."""
     row, fused, wrong = elementwise.POINTWISE[op], set(), []
-    for dtype in DTYPES:
+    device = "cuda" if backend == "cuda" else "cpu"
+    for dtype in dtypes:
         for arguments in calls(op, dtype, device):
             error = raised(lambda: invoke(op, arguments))  # noqa: B023
             eagerlayout.reset_stats()
@@ -129,7 +132,7 @@ def test_row_matches_eager(op, device):
                 continue
             fused.add(dtype)
             want = invoke(op, arguments)
-            exact = is_bit_exact(row, arguments, device) or not want.is_floating_point()
+            exact = is_bit_exact(row, arguments, backend) or not want.is_floating_point()
             ulps = ULPS.get(want.dtype, 0)
             if not exact and device == "cpu":
                 # ATen's vectorised CPU kernels have edge cases that its GPU kernels do not share.
@@ -144,7 +147,7 @@ def test_row_matches_eager(op, device):
                     want,
                     **(EXACT if exact else {"rtol": ulps, "atol": ulps * (1 if device == "cuda" else 8)}),
                 )
-                if exact and device == "cuda" and want.is_floating_point():
+                if exact and backend != "cpu" and want.is_floating_point():
                     assert torch.equal(got.signbit() | got.isnan(), want.signbit() | want.isnan()), (
                         "a zero's sign"
                     )
@@ -152,7 +155,27 @@ def test_row_matches_eager(op, device):
                 options = {k: v for k, v in arguments.items() if not isinstance(v, torch.Tensor)}
                 wrong.append(f"{dtype} {options}: {' '.join(str(failure).split())}")
     assert not wrong, "\n".join(wrong)
+    return fused
+
+
+@pytest.mark.parametrize("op", elementwise.POINTWISE, ids=str)
+def test_row_matches_eager(op, device):
+    fused = compare_row(op, DTYPES, device)
     assert fused or (op is torch.ops.aten.native_dropout_backward.default and device == "cpu")
+
+
+@pytest.mark.parametrize("op", elementwise.POINTWISE, ids=str)
+@pytest.mark.parametrize("every_dtype", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_row_in_cpp_matches_eager(op, every_dtype, cpu_kernels):
+    row = elementwise.POINTWISE[op]
+    wanted = [each for each in DTYPES if each in row.dtypes - row.stock_on_cpu]
+    fused = compare_row(op, DTYPES if every_dtype else wanted[:1] or DTYPES[:1], "cpp")
+    assert not fused & row.stock_on_cpu
+    # A whole division fuses only by a scalar.
+    is_left_out = op._opname == "native_dropout_backward" or (
+        row.stock_on_cpu and op._overloadname != "Scalar"
+    )
+    assert fused or is_left_out
 
 
 @pytest.mark.parametrize("op", elementwise.POINTWISE, ids=str)
@@ -226,6 +249,7 @@ def test_row_replays_bit_for_bit_in_every_form(op, forced):
 
 
 @pytest.mark.parametrize("source", DTYPES, ids=str)
+@on_every_backend
 def test_casts(source, device):
     x = operand(source, 0, device)
     in_range = x.nan_to_num(0, 0, 0) if source.is_floating_point else x
@@ -249,6 +273,7 @@ def test_type_promotion(left, device):
     check(program, expect="launches", tolerance=EXACT, repeats=1)
 
 
+@on_every_backend
 def test_narrow_integers_clamped_in_place_by_wider_ones(device):
     x = torch.arange(10, device=device, dtype=torch.uint8)
     bounds = torch.arange(-5, 5, device=device, dtype=torch.int32) * 100 + 7
@@ -259,6 +284,7 @@ def test_narrow_integers_clamped_in_place_by_wider_ones(device):
     check(program, expect={"launches": 3, "fused_ops": 3}, tolerance=EXACT)
 
 
+@on_every_backend
 def test_errors_that_depend_on_a_scalar(device):
     def program():
         half, small = (

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import CLOSE, EXACT, check
+from tests.support import CLOSE, EXACT, check, on_every_backend
 
 WINDOWS = [(3, 2, 1), (2, 2, 0), (3, 1, 1), (3, 2, 0), (2, 3, 1), ((1, 3), (2, 1), (0, 1))]
 
@@ -29,6 +29,7 @@ def test_max_pool_picks_eagers_winner(window, memory_format, ceil_mode, device):
 @pytest.mark.parametrize("window", [(2, 2, 0), (3, 2, 1)], ids=str)
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@on_every_backend
 def test_max_pool_without_grad_keeps_the_first_of_tied_zeros(window, memory_format, dtype, device):
     x = torch.randn(2, 8, 12, 18, device=device).to(dtype, memory_format=memory_format)
     check(
@@ -47,6 +48,7 @@ def test_max_pool_in_ceil_mode_has_eagers_last_window(forced, kernel, padding):
 
 
 @pytest.mark.parametrize("window", [2, (3, 2)], ids=str)
+@on_every_backend
 def test_average_pool(window, device):
     x = torch.randn(2, 8, 12, 18, device=device)
 

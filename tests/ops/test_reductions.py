@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support import CLOSE, EXACT, HALF, check
+from tests.support import CLOSE, EXACT, HALF, check, on_every_backend
 
 REDUCTIONS = {
     "sum": torch.sum,
@@ -42,6 +42,7 @@ def test_reduction_fuses_with_its_producer_and_consumer(name, shape, dims, devic
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
+@on_every_backend
 def test_other_float_dtypes(dtype, device):
     x = torch.randn(600, 40, device=device).to(dtype)
     check(
@@ -57,6 +58,7 @@ def test_other_float_dtypes(dtype, device):
     )
 
 
+@on_every_backend
 def test_integers_and_booleans_are_exact(device):
     x = torch.randint(-(2**40), 2**40, (600, 40), device=device)
     check(
@@ -66,6 +68,7 @@ def test_integers_and_booleans_are_exact(device):
     )
 
 
+@on_every_backend
 def test_nan_and_infinity(device):
     x = torch.randn(600, 40, device=device)
     x[3, 0], x[599, 1], x[5, 2], x[6, 2] = float("nan"), float("inf"), float("inf"), float("-inf")
@@ -78,6 +81,7 @@ def test_nan_and_infinity(device):
 
 
 @pytest.mark.parametrize(("shape", "dim"), [((8, 500), 1), ((2, 9000), 1), ((5000, 8), 0)])
+@on_every_backend
 def test_variance_survives_a_large_mean(shape, dim, device):
     x = torch.randn(shape, device=device) + 1e4
     check(lambda: x.var(dim), expect={"launches": 1}, tolerance={"rtol": 2e-3, "atol": 0})

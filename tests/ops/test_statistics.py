@@ -29,14 +29,16 @@ DATA = {
 }
 
 
-@pytest.fixture(params=["kernels", "replay"])
+@pytest.fixture(params=["triton", "cpp", "replay"])
 def fused(request, device, monkeypatch):
-    """Runs a program in a block, and asserts that all of it was fused. `form` is text in a kernel."""
-    replays = request.param == "replay"
-    if replays and device == "cuda":
-        pytest.skip("a forced GPU never replays")
-    if replays:
+    """Runs a program in a block, and asserts that all of it was fused. `form` is text in a Triton kernel."""
+    replays, in_cpp = request.param == "replay", request.param == "cpp"
+    if request.param != "triton":
+        if device == "cuda":
+            pytest.skip("a forced GPU always runs Triton kernels")
         monkeypatch.delenv("TRITON_INTERPRET")
+    if in_cpp:
+        request.getfixturevalue("cpu_kernels")
 
     def run(program, form=""):
         eagerlayout.reset_stats()
@@ -44,7 +46,9 @@ def fused(request, device, monkeypatch):
             results = program()
         stats = eagerlayout.stats()
         assert (bool(stats.launches), bool(stats.replays)) == (not replays, replays), stats
-        assert replays or any("_var" in name and form in text for name, text in report.kernels.items())
+        assert replays or any(
+            "_var" in name and (in_cpp or form in text) for name, text in report.kernels.items()
+        )
         return results
 
     return run

@@ -9,8 +9,10 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import eagerlayout
+from eagerlayout.ir.scalar import Function
 from eagerlayout.lowering import elementwise, table
 from eagerlayout.lowering.strides import Strides
+from eagerlayout.ops.pointwise import of_self
 from eagerlayout.runtime import process
 from eagerlayout.runtime.mode import Mode
 from tests.support import EXACT, LOOSE, assert_same, state_of
@@ -28,8 +30,8 @@ def plant():
     tables = [(each, dict(each)) for each in (table.ROWS, elementwise.POINTWISE)]
     extension = process.start().extension
 
-    def replace(op, expression, **fields):
-        elementwise.pointwise(op, expression, **fields)
+    def replace(op, formula, **fields):
+        elementwise.pointwise(op, formula, **fields)
         extension.forget_rules()
 
     yield replace
@@ -136,8 +138,8 @@ def test_awkward_arguments_pass(device):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_names_the_first_wrong_expression(device, plant, dtype):
-    plant(aten.sigmoid.default, "1.0 / (1.0 + tl.exp(-0.5 * {self}))")
-    plant(aten.neg.default, "{self}")
+    plant(aten.sigmoid.default, lambda self: 1 / (1 + Function.EXP(-0.5 * self)))
+    plant(aten.neg.default, lambda self: self)
     x = torch.randn(8, 8, device=device, dtype=dtype)
     with (
         pytest.raises(eagerlayout.VerificationError, match="beyond tolerance") as caught,
@@ -153,26 +155,26 @@ def test_names_the_first_wrong_expression(device, plant, dtype):
 
 
 def test_finds_a_small_error_in_place(device, plant):
-    plant(aten.mul.Tensor, "{self} * {other} * 1.005", affine={"self": None, "other": None})
+    plant(aten.mul.Tensor, lambda self, other: self * other * 1.005, affine={"self": None, "other": None})
     with pytest.raises(eagerlayout.VerificationError, match=r"aten::mul_\.Tensor"), eagerlayout.verify():
         torch.randn(64, device=device).sin().mul_(3)
 
 
 def test_finds_a_wrong_step(device, plant):
-    plant(aten.floor.default, "libdevice.rint({self})", exact=True)
+    plant(aten.floor.default, of_self(Function.RINT), exact=True)
     with pytest.raises(eagerlayout.VerificationError, match="aten::floor"), eagerlayout.verify():
         torch.randn(256, device=device, dtype=torch.bfloat16).floor()
 
 
 def test_finds_a_wrong_stride_rule_and_not_its_consequence(device, plant):
-    plant(aten.sin.default, "libdevice.sin({self})", strides=Strides.CONTIGUOUS)
+    plant(aten.sin.default, of_self(Function.SIN), strides=Strides.CONTIGUOUS)
     message = r"strides \(4, 1\), but in eager \(1, 6\)"
     with pytest.raises(eagerlayout.VerificationError, match=message), eagerlayout.verify():
         torch.randn(4, 6, device=device).t().sin().t().view(-1)
 
 
 def test_finds_a_wrong_fold(forced, plant):
-    plant(aten.abs.default, "tl.abs({self})", affine={"self": None})
+    plant(aten.abs.default, of_self(Function.ABS), affine={"self": None})
     conv = nn.Conv2d(8, 8, 3)
     with (
         pytest.raises(eagerlayout.VerificationError, match="aten::abs"),
@@ -183,7 +185,7 @@ def test_finds_a_wrong_fold(forced, plant):
 
 
 def test_finds_a_wrong_backward(device, plant):
-    plant(aten.tanh_backward.default, "{grad_output} * (1 - {output})")
+    plant(aten.tanh_backward.default, lambda grad_output, output: grad_output * (1 - output))
     x = torch.randn(8, device=device, requires_grad=True)
     with pytest.raises(eagerlayout.VerificationError) as caught, eagerlayout.verify():
         loss = x.tanh().sum()
@@ -256,7 +258,7 @@ def test_warns_when_switched_off(monkeypatch):
 
 @pytest.mark.gpu
 def test_waits_for_a_kernel_that_is_compiling(plant):
-    plant(aten.cos.default, "libdevice.sin({self})")
+    plant(aten.cos.default, of_self(Function.SIN))
     with pytest.raises(eagerlayout.VerificationError, match="aten::cos"), eagerlayout.verify():
         torch.randn(1024, 1024, device="cuda").cos()
 

@@ -77,7 +77,9 @@ def converted(text: str, source: torch.dtype, target: torch.dtype) -> str:
         return f"convert<i32>({text} != 0)"
     if source == torch.bool:
         return f"convert<{element(target)}>({text} & 1)"
-    return rounded(text if widened(source) == widened(target) else f"convert<{element(target)}>({text})", target)
+    return rounded(
+        text if widened(source) == widened(target) else f"convert<{element(target)}>({text})", target
+    )
 
 
 def splat(text: str, dtype: torch.dtype) -> str:

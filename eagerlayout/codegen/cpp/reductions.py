@@ -60,7 +60,9 @@ def accumulators(writer: Writer) -> list[Accumulator]:
         if isinstance(instruction, Reduce | SumOfRows):
             dtype = instruction.primitive.inputs[0]
             is_along = isinstance(instruction, Reduce) and writer.along == "r"
-            kind = _TYPES[instruction.primitive.name].format(expressions.element(dtype), str(is_along).lower())
+            kind = _TYPES[instruction.primitive.name].format(
+                expressions.element(dtype), str(is_along).lower()
+            )
             shared = found.setdefault((kind, instruction.input, dtype), Accumulator(writer, kind, {}))
             shared.results[number] = instruction
     return list(found.values())

@@ -162,7 +162,13 @@ class Writer:
                 if kind == Stride.ZERO:
                     continue
                 stride = "1" if kind == Stride.UNIT else self._parameter(f"{name}_{group}{loop}_stride")
-                index = f"({group}.flat + {group}0)" if is_flat else f"{group}.index[{loop}]" if loop else f"{group}0"
+                index = (
+                    f"({group}.flat + {group}0)"
+                    if is_flat
+                    else f"{group}.index[{loop}]"
+                    if loop
+                    else f"{group}0"
+                )
                 terms.append(index if kind == Stride.UNIT else f"{index} * {stride}")
                 loops |= {group, f"{group}0"} if is_flat else {group if loop else f"{group}0"}
                 lane_stride = stride if (group, loop) == (self.along, 0) else lane_stride
@@ -212,7 +218,10 @@ class Writer:
                 expression = expressions.splat(self._scalar(f"s{number}", dtype), dtype)
                 self._make_room_for([dtype], loops)
             case Apply(primitive, inputs):
-                operands = [*map(self._operand, inputs, primitive.inputs), *map(expressions.splat, scalars, primitive.scalars)]
+                operands = [
+                    *map(self._operand, inputs, primitive.inputs),
+                    *map(expressions.splat, scalars, primitive.scalars),
+                ]
                 expression = expressions.render(primitive, operands)
             case Reduce():
                 expression, loops = "", ALONG_X

@@ -1,6 +1,8 @@
 // Accumulators. If `kAlong`, the lanes lie along the reduction, and a result is the same in every lane.
 // Otherwise each lane has a reduction of its own.
 //
+// `add` takes the first few lanes, at least one.
+//
 // Floats are added in more precision than they have, so a result hardly depends on the order of its terms.
 #pragma once
 
@@ -164,7 +166,7 @@ struct Moments {
     if (count == 0) {
       first = Doubles::of(kAlong ? splat(value[0]) : value);
     }
-    count += kAlong ? __builtin_popcount(lanes) : 1;
+    count += kAlong ? 32 - __builtin_clz(lanes) : 1;
     const Doubles deviation = kAlong ? (Doubles::of(value) - first).only(lanes) : Doubles::of(value) - first;
     deviations.add(deviation);
     squares.add(deviation * deviation);
