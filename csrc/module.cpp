@@ -7,6 +7,7 @@
 #include "device/cuda_driver.h"
 #include "device/kernel.h"
 #include "device/kernel_cache.h"
+#include "device/profiler.h"
 #include "device/streams.h"
 #include "dispatch/backward_thread.h"
 #include "dispatch/fast_paths.h"
@@ -15,6 +16,7 @@
 #include "dispatch/ordering.h"
 #include "dispatch/recomputation.h"
 #include "dispatch/skip.h"
+#include "dispatch/uncovered.h"
 #include "eval/evaluate.h"
 #include "eval/weight_refresh.h"
 #include "ir/loans.h"
@@ -173,6 +175,9 @@ void before_graph_replay() {
   Queue::wait_for_all_queues("a CUDA graph was replayed");
   const Lock lock;
   order_after_deferred_work();
+  if (process.reporting && active_policy()) {
+    report("fallback", "a CUDA graph replays the kernels that it captured", 0);
+  }
 }
 
 // Once it has a CUDA graph's handle, the program can launch the graph unseen, and nothing says which memory
@@ -185,6 +190,12 @@ void before_graph_handle() {
     escape_gpu_memory();
   }
   finish_owed_waits();
+}
+
+std::vector<uint32_t> launch_thread_ids() {
+  std::vector<uint32_t> ids;
+  Queue::for_each([&](Queue& queue) { std::ranges::copy(queue.thread_ids(), std::back_inserter(ids)); });
+  return ids;
 }
 
 // Torch's own Python bindings for the mode stack take as long as several small ops.
@@ -292,6 +303,15 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
                }
              }));
   module.def("has_launch_threads", [] { return process.has_launch_threads.load(); });
+  module.def("launch_thread_ids", &launch_thread_ids);
+  module.def("begin_profile", [](uintptr_t push, uintptr_t pop) {
+    const Lock lock;
+    begin_profile(reinterpret_cast<PushId>(push), reinterpret_cast<PopId>(pop));
+  });
+  module.def("end_profile", [] {
+    const Lock lock;
+    end_profile();
+  });
   module.def("set_launches_inline", [](bool on) { process.launches_inline = on; });
   module.def("test_launch_thread", [](bool on_cpu, int64_t delay) {
     process.queues_on_cpu = on_cpu;
@@ -311,6 +331,10 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
   module.def("before_tensor_address", checked(&before_tensor_address));
   module.def("before_storage_address", checked(&before_storage_address));
   module.def("before_synchronisation", checked(&before_synchronisation));
+  module.def("before_gpu_wait", checked([] {
+               before_synchronisation();
+               report_synchronise_call();
+             }));
   module.def("before_side_stream", checked(&before_side_stream));
   module.def("before_graph_replay", checked(&before_graph_replay));
   module.def("before_graph_handle", checked(&before_graph_handle));
@@ -339,7 +363,11 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
   });
   module.def("arena_bytes", &Arena::bytes_taken);
   module.def("count_python_call", [] { ++counters.python_calls; });
-  module.def("set_reporting", [](bool on) { process.reporting = on; });
+  module.def("set_reporting", [](bool on) {
+    watch_uncovered_ops(on);
+    process.reporting = on;
+  });
+  module.def("report_uncovered_ops", checked(&report_uncovered_ops));
   module.def("set_verifying", [](bool on) { process.verifying = on; });
   module.def("set_inside_check", [](bool on) { return std::exchange(thread_state.inside_check, on); });
   module.def("state_of", checked(&state_of));

@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <span>
 #include <vector>
@@ -45,12 +46,15 @@ Elf64_Xword dynamic_entry(const LoadedLibrary& library, Elf64_Sxword tag) {
   return 0;
 }
 
-std::span<const Elf64_Rela> relocations(const LoadedLibrary& library, Elf64_Sxword table, Elf64_Sxword size) {
-  const Elf64_Addr address = dynamic_entry(library, table);
+template <class Entry>
+Entry* dynamic_table(const LoadedLibrary& library, Elf64_Sxword tag) {
+  const Elf64_Addr address = dynamic_entry(library, tag);
   // On most architectures the linker has added the base already.
-  return {
-      reinterpret_cast<const Elf64_Rela*>(address < library.base ? library.base + address : address),
-      dynamic_entry(library, size) / sizeof(Elf64_Rela)};
+  return reinterpret_cast<Entry*>(address < library.base ? library.base + address : address);
+}
+
+std::span<const Elf64_Rela> relocations(const LoadedLibrary& library, Elf64_Sxword table, Elf64_Sxword size) {
+  return {dynamic_table<const Elf64_Rela>(library, table), dynamic_entry(library, size) / sizeof(Elf64_Rela)};
 }
 
 // Writes one word of a library, and leaves its page with the protection that the linker gave it.
@@ -91,6 +95,14 @@ bool rebind(const LoadedLibrary& library, Elf64_Addr from, Elf64_Addr to) {
   return true;
 }
 
+// A constructor has two names for one address. Changes those by which its own library calls it.
+bool redefine_aliases(const LoadedLibrary& library, Elf64_Addr from, Elf64_Addr to) {
+  return std::ranges::all_of(relocations(library, DT_JMPREL, DT_PLTRELSZ), [&](const Elf64_Rela& call) {
+    Elf64_Sym& name = dynamic_table<Elf64_Sym>(library, DT_SYMTAB)[ELF64_R_SYM(call.r_info)];
+    return library.base + name.st_value != from || overwrite(library, name.st_value, to - library.base);
+  });
+}
+
 } // namespace
 
 bool redirect_calls(void* function, void* replacement, void*& original) {
@@ -108,7 +120,7 @@ bool redirect_calls(void* function, void* replacement, void*& original) {
   for (const LoadedLibrary& library : loaded_libraries()) {
     // The symbol's value serves the references that are yet to be bound.
     if (library.base == base) {
-      has_new_value = overwrite(library, symbol->st_value, to - base);
+      has_new_value = overwrite(library, symbol->st_value, to - base) && redefine_aliases(library, from, to);
     }
     if (!rebind(library, from, to)) {
       return false;

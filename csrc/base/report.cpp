@@ -14,4 +14,14 @@ void report(const char* kind, const std::string& detail, int64_t bytes) {
       bytes);
 }
 
+const char* intern(const std::string& reason) {
+  struct Reasons {
+    std::mutex mutex;
+    std::unordered_set<std::string> all;
+  };
+  Reasons& reasons = immortal<Reasons>();
+  const std::lock_guard<std::mutex> lock(reasons.mutex);
+  return reasons.all.insert(reason).first->c_str();
+}
+
 } // namespace eagerlayout

@@ -21,4 +21,7 @@ inline Counters counters;
 // Reports one decision to explain() and the log. Call it only while `process.reporting` is set.
 void report(const char* kind, const std::string& detail, int64_t bytes);
 
+// A copy of a reason that is never freed. Equal reasons share one.
+const char* intern(const std::string& reason);
+
 } // namespace eagerlayout

@@ -9,6 +9,8 @@ struct ProcessState {
   // Whether explain() or the log is listening. Callers of report() test it first, so that nothing is
   // formatted while it is off.
   std::atomic<bool> reporting = false;
+  // Whether torch.profiler is on: see device/profiler.h.
+  std::atomic<bool> profiling = false;
   // While set, each op goes to the Python mode's handler, which compares our result with stock eager's.
   std::atomic<bool> verifying = false;
   // Whether any policy has a `skip` list.
@@ -34,6 +36,8 @@ struct ThreadState {
   const c10::OperatorHandle* current_op = nullptr;
   // Set while the verifier runs an op, so that the op is not verified again.
   bool inside_check = false;
+  // Set while the profiler notes a tensor's address, which then needs no read barrier.
+  bool only_notes_address = false;
   // See ErrorsIgnored in device/queue.h.
   bool ignores_errors = false;
   // A launch thread must never wait for the Lock, so the hooks on torch's calls ignore it.

@@ -5,6 +5,7 @@
 #include "device/block.h"
 #include "device/kernel.h"
 #include "device/prepared_call.h"
+#include "device/profiler.h"
 
 namespace eagerlayout {
 
@@ -31,6 +32,7 @@ struct Command {
   // The thread that must see the error if the command cannot be issued, or null if any may.
   const void* thread = nullptr;
   bool is_error_seen = false;
+  Origin origin = {};
   c10::SmallVector<Pointer, 8> pointers;
   // The kernel's arguments, or those of PreparedCall::run().
   c10::SmallVector<int64_t, 32> arguments;

@@ -2,6 +2,8 @@
 
 #include <ATen/Parallel.h>
 #include <signal.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <thread>
 
@@ -142,6 +144,7 @@ void LaunchThread::resume() {
 
 void LaunchThread::serve(const Gpu* gpu) {
   thread_state.is_launch_thread = true;
+  native_id_ = syscall(SYS_gettid);
   std::optional<Gpu::Current> context;
   const c10::AutoGradMode without_grad(false);
   const CleanDispatch dispatch;
@@ -157,7 +160,10 @@ void LaunchThread::serve(const Gpu* gpu) {
         context.emplace(*gpu);
         c10::impl::getDeviceGuardImpl(c10::kCUDA)->setDevice(stream_.device());
       }
-      at(issued + 1).issue(stream_);
+      {
+        const AttributedTo origin(at(issued + 1).origin);
+        at(issued + 1).issue(stream_);
+      }
       issued_.store(++issued, std::memory_order_release);
       continue;
     } catch (const std::exception&) {

@@ -41,6 +41,10 @@ class LaunchThread {
 
   // Whether this thread and the calling one may run on different cores.
   bool has_own_core() const;
+  // The numbers by which a GPU trace may name this thread.
+  std::vector<uint32_t> ids() const {
+    return {static_cast<uint32_t>(handle_), native_id_};
+  }
 
   // The rest need the Lock, and a stalled thread.
   std::exception_ptr error() const {
@@ -76,6 +80,7 @@ class LaunchThread {
   std::condition_variable woken_;
   const c10::Stream stream_;
   pthread_t handle_;
+  std::atomic<uint32_t> native_id_ = 0;
   alignas(128) std::array<Command, kCapacity> ring_;
 };
 

@@ -1,6 +1,5 @@
 #include "device/queue.h"
 
-#include <ATen/record_function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "base/state.h"
@@ -103,9 +102,9 @@ bool Queue::accepts_commands(const Policy& policy) {
 }
 
 bool Queue::can_queue_now(const Policy& policy) {
-  // A profiler's callbacks attribute a kernel to the op that is running on the thread which launches it.
   if (!policy.has_launch_thread || !(stream.device().is_cuda() || process.queues_on_cpu) ||
-      process.launches_inline || process.has_several_ranks || at::hasCallbacks() || in_forked_child()) {
+      process.launches_inline || process.has_several_ranks || !observers_allow_queueing() ||
+      in_forked_child()) {
     return false;
   }
   if (!thread()) {
@@ -136,6 +135,7 @@ Command& Queue::prepare() {
   // Autograd's threads work for whichever thread started the pass.
   command.thread = torch::autograd::get_current_graph_task_id() < 0 ? this_thread() : nullptr;
   command.is_error_seen = false;
+  command.origin = process.profiling ? current_origin() : Origin{};
   command.pointers.clear();
   command.arguments.clear();
   return command;

@@ -117,6 +117,11 @@ class Queue {
   // Waits for the commands that use a private storage, and makes its address valid. Needs the Lock.
   void resolve(c10::StorageImpl& storage);
 
+  // Empty if the launch thread has not been started.
+  std::vector<uint32_t> thread_ids() const {
+    return thread() ? thread()->ids() : std::vector<uint32_t>();
+  }
+
   // Allocated on first use. Needs the Lock.
   Workspace workspace();
 

@@ -4,6 +4,7 @@
 
 #include "base/lock.h"
 #include "dispatch/ordering.h"
+#include "dispatch/unfused.h"
 #include "ops/call.h"
 #include "ops/fallback.h"
 
@@ -15,19 +16,29 @@ bool runtime_is_off() {
   return traced || in_forked_child() || process.suspensions > 0 || Lock::held();
 }
 
+const char* why_runtime_is_off() {
+  return process.suspensions > 0 ? "a CUDA graph is being captured, or a memory pool is in use"
+      : in_forked_child()        ? "the process has forked"
+      : Lock::held()             ? "a finalizer ran the op"
+                                 : "torch.jit.trace is recording";
+}
+
 void run_without_mode(
     const c10::OperatorHandle& op,
     c10::DispatchKeySet keys,
     torch::jit::Stack& stack,
     const char* reason) {
   const Call call(op, keys, stack);
+  const Policy& policy = *active_policy();
   InsideOp inside(op);
   if (!runtime_is_off()) {
     join_side_streams(call);
   }
   escape_arguments(call, reason);
   const at::impl::MaybeSetTLSOnEntryGuard snapshot;
-  op.redispatchBoxed(call.any_subclass ? keys : keys.remove(c10::DispatchKey::Python), &stack);
+  run_reporting_unfused(call, policy, [&] {
+    op.redispatchBoxed(call.any_subclass ? keys : keys.remove(c10::DispatchKey::Python), &stack);
+  });
 }
 
 } // namespace eagerlayout

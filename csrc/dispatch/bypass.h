@@ -29,6 +29,8 @@ class InsideOp {
 
 // Whether every op must run as stock eager for now, on this thread.
 bool runtime_is_off();
+// The reason to report, if it must.
+const char* why_runtime_is_off();
 
 // Runs an op, and all that it calls, as stock eager. Our mode must be the only one.
 void run_without_mode(

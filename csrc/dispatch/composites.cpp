@@ -50,7 +50,7 @@ MaybeTensor intercept(
       c10::Dispatcher::singleton().findSchemaOrThrow(op.name, ""),
       keys,
       stack,
-      "under a mode the op would take another path");
+      "its bias has another dtype or shape");
   return std::move(stack.back()).toTensor();
 }
 

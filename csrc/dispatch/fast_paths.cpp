@@ -57,7 +57,7 @@ bool allows(const Argument& argument) {
 bool mode_allows(Bypass bypass) {
   const Policy* policy = only_our_mode();
   return policy && !process.verifying &&
-      (bypass != Bypass::IfPlainOnCpuWithoutGrad || !policy->defers(c10::kCPU));
+      (bypass != Bypass::IfPlainOnCpuWithoutGrad || !(process.reporting || policy->defers(c10::kCPU)));
 }
 
 template <class Op, class... Ops>

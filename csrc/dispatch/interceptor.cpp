@@ -10,6 +10,7 @@
 #include "dispatch/recomputation.h"
 #include "dispatch/shortcuts.h"
 #include "dispatch/skip.h"
+#include "dispatch/unfused.h"
 #include "ops/call.h"
 #include "ops/conv/convolution.h"
 #include "ops/fallback.h"
@@ -30,6 +31,8 @@ struct Registry {
   std::unordered_set<c10::OperatorName> intercepted;
   std::unordered_map<std::string, std::unique_ptr<torch::Library>> libraries;
 };
+
+constexpr char kOnSideStream[] = "the op ran on a side stream";
 
 std::atomic<int64_t> generation = 0;
 
@@ -67,16 +70,21 @@ void run(const Call& call, const Rule& rule) {
   const bool on_side_stream = join_side_streams(call);
   before_op(call, rule);
   if (call.all_ordinary && kind == Rule::Kind::Metadata) {
+    call.why_unfused = on_side_stream ? kOnSideStream : nullptr;
     if (on_side_stream || !run_optimised(call, rule, kind)) {
       run_on_metadata(call);
     }
     return;
   }
   if (on_side_stream) {
-    return run_on_plain_tensors(call, "used on another stream");
+    return run_on_plain_tensors(call, kOnSideStream);
   }
-  if (kind == Rule::Kind::Opaque || !call.all_ordinary) {
-    return run_on_plain_tensors(call, call.all_ordinary ? "the op has no rule" : "an unusual kind of tensor");
+  if (!call.all_ordinary) {
+    return run_on_plain_tensors(call, "an argument is not an ordinary dense tensor on the CPU or a CUDA GPU");
+  }
+  if (kind == Rule::Kind::Opaque) {
+    call.why_unfused = "";
+    return run_on_plain_tensors(call, "the op needs its arguments in memory");
   }
   if (!run_optimised(call, rule, kind)) {
     run_on_aliases(call, rule);
@@ -101,7 +109,7 @@ class Interceptor final : public c10::OperatorKernel {
         join_side_streams(call);
       }
       escape_arguments(call, "another dispatch mode is on");
-      return to_python(op, keys, stack);
+      return run_reporting_unfused(call, *policy, [&] { to_python(op, keys, stack); });
     }
     // The mode's Python handler declines, so the subclass runs, and the ops that it calls come back here.
     if (call.any_subclass) {
@@ -109,13 +117,13 @@ class Interceptor final : public c10::OperatorKernel {
     }
     if (runtime_is_off()) {
       InsideOp inside(op);
-      return run_on_plain_tensors(call, "the runtime is off");
+      return run_reporting_unfused(call, *policy, [&] { run_on_plain_tensors(call, why_runtime_is_off()); });
     }
     check_kernels();
     if (C10_UNLIKELY(process.any_skips) && in_skipped_backward()) {
       InsideOp inside(op);
       join_side_streams(call);
-      return run_on_plain_tensors(call, "the op is skipped");
+      return run_reporting_unfused(call, *policy, [&] { run_on_plain_tensors(call, "the op is skipped"); });
     }
     // Only ATen ops switch to the exact policy. A custom op with a derivative always runs inside a custom
     // function, which looks like a checkpoint, and must keep its registered constraint.
@@ -133,7 +141,7 @@ class Interceptor final : public c10::OperatorKernel {
     if (is_recomputed && call.any_lazy && rule.kind != Rule::Kind::View) {
       evaluate_pending_arguments(call, rule);
     }
-    run(call, rule);
+    run_reporting_unfused(call, *rule.policy, [&] { run(call, rule); });
   }
 
  private:

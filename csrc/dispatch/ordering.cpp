@@ -64,6 +64,23 @@ bool waits_for_gpu(const Call& call, Rule::Waits waits) {
   return false;
 }
 
+// For an op of which waits_for_gpu() holds. That errs towards waiting, and a report must not.
+void report_gpu_wait(const Call& call, Rule::Waits waits) {
+  const at::Tensor& last = *call.tensors.back();
+  const bool fills_mask = waits == Rule::Waits::WithAMask && last.is_cpu() && last.numel() == 1;
+  const std::optional<int> size = call.op.schema().argumentIndexWithName("output_size");
+  if (fills_mask || (size && !call.argument(*size).isNone())) {
+    return;
+  }
+  const Lock lock;
+  report(
+      "sync",
+      waits == Rule::Waits::InBlockingTransfer ? "the host waits for the GPU, in a blocking copy"
+          : waits == Rule::Waits::WithAMask    ? "the host waits for the GPU, to count a mask's elements"
+                                               : "the host waits for the GPU, to read a value or a size",
+      0);
+}
+
 // Observes stream and event calls, and forwards everything to CUDA's own device guard.
 class WatchingGuard final : public c10::impl::DeviceGuardImplInterface {
  public:
@@ -85,10 +102,12 @@ class WatchingGuard final : public c10::impl::DeviceGuardImplInterface {
   }
   void synchronizeStream(const Stream& stream) const override {
     synchronise_with(stream);
+    report_synchronise_call();
     real_.synchronizeStream(stream);
   }
   void synchronizeDevice(DeviceIndex index) const override {
     before_synchronisation();
+    report_synchronise_call();
     real_.synchronizeDevice(index);
   }
   // Other streams may have been writing weights.
@@ -187,6 +206,13 @@ void before_synchronisation() {
   }
 }
 
+void report_synchronise_call() {
+  if (process.reporting && !is_ours() && !in_forked_child() && active_policy()) {
+    const Lock lock;
+    report("sync", "the host waits for the GPU, in synchronize()", 0);
+  }
+}
+
 void before_op(const Call& call, const Rule& rule) {
   // A factory may need the memory of a tensor that the program has just dropped.
   if (call.tensors.empty() || rule.kind == Rule::Kind::Metadata) {
@@ -194,6 +220,9 @@ void before_op(const Call& call, const Rule& rule) {
   }
   if (waits_for_gpu(call, rule.waits)) {
     uses_side_streams ? before_synchronisation() : note_unflushed_synchronisation();
+    if (process.reporting && !call.tensors.empty()) {
+      report_gpu_wait(call, rule.waits);
+    }
   }
 }
 
@@ -225,7 +254,7 @@ void before_raw_address(const c10::Storage& storage, Address use) {
 
 void before_raw_address(const at::Tensor& tensor, Address use) {
   if (is_ordinary(tensor) && !thread_state.is_launch_thread) {
-    escape(tensor, "raw access");
+    escape(tensor, "its memory was asked for");
     before_raw_address(tensor.unsafeGetTensorImpl()->unsafe_storage(), use);
   }
 }

@@ -11,6 +11,9 @@ namespace eagerlayout {
 // Before the program waits for the GPU, records an event or replays a graph. Flushes.
 void before_synchronisation();
 
+// For a call that does nothing but make the host wait for the GPU.
+void report_synchronise_call();
+
 // Before an op, which may wait for the GPU as `item()` does. A flush there would store the activations that a
 // backward pass could recompute, so only a program that uses side streams is flushed. In any other program,
 // only work on a raw address can overtake the default stream, and the host waits when that address is taken.

@@ -73,6 +73,7 @@ bool BatchedLaunch::run(const Policy& policy) {
   }
   Arguments arguments{address_of(table_), address_of(table_) + owners_offset_};
   note_launch(*kernel, arguments);
+  const ProfiledRange range(kernel->name);
   // A queued command would have to take each of the table's operands on loan.
   Queue& queue = Queue::of(slot_->device);
   queue.wait_for_all("cached weights were refreshed");

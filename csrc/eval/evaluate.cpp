@@ -29,6 +29,16 @@ void write(const at::Tensor& destination, Node& value) {
   Queue::of(value.device).issue(LibraryCall{[&] { destination.copy_(source); }});
 }
 
+void report_replay(const Roots& roots, const char* reason) {
+  if (process.reporting) {
+    int64_t bytes = 0;
+    for (const Root& root : roots) {
+      bytes += root.node->bytes();
+    }
+    report("replay", reason, bytes);
+  }
+}
+
 // For roots that will never get a kernel: ATen computes and stores each node in turn.
 void run_roots_with_aten(const Roots& roots) {
   ++counters.replays;
@@ -127,6 +137,8 @@ void run(const FusionPlan& plan, const GraphKey& graph, const Roots& roots, cons
   if (const Kernel* kernel = kernel_of(plan.slot, policy)) {
     launch_plan(plan, *kernel, graph, roots, policy);
   } else {
+    report_replay(
+        roots, plan.slot->is_final ? "it has no kernel that runs here" : "its kernel is still compiling");
     run_plan_with_aten(plan, roots, stored);
   }
   if (expression && source->holders > 0) {
@@ -142,6 +154,7 @@ Roots attempt(const Demand& demand, const Roots& roots, const Policy& policy) {
   if (plan->prerequisites.empty()) {
     run(*plan, graph, roots, policy);
   } else if (plan->unplannable) {
+    report_replay(roots, "no kernel can compute it");
     run_roots_with_aten(roots);
   } else {
     for (const FusionPlan::Prerequisite& each : plan->prerequisites) {
@@ -204,6 +217,7 @@ void evaluate(const Demand& demand, const Policy& policy) {
       return;
     }
     if (!policy.compiles(device)) {
+      report_replay(roots, "fusion is off on this device");
       return run_roots_with_aten(roots);
     }
     Siblings siblings = waiting_siblings(*roots[0].node);

@@ -65,6 +65,7 @@ void launch(
     const Policy& policy) {
   const Grid grid = choose_grid(kernel, extents, arguments.words, device);
   note_launch(kernel, arguments.words);
+  const ProfiledRange range(kernel.name);
   Queue& queue = Queue::of(device);
   if (queue.accepts_commands(policy) && std::ranges::all_of(arguments.pointers, can_queue)) {
     enqueue(kernel, grid, arguments, queue);

@@ -14,6 +14,8 @@ namespace {
 // Bounds borrow()'s search for a node to reuse, since one flat storage may hold all of a model's parameters.
 constexpr size_t kReadersSearched = 1024;
 
+constexpr char kAddressWasTaken[] = "the program has taken an input's address";
+
 struct BorrowedStorages {
   ska::flat_hash_map<c10::StorageImpl*, std::unique_ptr<BorrowedStorage>> by_storage;
   // The records that gained a reader while unarmed, since the last protect_borrowed().
@@ -59,7 +61,9 @@ at::Tensor compact_copy(const at::Tensor& source) {
 
 // Ends the borrowing of a storage: drops the cached weights made from it, and gives each reader that is still
 // needed a private copy, a "snapshot".
-void copy_for_readers(BorrowedStorage& borrowed) {
+void copy_for_readers(
+    BorrowedStorage& borrowed,
+    const char* reason = "a pending value's input is about to change") {
   end_loan(borrowed);
   const c10::SmallVector<Node*, 4> readers(borrowed.readers.begin(), borrowed.readers.end());
   c10::SmallVector<NodePtr, 4> alive;
@@ -72,7 +76,7 @@ void copy_for_readers(BorrowedStorage& borrowed) {
   for (const NodePtr& reader : alive) {
     if (reader->owners > 1 && reader->borrowed) {
       if (process.reporting) {
-        report("snapshot", "a pending value's input is about to change", reader->bytes());
+        report("snapshot", reason, reader->bytes());
       }
       const at::Tensor copy = compact_copy(tensor_at(*locate(*reader), reader->sizes));
       stop_borrowing(*reader);
@@ -124,6 +128,11 @@ void before_write(c10::StorageImpl& storage) {
   }
 }
 
+bool has_escaped(const BorrowedStorage& borrowed, const c10::StorageImpl& storage) {
+  return borrowed.escaped ||
+      (immortal<BorrowedStorages>().gpu_memory_has_escaped && storage.device().is_cuda());
+}
+
 void protect(BorrowedStorage& borrowed, c10::StorageImpl& storage) {
   if (!borrowed.armed_memory) {
     arm(storage, &before_write);
@@ -139,11 +148,24 @@ bool can_protect(const BorrowedStorage& borrowed, const c10::StorageImpl& storag
   }
   const c10::Allocator* allocator = allocator_of(storage.device_type());
   const c10::DataPtr& pointer = storage.data_ptr();
-  const bool escaped =
-      borrowed.escaped || (immortal<BorrowedStorages>().gpu_memory_has_escaped && storage.device().is_cuda());
-  return !escaped && storage.resizable() && real_allocator(storage) == allocator &&
+  return !has_escaped(borrowed, storage) && storage.resizable() && real_allocator(storage) == allocator &&
       pointer.get_deleter() == allocator->raw_deleter() && pointer.get_context() == pointer.get() &&
       !may_be_armed(storage) && can_arm();
+}
+
+const char* why_unprotectable(const Node& reader) {
+  const c10::StorageImpl& storage = *reader.storage.unsafeGetStorageImpl();
+  if (!can_arm()) {
+    return "this system does not let writes to an input be watched";
+  }
+  if (may_be_armed(storage)) {
+    return "an input is copy-on-write";
+  }
+  const bool is_torchs =
+      storage.resizable() && real_allocator(storage) == allocator_of(storage.device_type());
+  return is_torchs && has_escaped(*reader.borrowed, storage)
+      ? kAddressWasTaken
+      : "an input's memory belongs to a file, numpy or another owner";
 }
 
 bool hook_for_queued_write(const at::Tensor& tensor, BorrowedStorage& borrowed) {
@@ -252,7 +274,7 @@ void protect_borrowed() {
       if (can_protect(borrowed, *storage.unsafeGetStorageImpl())) {
         protect(borrowed, *storage.unsafeGetStorageImpl());
       } else {
-        copy_for_readers(borrowed);
+        copy_for_readers(borrowed, process.reporting ? why_unprotectable(*borrowed.readers[0]) : "");
       }
     }
     unprotected.pop_back();
@@ -283,7 +305,7 @@ bool mark_escaped(const c10::Storage& storage) {
   BorrowedStorage& borrowed = record_of(storage);
   if (!borrowed.readers.empty() || borrowed.loan) {
     lock.make_exclusive();
-    copy_for_readers(borrowed);
+    copy_for_readers(borrowed, kAddressWasTaken);
   }
   return !std::exchange(borrowed.escaped, true);
 }

@@ -27,6 +27,9 @@ Operand plain_operand(const at::Tensor& tensor);
 // process, which has a foreign deleter or cannot be resized.
 bool can_protect(const BorrowedStorage& borrowed, const c10::StorageImpl& storage);
 
+// The reason to report for a node of unprotectable_nodes().
+const char* why_unprotectable(const Node& reader);
+
 // Whether a queued command may write to a plain tensor. If so, the tensor has its read hook from now on.
 bool hook_for_queued_write(const at::Tensor& tensor, BorrowedStorage& borrowed);
 

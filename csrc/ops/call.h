@@ -58,6 +58,8 @@ struct Call {
   // The first device that is not the CPU, if any. For a factory, the GPU that it names, if that is in use.
   c10::Device device = c10::kCPU;
   bool any_subclass = false, any_lazy = false, all_ordinary = true, several_gpus = false, needs_grad = false;
+  // For reports. Set if the op runs its own kernel: to the reason, or to "" if Python knows that.
+  mutable const char* why_unfused = nullptr;
 };
 
 // Swaps each tensor in `value` for `replace(tensor)` where that is defined. Returns the old value if it

@@ -123,6 +123,10 @@ bool run_queued(const Call& call, const Rule& rule, const Inputs& inputs, OpScop
   return true;
 }
 
+void note_own_kernel(const Call& call) {
+  call.why_unfused = call.why_unfused ? call.why_unfused : "";
+}
+
 enum class Which { Lazy, All };
 
 void escape_written(const Call& call, const Rule& rule, Which which) {
@@ -176,6 +180,7 @@ void wrap_results(const Call& call, const Policy& policy, bool channels_last, Pa
 } // namespace
 
 void escape_arguments(const Call& call, const char* reason) {
+  call.why_unfused = call.why_unfused ? call.why_unfused : reason;
   for (const at::Tensor* tensor : call.tensors) {
     escape(*tensor, reason);
   }
@@ -183,6 +188,7 @@ void escape_arguments(const Call& call, const char* reason) {
 }
 
 void run_on_metadata(const Call& call) {
+  note_own_kernel(call);
   for (size_t index = 0; call.any_lazy && index < call.count; ++index) {
     replace_tensors(call.argument(index), [](const at::Tensor& tensor) {
       return has_lazy_storage(tensor) ? metadata_only(tensor) : at::Tensor();
@@ -192,6 +198,7 @@ void run_on_metadata(const Call& call) {
 }
 
 void run_on_aliases(const Call& call, const Rule& rule) {
+  note_own_kernel(call);
   const bool may_queue = may_queue_op(call, rule);
   // A plain tensor's readers need no snapshot if they are this op's arguments, and so are computed first.
   if (!may_queue) {

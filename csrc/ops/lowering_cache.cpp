@@ -2,6 +2,7 @@
 
 #include "base/limits.h"
 #include "base/state.h"
+#include "base/tensors.h"
 #include "ops/op_scope.h"
 #include "tensor/operands.h"
 
@@ -91,23 +92,58 @@ std::shared_ptr<const Decision> ask_python(const Call& call, const Rule& rule) {
   const py::object answer =
       rule.policy->rules.attr("decide")(schema.name(), schema.overload_name(), call.device, arguments);
   auto decision = std::make_shared<Decision>();
-  decision->reason = answer.attr("reason").cast<std::string>();
   for (py::handle steps : answer.attr("lowerings")) {
     decision->lowerings.emplace_back(steps);
   }
+  for (py::handle steps : answer.attr("refusals")) {
+    decision->refusals.emplace_back(steps);
+  }
   return decision;
+}
+
+// The reason that add_structure() failed.
+const char* why_undescribable(const Call& call) {
+  for (const at::Tensor* tensor : call.tensors) {
+    if (tensor->device() != call.device && !call.is_host_scalar(*tensor)) {
+      return "its tensors are on different devices";
+    }
+  }
+  for (const at::Tensor* tensor : call.tensors) {
+    if (!is_representable(*tensor)) {
+      return tensor->numel() == 0                         ? "an argument is empty"
+          : static_cast<size_t>(tensor->dim()) > kMaxRank ? "an argument has too many dimensions"
+          : !fits_its_storage(*tensor)                    ? "an argument's storage has been shrunk"
+                                                          : "no fused kernel takes these dtypes";
+    }
+  }
+  return "no fused kernel takes a complex number or a generator";
+}
+
+// The paths through a lowering differ in their branches, so only the call's own path gets as far as a guard
+// with a reason.
+const char* why_none_applies(const Decision& decision, const Call& call, const Policy& policy) {
+  for (const std::vector<Lowering>* paths : {&decision.lowerings, &decision.refusals}) {
+    for (const Lowering& path : *paths) {
+      if (const char* reason = path.objection(call, policy)) {
+        return reason;
+      }
+    }
+  }
+  return "another thread changed an argument";
 }
 
 } // namespace
 
 bool run_lowerings(const Call& call, const Rule& rule) {
   if (call.tensors.size() > kMaxTensors) {
+    call.why_unfused = "it has too many inputs for one kernel";
     return false;
   }
   Key key{call.device.is_cuda(), static_cast<int64_t>(c10::get_default_dtype_as_scalartype())};
   for (size_t index = 0; index < call.count; ++index) {
     if (!has_bit(rule.unread, index) &&
         !add_structure(call, call.argument(index), has_bit(rule.structural, index), key)) {
+      call.why_unfused = process.reporting ? why_undescribable(call) : nullptr;
       return false;
     }
   }
@@ -129,8 +165,8 @@ bool run_lowerings(const Call& call, const Rule& rule) {
       scope.commit(results);
       return true;
     }
-    if (process.reporting && call.any_lazy) {
-      report("fallback", decision.reason, call.tensors[0]->nbytes());
+    if (process.reporting) {
+      call.why_unfused = why_none_applies(decision, call, *rule.policy);
     }
     return false;
   }

@@ -10,11 +10,11 @@ namespace eagerlayout {
 struct Decision {
   // Tried in order, until one's guards hold.
   std::vector<Lowering> lowerings;
-  // Reported if no lowering applies.
-  std::string reason;
+  // The guards of the paths that decline, each ending in one that always fails. Only reports run them.
+  std::vector<Lowering> refusals;
 };
 
-// Returns false, with nothing done, if no lowering applies.
+// Returns false, with nothing done, if no lowering applies. While reporting, it then sets `call.why_unfused`.
 bool run_lowerings(const Call& call, const Rule& rule);
 
 } // namespace eagerlayout

@@ -81,6 +81,9 @@ class Machine {
       if (results_[0].defined() && kSmallShare * bytes <= static_cast<int64_t>(results_[0].nbytes())) {
         copy_together(unprotectable);
       } else {
+        if (process.reporting) {
+          report("flush", why_unprotectable(*unprotectable[0]), bytes);
+        }
         evaluate_results();
       }
     }
@@ -107,6 +110,9 @@ class Machine {
     }
     c10::SmallVector<Root, 4> copies;
     for (const NodePtr& node : borrowed) {
+      if (process.reporting) {
+        report("snapshot", why_unprotectable(*node), node->bytes());
+      }
       copies.push_back({make_copy(node)});
     }
     evaluate({.roots = copies}, policy_);
@@ -381,6 +387,8 @@ Lowering::Lowering(py::handle steps) {
                                                         : Number::of(payload.cast<double>());
     } else if (step.op == Step::Op::Apply || step.op == Step::Op::Reduce) {
       step.primitive = payload.cast<const Primitive*>();
+    } else if (step.op == Step::Op::Require) {
+      step.reason = payload.is_none() ? nullptr : intern(payload.attr("value").cast<std::string>());
     } else if (!payload.is_none()) {
       step.dtype = payload.cast<ScalarType>();
     }
@@ -398,6 +406,17 @@ bool Lowering::run(const Call& call, const Policy& policy, c10::SmallVectorImpl<
   }
   machine.resolve_unprotectable_inputs();
   return true;
+}
+
+const char* Lowering::objection(const Call& call, const Policy& policy) const {
+  c10::SmallVector<at::Tensor, 1> no_results;
+  Machine machine(call, policy, registers_, no_results);
+  // The steps up to the last guard have no effects.
+  const auto is_guard = [](const Step& step) { return step.op == Step::Op::Require; };
+  const auto end = std::find_if(steps_.rbegin(), steps_.rend(), is_guard).base();
+  const auto failed =
+      std::find_if_not(steps_.begin(), end, [&](const Step& step) { return machine.execute(step); });
+  return failed == end ? nullptr : failed->reason;
 }
 
 } // namespace eagerlayout

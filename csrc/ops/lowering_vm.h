@@ -33,6 +33,8 @@ struct Step {
   Number literal;
   const Primitive* primitive = nullptr;
   ScalarType dtype = ScalarType::Undefined;
+  // What to report if this guard fails. Null for one that only chooses between an op's lowerings.
+  const char* reason = nullptr;
 };
 
 class Lowering {
@@ -42,6 +44,8 @@ class Lowering {
 
   // False, with nothing done, if a guard fails. Needs an OpScope.
   bool run(const Call& call, const Policy& policy, c10::SmallVectorImpl<at::Tensor>& results) const;
+  // The reason of the first guard that fails, if any. Does nothing else. Needs an OpScope.
+  const char* objection(const Call& call, const Policy& policy) const;
 
  private:
   std::vector<Step> steps_;

@@ -107,7 +107,11 @@ class LazyImpl final : public HookedImpl, public Pooled<LazyImpl> {
     if (C10_LIKELY(!is_lazy())) {
       return wait_for_write();
     }
-    lazy->materialise("raw access");
+    if (thread_state.only_notes_address) {
+      return;
+    }
+    const bool is_covered = active_policy() || thread_state.current_op;
+    lazy->materialise(is_covered ? "its memory was asked for" : "it was used outside the block");
     // The interceptor takes the mode off the stack while an op runs. So if the mode is on, the caller is not
     // an op, and may keep the address.
     if (active_policy()) {

@@ -102,13 +102,14 @@ def require_representable(trace: Trace, number: Number, dtype: torch.dtype) -> N
         largest = torch.finfo(dtype).max
         if dtype == torch.float16 or (dtype != torch.float64 and number.type is float):
             trace.require(
-                (number >= -largest) & (number <= largest) | (number == math.inf) | (number == -math.inf)
+                (number >= -largest) & (number <= largest) | (number == math.inf) | (number == -math.inf),
+                reason=Reason.NUMBER_RANGE,
             )
         return
     trace.insist(number.type is not float, Reason.DTYPE)
     if dtype != torch.int64 and number.type is not bool:
         low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-        trace.require(number >= low, number <= high)
+        trace.require(number >= low, number <= high, reason=Reason.NUMBER_RANGE)
 
 
 def _is_tensor(argument: torch.Argument) -> bool:
@@ -232,12 +233,14 @@ def _device_tensors(arguments: Mapping[str, Any]) -> list[Tensor]:
 def require_gain(trace: Trace, tensors: Sequence[Tensor]) -> None:
     """Without kernels, deferring an op pays only if it keeps a hidden layout or folds into a convolution."""
     if not trace.target.compiles and not trace.target.settings.force:
-        trace.require_any(tensor.is_hidden() | tensor.is_pending() for tensor in tensors)
+        trace.require_any(
+            (each.is_hidden() | each.is_pending() for each in tensors), trace.target.why_no_kernels
+        )
 
 
 def _evaluate(trace: Trace, row: Pointwise, arguments: Mapping[str, Any]) -> Value:
     """A node for one of the program's own calls."""
-    trace.insist(row.exact or not trace.target.settings.exact, Reason.INEXACT)
+    trace.insist(row.exact or not trace.target.settings.exact, trace.target.why_exact)
     operands = dict(arguments)
     for name, each in arguments.items():
         if isinstance(each, Tensor):
@@ -252,13 +255,16 @@ def _evaluate(trace: Trace, row: Pointwise, arguments: Mapping[str, Any]) -> Val
         # These kernels first make a dense copy of an operand of another dtype, whose strides then count.
         tensors = _device_tensors(arguments)
         mixed = len({tensor.dtype for tensor in tensors} | ({value.dtype} - {torch.bool})) > 1
-        trace.require(*(tensor.is_dense() for tensor in tensors if mixed and tensor.rank > 1))
+        trace.require(
+            *(tensor.is_dense() for tensor in tensors if mixed and tensor.rank > 1),
+            reason=Reason.MIXED_STRIDES,
+        )
     if not trace.target.on_gpu and value.dtype in HALVES:
         # The CPU's half-precision kernels read a one-element operand in its own precision.
         wider = [
             tensor for tensor in _device_tensors(arguments) if tensor.dtype not in (value.dtype, torch.bool)
         ]
-        trace.require(*(tensor.numel > 1 for tensor in wider))
+        trace.require(*(tensor.numel > 1 for tensor in wider), reason=Reason.WIDE_ELEMENT)
     return value
 
 
@@ -267,16 +273,17 @@ def write(trace: Trace, destination: Tensor, sources: Sequence[Tensor], make: Ca
     others = [source for source in sources if source is not destination]
     trace.insist(not destination.on_host, Reason.HOST_SCALAR)
     if others:
-        trace.require(
-            destination.receives(others), *(destination.is_separate_from(other) for other in others)
-        )
+        trace.require(destination.receives(others), reason=Reason.SHAPES)
+        trace.require(*(destination.is_separate_from(other) for other in others), reason=Reason.OVERLAP)
     if destination.is_rebindable():
         trace.rebind(destination, cast(trace, make(), destination.dtype))
     else:
-        trace.insist(trace.target.compiles and bool(others), Reason.NO_GAIN)
-        trace.require_any(other.is_pending() | other.is_hidden() for other in others)
+        trace.require_kernels(exact=True)
+        trace.insist(bool(others), Reason.IN_PLACE)
+        trace.require_any((other.is_pending() | other.is_hidden() for other in others), Reason.IN_PLACE)
+        trace.require(destination.is_dense(), reason=Reason.STRIDED_WRITE)
         # If the sources read the destination, they would first need a snapshot of it.
-        trace.require(destination.is_dense(), ~destination.is_borrowed())
+        trace.require(~destination.is_borrowed(), reason=Reason.STILL_READ)
         trace.escape(destination)
         trace.evaluate(writes=[(cast(trace, make(), destination.dtype), destination)])
     trace.give_back(destination)
@@ -288,7 +295,7 @@ def _functional(row: Pointwise, trace: Trace, /, **arguments: Any) -> None:
     first, *rest = tensors
     require_gain(trace, tensors)
     if rest:
-        trace.require(first.broadcasts_with(rest))
+        trace.require(first.broadcasts_with(rest), reason=Reason.SHAPES)
     names = row.order or [name for name, each in arguments.items() if isinstance(each, Tensor)]
     like = [each if isinstance(each := arguments[name], Tensor) else None for name in names]
     trace.give(_evaluate(trace, row, arguments), row.strides, *like)
@@ -306,10 +313,10 @@ def _out(row: Pointwise, trace: Trace, /, out: Tensor, **arguments: Any) -> None
     tensors = _device_tensors(arguments)
     # Any other `out` is resized.
     whole = [tensor for tensor in tensors if tensor.rank == out.rank]
-    trace.insist(bool(whole), Reason.SHAPES)
+    trace.insist(bool(whole), Reason.RESIZES)
     trace.insist(probe(trace, row.op, arguments).dtype == out.dtype, Reason.DTYPE)
     probe(trace, trace.op, {**arguments, "out": out})
-    trace.require_any(tensor.numel == out.numel for tensor in whole)
+    trace.require_any((tensor.numel == out.numel for tensor in whole), Reason.RESIZES)
     write(trace, out, tensors, lambda: _evaluate(trace, row, arguments))
 
 

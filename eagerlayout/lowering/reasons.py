@@ -1,19 +1,69 @@
-"""Why an op ran as stock eager."""
+"""Why an op ran as stock eager, in the words that `explain()` prints."""
 
 import enum
 
 
 class Reason(enum.Enum):
-    DTYPE = "no kernel for these dtypes"
-    OPTION = "no kernel for these options"
-    SHAPES = "the shapes, strides or scalar values are not covered"
-    DEVICE = "the op is not fused on this device"
-    HOST_SCALAR = "an operand is on the CPU"
-    INVALID = "stock eager rejects these arguments"
-    INEXACT = "the result would not be bit-identical"
+    # The op.
+    NO_LOWERING = "the op has no fused form"
+    CUSTOM_OP = "it is a custom op"
+    FOREACH = "each _foreach op is a separate pass over its tensors"
+    SKIPPED = "the op is skipped"
+    OWN_KERNEL = "the program has its own kernel for the op"
     REPLACED = "the program has its own kernel for an op that this one would be made of"
     FAULT = "its rule failed"
+
+    # Where and how it runs.
+    FUSION_OFF = "fusion is switched off"
+    NO_KERNELS = "there are no fused kernels on this device"
+    GPU_ONLY = "the op is fused only on a GPU"
+    INEXACT = "exact=True is set, and fusing it would change its rounding"
+    RECOMPUTED = "it is in a checkpoint or a custom autograd function, and must not change its rounding"
+    OUTSIDE = "it ran outside the block"
+    BACKWARD_OUTSIDE = "the backward pass ran outside the block"
+    OTHER_THREAD = "it ran on a thread that no block covers"
+
+    # Its arguments.
+    INVALID = "stock eager rejects these arguments"
+    DTYPE = "no fused kernel takes these dtypes"
+    OPTION = "no fused kernel takes these options"
+    HOST_SCALAR = "an operand is a scalar on the CPU"
+    DEVICES = "its tensors are on different devices"
+    RANK = "no fused kernel takes this number of dimensions"
+    SHAPES = "its arguments' shapes do not match"
+    STRIDES = "an argument is not contiguous"
+    FORMAT = "its input is not clearly either contiguous or channels-last"
+    NOT_ROW_MAJOR = "its input is channels-last, or otherwise not contiguous"
+    MIXED_STRIDES = "its operands differ in dtype, and one is not dense"
+    WIDE_ELEMENT = "a one-element operand has another dtype than the half-precision result"
+    NUMBER_RANGE = "a number does not fit the dtype"
+    NUMBER = "eager treats the value of one of its numbers specially"
+    DIVISOR = "an integer divisor is a tensor, which may hold a zero"
+    TOO_FEW = "it has too few elements for a variance"
+    TOO_LARGE = "it has too many elements for a fused kernel's indices"
+    TOO_MANY_INPUTS = "it has too many inputs for one kernel"
+    CROPS = "its padding is negative"
+    UNEVEN_STEP = "its step or stride does not divide the dimension evenly"
+    WINDOW = "its window is too large for a fused kernel"
+    WINDOW_OVERHANGS = "its window is larger than its input"
+    OVERLAPPING_WINDOWS = "its windows overlap, leave gaps or are padded"
+    CLASS_WEIGHTS = "it has class weights"
+    EVAL_BACKWARD = "it is the backward pass of a norm in eval mode"
+
+    # What it writes.
+    OVERLAP = "it writes memory that it also reads"
+    IN_PLACE = "it writes into a slice or an ordinary tensor, and has no pending input to fuse with"
+    STRIDED_WRITE = "it writes into a tensor that is not dense"
+    STILL_READ = "a pending value still reads the tensor that it writes"
+    RESIZES = "it must resize its out= tensor"
+
+    # Fusing it would not pay.
     NO_GAIN = "there is nothing to fuse it with"
+    NOT_HIDDEN = "it is fused only to keep a hidden layout, and its input has none"
+    PARTIAL_INPUT = "its input is only part of a tensor"
+    STORED_INDICES = "its forward pass was not fused, or its indices have been read"
+    TOO_SMALL = "its input is too small to repay fusing"
+    LARGE_FACTORY = "a new tensor that is large or empty is made at once"
 
 
 class Declined(Exception):

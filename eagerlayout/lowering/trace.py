@@ -41,10 +41,20 @@ class Target:
     compiles: bool
     settings: Settings
     primitives: Primitives
+    # Whether `settings.exact` is set for a checkpoint's sake, and not by the user.
+    is_recomputed: bool = False
 
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
+
+    @property
+    def why_no_kernels(self) -> Reason:
+        return Reason.NO_KERNELS if self.settings.fusion else Reason.FUSION_OFF
+
+    @property
+    def why_exact(self) -> Reason:
+        return Reason.RECOMPUTED if self.is_recomputed else Reason.INEXACT
 
 
 @dataclass
@@ -105,6 +115,11 @@ class Trace:
             dropped.update(step.last_uses)
         return self._guards + self._body
 
+    def refusal(self, reason: Reason) -> list[Step]:
+        """For a path that declines: the guards that lead to it, and one that always fails."""
+        self.require(self.number(False), reason=reason)
+        return self._guards
+
     # Numbers and guards.
 
     def compute(self, step: str, operands: Sequence[int], type: NumberType, payload: object = None) -> Number:
@@ -130,22 +145,27 @@ class Trace:
         if not condition:
             raise Declined(reason)
 
-    def require(self, *conditions: Number) -> None:
+    def require(self, *conditions: Number, reason: Reason) -> None:
         """Leaves to stock eager the calls for which a condition fails."""
+        self._guard(conditions, reason)
+
+    def _guard(self, conditions: Iterable[Number], reason: Reason | None) -> None:
         for condition in conditions:
             if not self._known.get(condition.register):
                 self._known[condition.register] = True
-                self._guards.append(Step("Require", 0, (condition.register,)))
+                self._guards.append(Step("Require", 0, (condition.register,), reason))
 
-    def require_any(self, conditions: Iterable[Number]) -> None:
+    def require_any(self, conditions: Iterable[Number], reason: Reason) -> None:
         first, *rest = conditions
         for condition in rest:
             first |= condition
-        self.require(first)
+        self.require(first, reason=reason)
 
     def require_sizes(self, tensor: Tensor, sizes: Sequence[Scalar]) -> None:
-        self.insist(tensor.rank == len(sizes) and not tensor.on_host, Reason.SHAPES)
-        self.require(*(own == size for own, size in zip(tensor.sizes, sizes, strict=True) if own is not size))
+        self.insist(tensor.rank == len(sizes), Reason.SHAPES)
+        self.insist(not tensor.on_host, Reason.HOST_SCALAR)
+        pairs = zip(tensor.sizes, sizes, strict=True)
+        self.require(*(own == size for own, size in pairs if own is not size), reason=Reason.SHAPES)
 
     def branch(self, condition: Number) -> bool:
         if condition.register not in self._known:
@@ -153,14 +173,14 @@ class Trace:
                 self.choices.append(True)
             taken = self.choices[self._branches]
             self._branches += 1
-            self.require(condition if taken else ~condition)
+            self._guard([condition if taken else ~condition], None)
             self._known[condition.register] = taken
         return self._known[condition.register]
 
     def require_kernels(self, *, exact: bool = False) -> None:
         """For a lowering that pays only when it is fused. `exact` says that it is bit-identical to eager."""
-        self.insist(self.target.compiles, Reason.DEVICE)
-        self.insist(exact or not self.target.settings.exact, Reason.INEXACT)
+        self.insist(self.target.compiles, self.target.why_no_kernels)
+        self.insist(exact or not self.target.settings.exact, self.target.why_exact)
 
     def probe(self, call: Callable[[], Any]) -> Any:
         """Runs a real op on tiny tensors, to learn its dtypes and whether it accepts ours."""
@@ -175,7 +195,7 @@ class Trace:
         self, step: str, operands: Sequence[Value | Scalar], like: tuple[torch.dtype, int], **extra: Any
     ) -> Value:
         """`extra` may hold a `payload`, and plain integers to put `before` the operands' registers."""
-        self.insist(like[1] <= MAX_RANK, Reason.SHAPES)
+        self.insist(like[1] <= MAX_RANK, Reason.RANK)
         value = Value(len(self._body), *like)
         registers = [
             each.register if isinstance(each, Value) else self.number(each).register for each in operands
@@ -287,9 +307,9 @@ class Trace:
 
 def trace_lowerings(
     op: table.Op, lowering: table.Lowering, target: Target, descriptions: Sequence[object]
-) -> tuple[list[list[Step]], Reason]:
-    """The steps for each path through a lowering that does not decline, and the reason for the others."""
-    lowerings, reason = [], Reason.SHAPES
+) -> tuple[list[list[Step]], list[list[Step]]]:
+    """The steps for each path through a lowering that does not decline, and each other path's refusal."""
+    lowerings, refusals = [], []
     choices: list[bool] = []
     while True:
         trace = Trace(op, target, choices)
@@ -297,10 +317,10 @@ def trace_lowerings(
             lowering(trace, **trace.bind(descriptions))
             lowerings.append(trace.steps())
         except Declined as declined:
-            reason = declined.reason
+            refusals.append(trace.refusal(declined.reason))
         choices = trace.choices
         while choices and not choices[-1]:
             choices.pop()
         if not choices:
-            return lowerings, reason
+            return lowerings, refusals
         choices[-1] = False

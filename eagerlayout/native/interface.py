@@ -31,6 +31,13 @@ class Host(Protocol):
 
     def report(self, kind: str, op: str, detail: str, size: int) -> None: ...
 
+    def report_unfused(self, name: str, overload: str, reason: str, arguments: int, results: int) -> None:
+        """An op ran its own kernel. `arguments` and `results` are their sizes in bytes."""
+
+    def report_uncovered(
+        self, name: str, overload: str, thread: int, in_backward: bool, count: int, size: int
+    ) -> None: ...
+
 
 class Extension(Protocol):
     def start(self, host: Host, set_eval_frame: Callable[[Any], Any], limits: Limits) -> None: ...
@@ -113,6 +120,14 @@ class Extension(Protocol):
 
     def has_launch_threads(self) -> bool: ...
 
+    def launch_thread_ids(self) -> list[int]:
+        """The 32-bit numbers by which a GPU trace may name a launch thread."""
+
+    def begin_profile(self, push: int, pop: int) -> None:
+        """Takes the addresses of CUPTI's functions for correlation ids, or zeros."""
+
+    def end_profile(self) -> None: ...
+
     def set_launches_inline(self, on: bool) -> None: ...
 
     def test_launch_thread(self, on_cpu: bool, delay_microseconds: int) -> None:
@@ -129,6 +144,9 @@ class Extension(Protocol):
     def before_storage_address(self, storage_impl: int, is_kept: bool) -> None: ...
 
     def before_synchronisation(self) -> None: ...
+
+    def before_gpu_wait(self) -> None:
+        """`before_synchronisation`, for a call in which the host waits."""
 
     def before_side_stream(self) -> None: ...
 
@@ -164,6 +182,9 @@ class Extension(Protocol):
     def count_python_call(self) -> None: ...
 
     def set_reporting(self, on: bool) -> None: ...
+
+    def report_uncovered_ops(self) -> None:
+        """Reports the ops that have run outside every block since the last call, while reporting was on."""
 
     def set_verifying(self, on: bool) -> None: ...
 

@@ -37,7 +37,8 @@ def copy(
     pin_memory: bool | None = None,
     non_blocking: bool = False,
 ) -> None:
-    trace.insist(not layout and device != "other" and not pin_memory, Reason.OPTION)
+    trace.insist(device != "other", Reason.DEVICES)
+    trace.insist(not layout and not pin_memory, Reason.OPTION)
     require_gain(trace, [self])
     strides = Strides.CONTIGUOUS if memory_format == torch.contiguous_format else Strides.PRESERVED
     if memory_format in _CHANNELS_LAST_RANKS:
@@ -53,7 +54,7 @@ def copy_into(trace: Trace, self: Tensor, src: Tensor, non_blocking: bool) -> No
             return trace.value(src)
         return Algebra(trace).expand(trace.value(src), src.sizes, self.sizes)
 
-    trace.require(self.is_disjoint_from(src))
+    trace.require(self.is_disjoint_from(src), reason=Reason.OVERLAP)
     write(trace, self, [src], source)
 
 
@@ -67,10 +68,10 @@ def fill(trace: Trace, self: Tensor, value: Scalar = 0) -> None:
 def cat(trace: Trace, tensors: list[Tensor], dim: int) -> None:
     trace.require_kernels(exact=True)
     first = tensors[0]
-    trace.insist(len(tensors) <= MAX_FUSED_PIECES, Reason.NO_GAIN)
+    trace.insist(len(tensors) <= MAX_FUSED_PIECES, Reason.TOO_MANY_INPUTS)
     trace.insist(all(tensor.dtype == first.dtype for tensor in tensors), Reason.DTYPE)
     dim = wrap_dim(trace, dim, first.rank)
-    trace.require_any(tensor.is_lazy() for tensor in tensors)
+    trace.require_any((tensor.is_lazy() for tensor in tensors), Reason.NO_GAIN)
     for tensor in tensors:
         trace.insist(tensor.rank == first.rank, Reason.SHAPES)
         trace.require_sizes(tensor, [*first.sizes[:dim], tensor.size(dim), *first.sizes[dim + 1 :]])
@@ -81,14 +82,14 @@ def cat(trace: Trace, tensors: list[Tensor], dim: int) -> None:
 def constant_pad(trace: Trace, self: Tensor, pad: list[Number], value: Number) -> None:
     trace.require_kernels(exact=True)
     trace.insist(len(pad) % 2 == 0 and 0 < len(pad) <= 2 * self.rank, Reason.INVALID)
-    trace.require(*(amount >= 0 for amount in pad))
+    trace.require(*(amount >= 0 for amount in pad), reason=Reason.CROPS)
     if sum(pad[1:], pad[0]) == 0:
         trace.give(trace.value(self), Strides.PRESERVED, self)
         return
     if self.dtype.is_floating_point or value.type is not float:
         require_representable(trace, value, self.dtype)
     else:
-        trace.require(value == 0)
+        trace.require(value == 0, reason=Reason.NUMBER_RANGE)
     padded, sizes = trace.value(self), self.sizes
     for dim, before, after in zip(reversed(range(self.rank)), pad[::2], pad[1::2], strict=False):
         padded = Algebra(trace).pad(padded, sizes, dim, before, after, value)
@@ -100,11 +101,14 @@ def constant_pad(trace: Trace, self: Tensor, pad: list[Number], value: Number) -
 def channel_shuffle(trace: Trace, self: Tensor, groups: Number) -> None:
     trace.require_kernels(exact=True)
     trace.insist(self.rank >= 3, Reason.INVALID)
+    trace.require(self.is_hidden(), reason=Reason.NOT_HIDDEN)
     # With nothing to shuffle, eager may return its input.
-    trace.require(self.is_hidden(), groups > 1, groups < self.size(1))
+    trace.require(groups > 1, groups < self.size(1), reason=Reason.NUMBER)
     batch, channels, *rest = self.sizes
     width, area = channels // groups, self.numel // (batch * channels)
-    trace.require(width * groups == channels, self.is_contiguous(), ~self.suggests_channels_last())
+    trace.require(width * groups == channels, reason=Reason.INVALID)
+    trace.require(self.is_contiguous(), reason=Reason.STRIDES)
+    trace.require(~self.suggests_channels_last(), reason=Reason.FORMAT)
     sizes = [batch, width, groups, area]
     transposed = trace.view(trace.value(self), sizes, [channels * area, area, width * area, 1])
     trace.give(trace.reshape(transposed, [batch, channels, *rest]))
@@ -135,7 +139,7 @@ def slice_backward(
         return
     # Every step-th element from end to end: each becomes a run of `step`, the rest of which is zero.
     count = size // step
-    trace.require(start < step, end == size, count * step == size)
+    trace.require(start < step, end == size, count * step == size, reason=Reason.UNEVEN_STEP)
     trace.require_sizes(grad_output, [*before, count, *after])
     sizes: list[Scalar] = [*before, count, 1, *after]
     runs = algebra.pad(
@@ -152,7 +156,7 @@ def select_backward(
     dim = wrap_dim(trace, dim, len(input_sizes))
     size = input_sizes[dim]
     index += (index < 0) * size
-    trace.require(index >= 0, index < size)
+    trace.require(index >= 0, index < size, reason=Reason.INVALID)
     trace.require_sizes(grad_output, input_sizes[:dim] + input_sizes[dim + 1 :])
     piece = trace.reshape(trace.value(grad_output), [*input_sizes[:dim], 1, *input_sizes[dim + 1 :]])
     trace.give(Algebra(trace).pad(piece, input_sizes, dim, index, size - index - 1, 0))
@@ -161,9 +165,12 @@ def select_backward(
 @lowering("copy", aten.native_dropout.default)
 def dropout(trace: Trace, input: Tensor, p: Number, train: bool | None) -> None:
     """Eager's kernel draws the mask, from an empty tensor in eager's layout. The multiply is deferred."""
-    trace.insist(trace.target.on_gpu and train is not False, Reason.DEVICE)
+    trace.insist(trace.target.on_gpu, Reason.GPU_ONLY)
+    trace.insist(train is not False, Reason.OPTION)
     trace.insist(input.dtype.is_floating_point, Reason.DTYPE)
-    trace.require(input.is_hidden(), input.is_rebindable(), p > 0, p < 1)
+    trace.require(input.is_hidden(), reason=Reason.NOT_HIDDEN)
+    trace.require(input.is_rebindable(), reason=Reason.PARTIAL_INPUT)
+    trace.require(p > 0, p < 1, reason=Reason.NUMBER)
     math = Algebra(trace)
     x = math.widen(input)
     mask = trace.dropout_mask(input, p)

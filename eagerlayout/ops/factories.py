@@ -25,16 +25,17 @@ def _require_usual(
     trace: Trace, has_model: bool, layout: int | None, device: str | None, pin_memory: bool | None
 ) -> None:
     trace.require_kernels(exact=True)
-    trace.insist(trace.target.on_gpu and (device == "same" or (has_model and device is None)), Reason.DEVICE)
+    trace.insist(trace.target.on_gpu, Reason.GPU_ONLY)
+    trace.insist(device == "same" or (has_model and device is None), Reason.DEVICES)
     trace.insist(not layout and not pin_memory, Reason.OPTION)
 
 
 def _require_small(trace: Trace, sizes: Sequence[Number]) -> None:
     count = trace.number(1)
     for size in sizes:
-        trace.require(size > 0, size <= MAX_ELEMENTS)
+        trace.require(size > 0, size <= MAX_ELEMENTS, reason=Reason.LARGE_FACTORY)
         count *= size
-        trace.require(count <= MAX_ELEMENTS)
+        trace.require(count <= MAX_ELEMENTS, reason=Reason.LARGE_FACTORY)
 
 
 def _constant(trace: Trace, value: Scalar, sizes: Sequence[Number], dtype: torch.dtype) -> Value:
@@ -109,6 +110,7 @@ def arange(
         trace.give(trace.arange(end))
     else:
         # Eager works the length out in floating point.
-        trace.require(start >= -MAX_ELEMENTS, start <= MAX_ELEMENTS, end > start)
+        trace.require(start >= -MAX_ELEMENTS, start <= MAX_ELEMENTS, reason=Reason.NUMBER)
+        trace.require(end > start, reason=Reason.LARGE_FACTORY)
         _require_small(trace, [end - start])
         trace.give(Algebra(trace).add(trace.arange(end - start), start))

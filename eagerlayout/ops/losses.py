@@ -58,11 +58,12 @@ def _targets(trace: Trace, scores: Tensor, target: Tensor, weight: Tensor | None
     """The targets, and a mask of the score that each picks."""
     trace.require_kernels()
     # The CPU raises at once for a target that is out of range, which only its own kernel can do.
-    trace.insist(trace.target.on_gpu, Reason.DEVICE)
-    trace.insist(weight is None and scores.rank == 2, Reason.OPTION)
+    trace.insist(trace.target.on_gpu, Reason.GPU_ONLY)
+    trace.insist(weight is None, Reason.CLASS_WEIGHTS)
+    trace.insist(scores.rank == 2, Reason.RANK)
     trace.insist(scores.dtype in FLOATS and target.dtype == torch.int64, Reason.DTYPE)
     trace.require_sizes(target, [scores.size(0)])
-    trace.require(scores.size(1) < 2**31)
+    trace.require(scores.size(1) < 2**31, reason=Reason.TOO_LARGE)
     math = Algebra(trace)
     # A target that this wraps around is out of range, and so either ignored or reported.
     column = math.cast(trace.reshape(trace.value(target), [scores.size(0), 1]), torch.int32)
@@ -76,7 +77,7 @@ def nll_loss(
 ) -> None:
     """Picks each row's score with a masked sum, so that the log-probabilities are never stored."""
     trace.insist(reduction in (_MEAN, _SUM), Reason.OPTION)
-    trace.require(self.is_pending())
+    trace.require(self.is_pending(), reason=Reason.NO_GAIN)
     math = Algebra(trace)
     classes, picks = _targets(trace, self, target, weight)
     picked = math.reduce("sum", math.pick(picks, math.widen(self)), [1])

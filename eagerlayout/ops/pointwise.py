@@ -97,8 +97,8 @@ def _whole_division(expression: str) -> Callable[[Site], str]:
         divisor = site.arguments["other"]
         if site.dtype in INTEGERS:
             # The CPU raises for a divisor of zero, and -1 can overflow.
-            site.trace.insist(isinstance(divisor, Number), Reason.SHAPES)
-            site.trace.require(divisor != 0, divisor != -1)
+            site.trace.insist(isinstance(divisor, Number), Reason.DIVISOR)
+            site.trace.require(divisor != 0, divisor != -1, reason=Reason.NUMBER)
         return expression
 
     return guarded
@@ -224,7 +224,7 @@ def _clamp(low: str, high: str) -> Callable[[Site], str]:
 
 
 def _ordered_bounds(trace: Trace, arguments: dict[str, Any]) -> None:
-    trace.require(arguments["min_val"] <= arguments["max_val"])
+    trace.require(arguments["min_val"] <= arguments["max_val"], reason=Reason.NUMBER)
 
 
 exact(
@@ -295,7 +295,7 @@ def _relu6(site: Site, x: str) -> str:
 
 def _elu_backward(site: Site) -> str:
     if site.arguments["is_result"]:
-        site.trace.require(site.arguments["alpha"] >= 0)
+        site.trace.require(site.arguments["alpha"] >= 0, reason=Reason.INVALID)
         negative = "{grad_output} * {input_scale} * ({self_or_result} + {alpha} * {scale})"
     else:
         growth = "libdevice.exp({self_or_result} * {input_scale})"
@@ -305,12 +305,12 @@ def _elu_backward(site: Site) -> str:
 
 def _leaky_relu_backward(site: Site) -> str:
     if site.arguments["self_is_result"]:
-        site.trace.require(site.arguments["negative_slope"] >= 0)
+        site.trace.require(site.arguments["negative_slope"] >= 0, reason=Reason.INVALID)
     return "tl.where({self} > 0, {grad_output}, {grad_output} * {negative_slope})"
 
 
 def _dropout_backward(site: Site) -> str:
-    site.trace.insist(site.on_gpu, Reason.DEVICE)
+    site.trace.insist(site.on_gpu, Reason.GPU_ONLY)
     site.trace.insist(site.arguments["grad_output"].dtype in FLOATS, Reason.DTYPE)
     return "{grad_output} * {mask}.to({grad_output}.dtype) * {scale}"
 

@@ -39,20 +39,22 @@ class _Windows:
         trace.require_kernels()
         trace.insist(input.dtype in FLOATS, Reason.DTYPE)
         options = (kernel, stride or kernel, padding)
-        trace.insist(input.rank == 4 and all(len(each) in (1, 2) for each in options), Reason.OPTION)
+        trace.insist(input.rank == 4, Reason.RANK)
+        trace.insist(all(len(each) in (1, 2) for each in options), Reason.INVALID)
         self.kernel, self.stride, self.padding = ((each[0], each[-1]) for each in options)
         valid = all(k > 0 and s > 0 and 0 <= 2 * p <= k for k, s, p in self._by_dim())
-        trace.insist(valid and math.prod(self.kernel) <= MAX_TAPS, Reason.OPTION)
+        trace.insist(valid, Reason.INVALID)
+        trace.insist(math.prod(self.kernel) <= MAX_TAPS, Reason.WINDOW)
         if not trace.target.settings.force and not any_size:
-            trace.require(input.numel >= MIN_ELEMENTS)
-        trace.require(input.has_plain_format())
+            trace.require(input.numel >= MIN_ELEMENTS, reason=Reason.TOO_SMALL)
+        trace.require(input.has_plain_format(), reason=Reason.FORMAT)
         self.trace, self.algebra = trace, Algebra(trace)
         self.input_sizes = input.sizes
         self.output_sizes = input.sizes[:2]
         # How far past the image a window may reach. In ceil mode the last one need only start inside it.
         self.margins = [min(p + s - 1, k - 1) if ceil_mode else p for k, s, p in self._by_dim()]
         for size, (k, s, p), margin in zip(input.sizes[2:], self._by_dim(), self.margins, strict=True):
-            trace.require(size + 2 * p >= k)
+            trace.require(size + 2 * p >= k, reason=Reason.WINDOW_OVERHANGS)
             self.output_sizes.append((size + p + margin - k) // s + 1)
 
     def _by_dim(self) -> list[tuple[int, int, int]]:
@@ -112,7 +114,8 @@ class _Windows:
         """The input is cut into cells of one stride each way, whose pixels lie in the same few windows."""
         counts = [size // s for size, s in zip(self.input_sizes[2:], self.stride, strict=True)]
         self.trace.require(
-            *(n * s == size for n, s, size in zip(counts, self.stride, self.input_sizes[2:], strict=True))
+            *(n * s == size for n, s, size in zip(counts, self.stride, self.input_sizes[2:], strict=True)),
+            reason=Reason.UNEVEN_STEP,
         )
         return counts
 
@@ -120,7 +123,7 @@ class _Windows:
         """The outputs whose windows touch each cell, shaped to broadcast over `cell_shape`."""
         rows, columns = self.cell_counts()
         reaches = self._reaches()
-        self.trace.insist(len(reaches[0]) * len(reaches[1]) <= MAX_TAPS, Reason.OPTION)
+        self.trace.insist(len(reaches[0]) * len(reaches[1]) <= MAX_TAPS, Reason.WINDOW)
         margins = [0 if k == s and not p else k + 1 for k, s, p in self._by_dim()]
         starts = list(itertools.product(reaches[0], reaches[1]))
         shifted = self._shifts(value, self.output_sizes, margins, fill, starts, (1, 1), [rows, columns])
@@ -174,7 +177,7 @@ def _max_windows(
 ) -> _Windows:
     trace.insist(dilation in ([1], [1, 1]), Reason.OPTION)
     windows = _Windows(trace, self, kernel_size, stride, padding, ceil_mode)
-    trace.require(self.size(2) * self.size(3) < 2**30)
+    trace.require(self.size(2) * self.size(3) < 2**30, reason=Reason.TOO_LARGE)
     return windows
 
 
@@ -219,7 +222,7 @@ def max_pool_backward(trace: Trace, grad_output: Tensor, indices: Tensor, **argu
     trace.require_sizes(grad_output, windows.output_sizes)
     trace.require_sizes(indices, windows.output_sizes)
     # Only the forward lowering's indices are known to lie inside their windows.
-    trace.require(indices.is_pending())
+    trace.require(indices.is_pending(), reason=Reason.STORED_INDICES)
     algebra = windows.algebra
     own = algebra.cast(
         trace.reshape(trace.arange(input.size(2) * input.size(3)), windows.cell_shape()), torch.int32
@@ -253,7 +256,7 @@ def _average_windows(
 def average_pool(trace: Trace, **arguments: Tensor) -> None:
     input = arguments["self"]
     windows = _average_windows(trace, **arguments)  # type: ignore[arg-type]
-    trace.insist(windows.tile, Reason.OPTION)
+    trace.insist(windows.tile, Reason.OVERLAPPING_WINDOWS)
     algebra = windows.algebra
     taps = windows.taps(algebra.widen(input), 0)
     mean = algebra.mul(functools.reduce(algebra.add, taps), 1 / len(taps))
@@ -272,8 +275,9 @@ def average_pool_backward(trace: Trace, grad_output: Tensor, **arguments: Tensor
         lead = input.sizes[:2]
         spread = algebra.expand(share, [*lead, cells[0], 1, cells[2], 1], [*lead, *cells])
     else:
-        trace.insist(any(windows.padding), Reason.NO_GAIN)
-        trace.require(input.is_hidden(), input.is_contiguous())
+        trace.insist(any(windows.padding), Reason.OVERLAPPING_WINDOWS)
+        trace.require(input.is_hidden(), reason=Reason.NOT_HIDDEN)
+        trace.require(input.is_contiguous(), reason=Reason.STRIDES)
         grad = algebra.widen(grad_output)
         if arguments["count_include_pad"]:
             grad = algebra.mul(grad, 1 / math.prod(windows.kernel))

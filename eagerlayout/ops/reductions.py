@@ -21,7 +21,7 @@ aten = torch.ops.aten
 
 def _dims(trace: Trace, tensor: Tensor, dim: Sequence[int] | None) -> list[int]:
     trace.require_kernels()
-    trace.insist(tensor.rank > 0, Reason.SHAPES)
+    trace.insist(tensor.rank > 0, Reason.RANK)
     dims = sorted({wrap_dim(trace, each, tensor.rank) for each in dim}) if dim else list(range(tensor.rank))
     trace.insist(not dim or len(dims) == len(dim), Reason.INVALID)
     return dims
@@ -73,7 +73,7 @@ def variance(
     trace.insist(self.dtype in FLOATS, Reason.DTYPE)
     lost = 1 if correction is None else correction
     # Eager warns when no degree of freedom is left.
-    trace.require(trace.number(math.prod(self.size(each) for each in dims)) > lost)
+    trace.require(trace.number(math.prod(self.size(each) for each in dims)) > lost, reason=Reason.TOO_FEW)
     algebra = Algebra(trace)
     value = algebra.widen(self) if self.dtype in HALVES else trace.value(self)
     results = [algebra.reduce("var", value, dims, keep=keepdim, correction=lost)]

@@ -26,7 +26,9 @@ class Mode(TorchDispatchMode):
     # While the extension is verifying, it sends ops here for this to run.
     checker: ClassVar[Checker | None] = None
 
-    def __init__(self, runtime: Runtime, settings: Settings, interpret: bool) -> None:
+    def __init__(
+        self, runtime: Runtime, settings: Settings, interpret: bool, is_recomputed: bool = False
+    ) -> None:
         super().__init__()
         self.runtime = runtime
         self.settings = settings
@@ -37,9 +39,9 @@ class Mode(TorchDispatchMode):
             "cpu": planned or (has_triton and interpret),
             "cuda": planned or (has_triton and torch.version.cuda is not None),
         }
-        rules = Rules(runtime.primitives, settings, compiles)
+        rules = Rules(runtime.primitives, settings, compiles, is_recomputed)
         rounds = not settings.exact and not isinstance(settings, Off)
-        exact = Mode(runtime, settings.updated(exact=True), interpret) if rounds else None
+        exact = Mode(runtime, settings.updated(exact=True), interpret, is_recomputed=True) if rounds else None
         is_threaded = settings.launch_thread and launch_thread.is_possible()
         runtime.extension.add_policy(
             self, rules, settings.force, compiles["cpu"], compiles["cuda"], interpret, is_threaded, exact

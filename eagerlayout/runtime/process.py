@@ -14,8 +14,9 @@ from .. import native
 from ..compile.service import KernelService
 from ..config.limits import LIMITS
 from ..lowering.primitives import Primitives
+from ..lowering.reasons import Reason
 from ..native.interface import Extension, KernelSlot
-from ..ops import layouts, replaced
+from ..ops import layouts, replaced, unfused
 from . import hooks
 
 
@@ -23,13 +24,16 @@ from . import hooks
 class Event:
     """One decision of the runtime."""
 
-    # "convolution", "fusion", "fold", "restore", "flush", "snapshot", "fallback" or "wait".
+    # One of the kinds that tools/report.py lists.
     kind: str
     # The op at which it was taken; empty at a barrier or a flush.
     op: str
     # The strategy, the kernel's name or the reason.
     detail: str
     bytes: int
+    # Ops outside every block are reported later, added up for each thread. This is its native id.
+    count: int = 1
+    thread: int | None = None
 
 
 Listener = Callable[[Event], None]
@@ -48,15 +52,32 @@ class Runtime:
 
     def listen(self, listener: Listener) -> None:
         """Calls `listener` on the deciding thread, under the runtime's lock: it must not touch tensors."""
+        self.extension.report_uncovered_ops()
         self._listeners = [*self._listeners, listener]
         self.extension.set_reporting(True)
 
     def stop_listening(self, listener: Listener) -> None:
+        self.extension.report_uncovered_ops()
         self._listeners = [other for other in self._listeners if other != listener]
         self.extension.set_reporting(bool(self._listeners))
 
     def report(self, kind: str, op: str, detail: str, size: int) -> None:
-        event = Event(kind, op, detail, size)
+        self._tell(Event(kind, op, detail, size))
+
+    def report_unfused(self, name: str, overload: str, reason: str, arguments: int, results: int) -> None:
+        if kind := unfused.kind_of(name, overload):
+            op = f"{name}.{overload}" if overload else name
+            self._tell(Event(kind, op, reason, unfused.bytes_moved(name, arguments, results)))
+
+    def report_uncovered(
+        self, name: str, overload: str, thread: int, in_backward: bool, count: int, size: int
+    ) -> None:
+        if size and unfused.kind_of(name, overload):
+            op = f"{name}.{overload}" if overload else name
+            reason = Reason.BACKWARD_OUTSIDE if in_backward else Reason.OUTSIDE
+            self._tell(Event("uncovered", op, reason.value, size, count, thread))
+
+    def _tell(self, event: Event) -> None:
         for listener in self._listeners:
             listener(event)
 

@@ -12,26 +12,35 @@ from ..config.settings import Settings
 from ..lowering import table
 from ..lowering.primitives import Primitives
 from ..lowering.reasons import Reason
-from ..lowering.trace import Step, Target, trace_lowerings
-from ..ops import classify, layouts
+from ..lowering.trace import Step, Target, Trace, trace_lowerings
+from ..ops import classify, layouts, unfused
 from ..ops.conv import plan, strategy
 
 
 @dataclass(frozen=True)
 class Decision:
     lowerings: Sequence[Sequence[Step]]
-    # What to report when none of them applies.
-    reason: str
+    # The paths that decline, which only tell a report why.
+    refusals: Sequence[Sequence[Step]]
 
 
 class Rules:
-    def __init__(self, primitives: Primitives, settings: Settings, compiles: Mapping[str, bool]) -> None:
+    def __init__(
+        self,
+        primitives: Primitives,
+        settings: Settings,
+        compiles: Mapping[str, bool],
+        is_recomputed: bool = False,
+    ) -> None:
         self._primitives = primitives
         self._settings = settings
         self._compiles = compiles
+        self._is_recomputed = is_recomputed
 
     def _target(self, device: torch.device) -> Target:
-        return Target(device, self._compiles[device.type], self._settings, self._primitives)
+        return Target(
+            device, self._compiles[device.type], self._settings, self._primitives, self._is_recomputed
+        )
 
     def rule(self, name: str, overload: str) -> classify.Rule:
         return classify.classify(name, overload, self._settings)
@@ -44,12 +53,15 @@ class Rules:
         row = table.ROWS[name, overload]
         try:
             with torch._C.DisableTorchFunction():
-                lowerings, reason = trace_lowerings(row.op, row.lowering, self._target(device), arguments)
+                lowerings, refusals = trace_lowerings(row.op, row.lowering, self._target(device), arguments)
         except Exception as error:
             message = f"eagerlayout: {row.op} runs as stock eager, because its rule failed: {error!r}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-            lowerings, reason = [], Reason.FAULT
-        return Decision(lowerings, reason.value)
+            lowerings, refusals = [], [Trace(row.op, self._target(device)).refusal(Reason.FAULT)]
+        return Decision(lowerings, refusals)
+
+    def why_unfused(self, name: str, overload: str, device: torch.device) -> str:
+        return unfused.reason_for(name, overload, self._target(device))
 
     def plan_convolution(self, backend: str, dtype: torch.dtype, traits: dict[str, int]) -> plan.ConvPlan:
         conv = strategy.Convolution(backend, dtype, **traits)

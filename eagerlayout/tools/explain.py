@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 
 import torch
 
 from ..compile import pool
 from ..config.settings import Settings, flag
+from ..lowering.reasons import Reason
 from ..runtime import blocks, process, scope
 from ..runtime.mode import Mode
-from . import source_line
+from . import module_path, source_line
+from .remedies import REMEDIES
 from .report import Entry, Report, worst_first
 
 # Beyond this many, new entries are added up by kind alone.
-MAX_ENTRIES = 4096
+MAX_ENTRIES = 16384
 
 
 @contextlib.contextmanager
@@ -43,8 +46,10 @@ class Recorder:
     """Holds no lock of its own: `_record` runs under the runtime's, which other threads may await."""
 
     def __init__(self) -> None:
-        # From kind, op, detail and source to count and bytes.
-        self._totals: dict[tuple[str, str, str, str], list[int]] = {}
+        # From kind, op, detail, source and module to count and bytes.
+        self._totals: dict[tuple[str, str, str, str, str], list[int]] = {}
+        # The native ids of the threads that were in a block at some time, and of the one that asked.
+        self._covered_threads = {threading.get_native_id()}
         self._settings: set[Settings] = set()
         self._failed_to_start = False
         self._runtime: process.Runtime | None = None
@@ -66,7 +71,12 @@ class Recorder:
             self._runtime.stop_listening(self._record)
 
     def report(self) -> Report:
-        entries = worst_first(Entry(*key, count, size) for key, (count, size) in self._totals.copy().items())
+        if self._runtime is not None:
+            self._runtime.extension.report_uncovered_ops()
+        entries = worst_first(
+            Entry(kind, op, detail, source, count, size, module, REMEDIES.get(detail, ""))
+            for (kind, op, detail, source, module), (count, size) in self._totals.copy().items()
+        )
         sources = self._runtime.kernels.sources if self._runtime else {}
         names = [entry.detail for entry in entries if entry.kind == "fusion" and entry.detail in sources]
         kernels = {name: "\n\n".join(sources[name].values()) for name in dict.fromkeys(names)}
@@ -77,6 +87,7 @@ class Recorder:
             self._failed_to_start = True
         else:
             self._settings.add(mode.settings)
+            self._covered_threads.add(threading.get_native_id())
             self._listen()
 
     def _listen(self) -> None:
@@ -86,15 +97,21 @@ class Recorder:
             started.listen(self._record)
 
     def _record(self, event: process.Event) -> None:
-        key = (event.kind, event.op, event.detail, source_line.current())
+        if event.thread is None:
+            self._covered_threads.add(threading.get_native_id())
+            key = (event.kind, event.op, event.detail, source_line.current(), module_path.current())
+        elif event.thread in self._covered_threads or event.detail != Reason.OUTSIDE.value:
+            key = (event.kind, event.op, event.detail, "", "")
+        else:
+            key = (event.kind, event.op, Reason.OTHER_THREAD.value, _name_of_thread(event.thread), "")
         if key not in self._totals and len(self._totals) >= MAX_ENTRIES:
-            key = (event.kind, "", "others", "")
+            key = (event.kind, "", "others", "", "")
         totals = self._totals.setdefault(key, [0, 0])
-        totals[0] += 1
+        totals[0] += event.count
         totals[1] += event.bytes
 
     def _notes(self, entries: list[Entry]) -> list[str]:
-        if not entries and not self._settings:
+        if not self._settings and all(entry.kind == "uncovered" for entry in entries):
             return [f"Nothing was sped up: {self._why_off()}."]
         notes = []
         if not any(entry.kind == "fusion" for entry in entries) and (obstacle := self._why_no_kernels()):
@@ -127,6 +144,11 @@ class Recorder:
         if not torch.cuda.is_initialized() and not flag("TRITON_INTERPRET"):
             return "fused kernels need a CUDA GPU, and none was used"
         return None
+
+
+def _name_of_thread(native_id: int) -> str:
+    """Empty if it has ended."""
+    return next((f"thread {each.name}" for each in threading.enumerate() if each.native_id == native_id), "")
 
 
 def _is_gain(entry: Entry) -> bool:

@@ -9,29 +9,39 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-COSTS = ("restore", "snapshot", "flush", "fallback", "wait")
-WORK = ("convolution", "fold", "fusion")
-# The table's limits. `entries` and the JSON leave nothing out.
-COST_ROWS = 10
-ROWS_PER_KIND_OF_WORK = 5
+COSTS = ("restore", "snapshot", "flush", "sync", "wait", "uncovered", "replay", "fallback")
+WORK = ("convolution", "fold", "fusion", "library")
+# The table's limit, for every kind but fallbacks. `entries` and the JSON leave nothing out.
+ROWS_PER_KIND = 5
 
-_HEADER = ("kind", "count", "bytes", "op", "detail", "source")
+_HEADER = ("kind", "count", "bytes", "op", "detail", "source", "module")
+# The fields that entries must share to make one row of the table. Otherwise they are op, detail and source.
+_SHARED_FIELDS = {
+    **dict.fromkeys(("fallback", "library"), ("op", "detail")),
+    **dict.fromkeys(("replay", "convolution", "fold", "fusion"), ("detail",)),
+    "uncovered": ("detail", "source"),
+}
+_NOUNS = {"library": "library call", "uncovered": "uncovered op"}
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A decision, and how often it was taken at one line.
+    """A decision, and how often it was taken at one line of one module.
 
     Attributes:
-        kind: A cost: "restore" (a copy back to eager's layout), "snapshot" (pending work or a copy, done
-            because an input was about to change), "flush" (pending work run early), "fallback" (an op that
-            could not be fused) or "wait" (for the launch thread). Or else work done: "convolution", "fold" or
-            "fusion".
+        kind: A cost: "restore" (a copy back to eager's layout), "snapshot" (a copy of a pending value's
+            input), "flush" (pending work run early), "sync" (a wait for the GPU), "wait" (for the launch
+            thread), "uncovered" (an op outside every block), "replay" (deferred ops run one by one) or
+            "fallback" (an op that ran unfused). Or else work done: "convolution", "fold", "fusion" or
+            "library" (a matmul, attention, a fused optimizer or a collective).
         op: The op at which it was taken; empty outside any op.
         detail: A cost's reason, a convolution's backend and layout, or a kernel's name.
-        source: The user's file and line, and in a backward pass the autograd node.
+        source: The user's file and line, and in a backward pass the autograd node. For an uncovered op, at
+            most its thread.
         count: How many times.
-        bytes: The size of the tensors concerned, over all those times.
+        bytes: The size of the tensors concerned, over all those times. For an op, what it read and wrote.
+        module: The running module's path, such as "ResNet.layer1.0.conv1". Empty outside any module's call.
+        remedy: What to change, if anything helps.
     """
 
     kind: str
@@ -40,6 +50,8 @@ class Entry:
     source: str
     count: int
     bytes: int
+    module: str = ""
+    remedy: str = ""
 
 
 @dataclass(repr=False)
@@ -65,37 +77,60 @@ class Report:
         for entry in self.entries:
             counts[entry.kind] += entry.count
         totals = [_counted(counts[kind], kind) for kind in WORK + COSTS if counts[kind]]
-        rows = _rows([entry for entry in self.entries if entry.kind in COSTS], COST_ROWS)
-        for kind in WORK:
-            rows += _rows(_by_detail(e for e in self.entries if e.kind == kind), ROWS_PER_KIND_OF_WORK)
         lines = [f"eagerlayout: {', '.join(totals) or 'nothing recorded'}", *self.notes]
-        return "\n".join([*lines, "", *_aligned([_HEADER, *rows])] if rows else lines)
+        if rows := [row for kind in COSTS + WORK for row in _rows(kind, self.entries)]:
+            lines += ["", *_aligned([_HEADER, *rows])]
+        if advice := _advice(self.entries):
+            lines += ["", "What to change:", *advice]
+        return "\n".join(lines)
 
 
 def worst_first(entries: Iterable[Entry]) -> list[Entry]:
-    return sorted(entries, key=lambda entry: (entry.kind not in COSTS, -entry.bytes))
+    return sorted(entries, key=lambda entry: (entry.kind not in COSTS, -entry.bytes, -entry.count))
 
 
-def _by_detail(entries: Iterable[Entry]) -> list[Entry]:
-    """One entry for each strategy or kernel, at the line where it did most."""
-    merged: dict[str, Entry] = {}
-    for entry in entries:
-        first = merged.setdefault(entry.detail, dataclasses.replace(entry, op="", count=0, bytes=0))
-        merged[entry.detail] = dataclasses.replace(
-            first, count=first.count + entry.count, bytes=first.bytes + entry.bytes
+def _merged(entries: Iterable[Entry], shared: Sequence[str]) -> list[Entry]:
+    """One entry for each group, at the place where it did most. "(+2)" stands for two other places."""
+    groups: dict[tuple[str, ...], list[Entry]] = {}
+    for entry in worst_first(entries):
+        groups.setdefault(tuple(getattr(entry, name) for name in shared), []).append(entry)
+    return worst_first(
+        dataclasses.replace(
+            group[0],
+            op=group[0].op if "op" in shared else "",
+            source=_first_of([_short(entry.source) for entry in group]),
+            module=_first_of([entry.module for entry in group]),
+            count=sum(entry.count for entry in group),
+            bytes=sum(entry.bytes for entry in group),
         )
-    return worst_first(merged.values())
+        for group in groups.values()
+    )
 
 
-def _rows(entries: Sequence[Entry], limit: int) -> list[tuple[str, ...]]:
-    shown, rest = list(entries[:limit]), entries[limit:]
-    if rest:
+def _first_of(places: Sequence[str]) -> str:
+    others = len(set(places) - {places[0], ""})
+    return f"{places[0]} (+{others})" if places[0] and others else places[0]
+
+
+def _rows(kind: str, entries: Sequence[Entry]) -> list[tuple[str, ...]]:
+    shared = _SHARED_FIELDS.get(kind, ("op", "detail", "source"))
+    shown = _merged((entry for entry in entries if entry.kind == kind), shared)
+    if kind != "fallback" and (rest := shown[ROWS_PER_KIND:]):
         count, size = sum(entry.count for entry in rest), sum(entry.bytes for entry in rest)
-        shown.append(Entry("", "", f"and {len(rest)} more", "", count, size))
+        shown[ROWS_PER_KIND:] = [Entry("", "", f"and {len(rest)} more", "", count, size)]
     return [
-        (e.kind, str(e.count), _size(e.bytes), e.op.removeprefix("aten::"), e.detail, _short(e.source))
+        (e.kind, str(e.count), _size(e.bytes), e.op.removeprefix("aten::"), e.detail, e.source, e.module)
         for e in shown
     ]
+
+
+def _advice(entries: Iterable[Entry]) -> list[str]:
+    """Each remedy once, with its costliest reason and place."""
+    lines = []
+    for entry in _merged((entry for entry in entries if entry.remedy), ("remedy",)):
+        place = f"{entry.source}: " if entry.source else ""
+        lines.append(f"- {place}{entry.detail}. {entry.remedy}")
+    return lines
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -110,7 +145,7 @@ def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _counted(count: int, kind: str) -> str:
-    return f"{count} {kind}{'' if count == 1 else 'es' if kind.endswith('sh') else 's'}"
+    return f"{count} {_NOUNS.get(kind, kind)}{'' if count == 1 else 'es' if kind.endswith('sh') else 's'}"
 
 
 def _short(source: str) -> str:

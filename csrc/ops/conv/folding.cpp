@@ -84,6 +84,7 @@ bool run_chain(Node& top, const ConvChain& chain, const LibraryEpilogue& epilogu
       backend_adds ? read_node_as(std::exchange(weights->bias, {}), 1, policy) : Operand(),
       residual};
 
+  const ProfiledRange range("eagerlayout::deferred_convolution");
   Operand output;
   double magnitude = std::numeric_limits<double>::infinity();
   const int64_t bytes = input.bytes() + convolution.inputs[1]->bytes() + top.bytes();

@@ -292,10 +292,7 @@ std::shared_ptr<const ConvolutionCall> plan_convolution(
     }
   }
   if (process.reporting && !planned->plan->managed) {
-    report(
-        "convolution",
-        planned->plan->label,
-        c10::multiply_integers(planned->output_sizes) * input.itemsize());
+    call.why_unfused = intern(planned->plan->label);
   }
   return planned->plan->managed ? planned : nullptr;
 }

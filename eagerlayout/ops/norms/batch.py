@@ -22,7 +22,7 @@ def _check(trace: Trace, input: Tensor, *parameters: Tensor | None) -> list[int]
     """Returns the dimensions to reduce."""
     trace.insist(input.rank >= 2, Reason.INVALID)
     check_operands(trace, input, parameters, [input.size(1)])
-    trace.require(input.has_plain_format())
+    trace.require(input.has_plain_format(), reason=Reason.FORMAT)
     return [0, *range(2, input.rank)]
 
 
@@ -36,7 +36,8 @@ def _probe(
 
 def _require_for_cudnn(trace: Trace, vectors: Sequence[Tensor | None], eps: Number) -> None:
     """Guards for what cuDNN's ops require beyond ATen's own, which no probe shows."""
-    trace.require(eps >= 0, *(each.is_contiguous() for each in vectors if each is not None))
+    trace.require(eps >= 0, reason=Reason.NUMBER)
+    trace.require(*(each.is_contiguous() for each in vectors if each is not None), reason=Reason.STRIDES)
 
 
 def _by_channel(trace: Trace, input: Tensor, value: Value) -> Value:
@@ -73,11 +74,11 @@ def batch_norm(
     momentum: Number,
     eps: Number,
 ) -> None:
-    trace.insist(not trace.target.settings.exact, Reason.INEXACT)
+    trace.insist(not trace.target.settings.exact, trace.target.why_exact)
     if training:
         trace.require_kernels()
     elif not trace.target.compiles:
-        trace.require(input.is_foldable())
+        trace.require(input.is_foldable(), reason=trace.target.why_no_kernels)
     parameters = (weight, bias, running_mean, running_var)
     dims = _check(trace, input, *parameters)
     running = [each for each in (running_mean, running_var) if each is not None]
@@ -86,15 +87,17 @@ def batch_norm(
     if training:
         for each in running:
             others = [other for other in (input, *parameters) if other is not None and other is not each]
-            trace.require(each.is_dense(), *(each.is_disjoint_from(other) for other in others))
+            trace.require(each.is_dense(), reason=Reason.STRIDED_WRITE)
+            trace.require(*(each.is_disjoint_from(other) for other in others), reason=Reason.OVERLAP)
             trace.escape(each)
 
     math = Algebra(trace)
     gain, offset = (math.parameter(each, weight=not training) for each in (weight, bias))
     if training:
         count = input.numel // input.size(1)
+        trace.require(count > 1, reason=Reason.TOO_FEW)
         # Without an epsilon, some of eager's kernels give a constant channel zeros and others NaN.
-        trace.require(count > 1, eps > 0)
+        trace.require(eps > 0, reason=Reason.NUMBER)
         mean, variance = math.moments(math.widen(input), dims)
     else:
         mean, variance = (math.widen(each, weight=True) for each in running)
@@ -160,7 +163,8 @@ def batch_norm_backward(
     **_: object,
 ) -> None:
     trace.require_kernels()
-    trace.insist(train and save_mean is not None and save_invstd is not None, Reason.OPTION)
+    trace.insist(train, Reason.EVAL_BACKWARD)
+    trace.insist(save_mean is not None and save_invstd is not None, Reason.OPTION)
     trace.insist(weight is not None or not any(output_mask[1:]), Reason.OPTION)
     trace.insist(grad_out.dtype == input.dtype, Reason.DTYPE)
     assert save_mean and save_invstd

@@ -22,16 +22,20 @@ class _Shapes:
         self, trace: Trace, input: Tensor, batch: Number, channels: Number, area: Number, groups: int
     ) -> None:
         trace.require_kernels()
-        trace.insist(input.rank >= 3 and groups > 0, Reason.SHAPES)
+        trace.insist(input.rank >= 3, Reason.RANK)
+        trace.insist(groups > 0, Reason.INVALID)
         trace.require(
-            input.size(0) == batch, input.size(1) == channels, input.numel == batch * channels * area
+            input.size(0) == batch,
+            input.size(1) == channels,
+            input.numel == batch * channels * area,
+            reason=Reason.SHAPES,
         )
-        trace.require(channels // groups * groups == channels)
+        trace.require(channels // groups * groups == channels, reason=Reason.INVALID)
+        trace.require(input.is_contiguous() & ~input.suggests_channels_last(), reason=Reason.NOT_ROW_MAJOR)
         self._trace = trace
         self._input = input
         self._groups = groups
         self.spatial = list(range(2, input.rank))
-        self.strides_are_plain = input.is_contiguous() & ~input.suggests_channels_last()
 
     def grouped(self, value: Value) -> Value:
         """From (N, C) or (C,)."""
@@ -63,7 +67,6 @@ def group_norm(
     eps: Number,
 ) -> None:
     shapes = _Shapes(trace, input, N, C, HxW, group)
-    trace.require(shapes.strides_are_plain)
     check_operands(trace, input, [weight, bias], [C])
     samples = [sample(trace, input, 1, 2, 2), sample(trace, weight, 2), sample(trace, bias, 2)]
     saved = trace.probe(lambda: trace.op(*samples, 1, 2, 2, 1, 1e-3))[1]
@@ -101,7 +104,6 @@ def group_norm_backward(
     output_mask: list[bool],
 ) -> None:
     shapes = _Shapes(trace, input, N, C, HxW, group)
-    trace.require(shapes.strides_are_plain)
     trace.insist(weight is not None or not any(output_mask[1:]), Reason.OPTION)
     trace.insist(grad_out.dtype == input.dtype, Reason.DTYPE)
     trace.require_sizes(grad_out, input.sizes)

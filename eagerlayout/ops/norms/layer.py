@@ -19,7 +19,7 @@ def _row_dims(
 ) -> list[int]:
     trace.require_kernels()
     lead = input.rank - len(shape)
-    trace.insist(0 < lead < input.rank, Reason.SHAPES)
+    trace.insist(0 < lead < input.rank, Reason.RANK)
     trace.require_sizes(input, [*input.sizes[:lead], *shape])
     check_operands(trace, input, parameters, shape)
     return list(range(lead, input.rank))
@@ -54,7 +54,7 @@ def layer_norm(
 def rms_norm(
     trace: Trace, input: Tensor, normalized_shape: list[int], weight: Tensor | None, eps: Number | None
 ) -> None:
-    trace.insist(trace.target.on_gpu, Reason.DEVICE)
+    trace.insist(trace.target.on_gpu, Reason.GPU_ONLY)
     trace.insist(weight is None or weight.dtype == input.dtype, Reason.DTYPE)
     dims = _row_dims(trace, input, normalized_shape, weight)
     math = Algebra(trace)

@@ -13,7 +13,7 @@ import gc
 import torch
 
 from ...native.interface import Extension
-from . import addresses, inference_mode, launch_thread, ordering, settings, wrapping
+from . import addresses, inference_mode, launch_thread, ordering, profiler, settings, wrapping
 
 
 @functools.cache
@@ -22,6 +22,7 @@ def watch() -> None:
     inference_mode.wrap()
     ordering.wrap()
     launch_thread.wrap()
+    profiler.wrap()
     wrapping.rebind_aliases()
 
 
@@ -31,6 +32,7 @@ def connect(extension: Extension) -> None:
     inference_mode.connect(extension)
     ordering.connect(extension)
     launch_thread.connect(extension)
+    profiler.connect(extension)
     settings.wrap(extension)
     _wrap_backward(extension)
     # Cached weights hold on to their sources, so they go when the program asks for memory back.

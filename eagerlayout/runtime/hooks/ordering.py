@@ -51,14 +51,17 @@ def connect(extension: Extension) -> None:
     def synchronise(*_args: object, **_kwargs: object) -> None:
         extension.before_synchronisation()
 
+    def wait_for_gpu(*_args: object, **_kwargs: object) -> None:
+        extension.before_gpu_wait()
+
     # The other stream may have been writing weights.
     def wait_for_other_stream(*_args: object, **_kwargs: object) -> None:
         extension.end_forward_pass()
 
-    run_before(torch._C, "_cuda_synchronize", synchronise)
+    run_before(torch._C, "_cuda_synchronize", wait_for_gpu)
+    run_before(torch.cuda.Stream, "synchronize", wait_for_gpu)
     run_before(torch.cuda.Event, "record", synchronise)
-    for name in ("synchronize", "query"):
-        run_before(torch.cuda.Stream, name, synchronise)
+    run_before(torch.cuda.Stream, "query", synchronise)
     for name in ("synchronize", "query", "wait"):
         run_before(torch.cuda.Event, name, wait_for_other_stream)
 
