@@ -98,4 +98,10 @@ AttributedTo::~AttributedTo() {
   }
 }
 
+void ProfiledAs::begin(std::string_view name) {
+  // An op's name loses its namespace.
+  range_.emplace(c10::str("eagerlayout::", name.substr(name.rfind(':') + 1)));
+  hides_calls_.emplace();
+}
+
 } // namespace eagerlayout

@@ -51,17 +51,21 @@ class ProfiledRange {
   std::unique_ptr<at::RecordFunction> range_;
 };
 
-// For a scope that computes an op by calling the same op, which a profile would otherwise count again.
-class Unprofiled {
+// One row, "eagerlayout::<name>", in place of the ATen calls in this scope. It is for calls that do the work
+// of an op that the profile has counted already.
+class ProfiledAs {
  public:
-  Unprofiled() {
+  explicit ProfiledAs(std::string_view name) {
     if (C10_UNLIKELY(process.profiling.load(std::memory_order_relaxed))) {
-      guard_.emplace();
+      begin(name);
     }
   }
 
  private:
-  std::optional<at::DisableRecordFunctionGuard> guard_;
+  void begin(std::string_view name);
+
+  std::optional<ProfiledRange> range_;
+  std::optional<at::DisableRecordFunctionGuard> hides_calls_;
 };
 
 } // namespace eagerlayout

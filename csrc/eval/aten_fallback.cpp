@@ -1,6 +1,7 @@
 #include "eval/aten_fallback.h"
 
 #include "base/tensors.h"
+#include "device/profiler.h"
 #include "device/queue.h"
 #include "ir/operand.h"
 
@@ -36,6 +37,7 @@ at::Tensor call(const c10::OperatorHandle& op, const Node& node, c10::ArrayRef<a
         break;
     }
   }
+  const ProfiledAs row(node.primitive->op.operator_name().name);
   Queue::of(node.device)
       .issue(LibraryCall{[&] { op.callBoxed(stack); }, std::max<int64_t>(node.bytes(), inputs[0].nbytes())});
   return std::move(stack[node.primitive->result]).toTensor();
@@ -104,6 +106,7 @@ at::Tensor compute(Node& node) {
     inputs.push_back(read(*input));
   }
   if (node.kind == Kind::Concat) {
+    const ProfiledAs row("cat");
     return queue.issue(LibraryCall{[&] { return at::cat(at::TensorList(inputs), node.dims); }, node.bytes()});
   }
   TORCH_INTERNAL_ASSERT(node.primitive, "eagerlayout: an extern node was left for the ATen fallback");

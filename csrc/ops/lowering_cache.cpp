@@ -3,6 +3,7 @@
 #include "base/limits.h"
 #include "base/state.h"
 #include "base/tensors.h"
+#include "device/profiler.h"
 #include "ops/op_scope.h"
 #include "tensor/operands.h"
 
@@ -81,6 +82,8 @@ py::object describe(const Call& call, const c10::IValue& value, bool structural)
 
 std::shared_ptr<const Decision> ask_python(const Call& call, const Rule& rule) {
   ++counters.python_calls;
+  // Tracing runs the op on samples.
+  const ProfiledAs row("trace_lowering");
   PythonCall python;
   py::list arguments;
   for (size_t index = 0; index < call.count; ++index) {

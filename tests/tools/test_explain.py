@@ -9,7 +9,7 @@ import eagerlayout
 from eagerlayout.compile import pool
 from eagerlayout.runtime import process
 from eagerlayout.tools import explain
-from eagerlayout.tools.report import COST_ROWS, Entry, Report, worst_first
+from eagerlayout.tools.report import ROWS_PER_KIND, Entry, Report, worst_first
 from tests.processes import run_python
 
 
@@ -34,8 +34,10 @@ def test_reports_a_fusion_with_its_line_and_source(device, inside):
         line = next_line()
         y @ y
     report = a or b
-    entries = [entry for entry in report.entries if entry.kind != "wait"]
-    assert entries == [Entry("fusion", "aten::mm", "fused_mul_relu", line, 1, x.nbytes)]
+    assert [entry for entry in report.entries if entry.kind != "wait"] == [
+        Entry("library", "aten::mm", "", line, 1, 3 * x.nbytes),
+        Entry("fusion", "aten::mm", "fused_mul_relu", line, 1, x.nbytes),
+    ]
     assert "def fused_mul_relu(" in report.kernels["fused_mul_relu"]
     assert not report.notes
 
@@ -57,7 +59,7 @@ def test_the_costliest_restore_comes_first(forced):
         line = next_line()
         large.numpy()
     assert [(e.count, e.bytes) for e in of_kind(report, "restore")] == [(1, large.nbytes), (3, 3 * 512)]
-    assert report.entries[0].source == line
+    assert of_kind(report, "restore")[0].source == line
 
 
 def test_a_backward_op_names_the_call_and_the_node(device):
@@ -83,21 +85,24 @@ def test_the_table():
         Entry("fusion", "aten::mm", "fused_add", "/src/a.py:1", 2, 1 << 20),
         Entry("fusion", "aten::mm", "fused_add", "/src/a.py:2", 1, 1 << 21),
         Entry("flush", "", "the block was left", "/src/a.py:3", 2, 12),
-        Entry("restore", "aten::roll", "no rule", "/src/a.py:4", 1, 1536),
+        Entry("restore", "aten::roll", "no rule", "/src/a.py:4", 1, 1536, "Net.head", "Do not roll."),
     ]
     assert str(Report(worst_first(entries))).splitlines() == [
         "eagerlayout: 3 fusions, 1 restore, 2 flushes",
         "",
-        "kind     count    bytes  op    detail              source",
-        "restore      1  1.5 KiB  roll  no rule             a.py:4",
+        "kind     count    bytes  op    detail              source       module",
+        "restore      1  1.5 KiB  roll  no rule             a.py:4       Net.head",
         "flush        2     12 B        the block was left  a.py:3",
-        "fusion       3  3.0 MiB        fused_add           a.py:2",
+        "fusion       3  3.0 MiB        fused_add           a.py:2 (+1)",
+        "",
+        "What to change:",
+        "- a.py:4: no rule. Do not roll.",
     ]
 
 
 def test_the_table_stays_short():
     report = Report([Entry("restore", "", "reason", f"a.py:{line}", 1, 1) for line in range(100)])
-    assert str(report).endswith(f"and {100 - COST_ROWS} more")
+    assert str(report).endswith(f"and {100 - ROWS_PER_KIND} more")
 
 
 def test_memory_is_bounded(forced, monkeypatch):

@@ -3,9 +3,12 @@
 #include "base/report.h"
 #include "base/state.h"
 #include "base/tensors.h"
+#include "device/profiler.h"
 
 namespace eagerlayout {
 namespace {
+
+constexpr char kAsMatmul[] = "convolution_as_matmul";
 
 // While our depthwise kernel compiles, the fallback is eager's contiguous kernel. For channels-last, cuDNN
 // would compile a kernel for each new shape while the program waits.
@@ -51,6 +54,7 @@ at::Tensor as_image(const at::Tensor& rows, IntArrayRef like) {
 at::Tensor convolve(const ConvolutionCall& call, Tensors operands) {
   const at::Tensor &input = operands[0], &weight = operands[1], &bias = operands[2];
   if (call.is_matmul()) {
+    const ProfiledAs row(kAsMatmul);
     const at::Tensor rows = as_rows(input), columns = as_columns(weight);
     return as_image(bias.defined() ? at::addmm(bias, rows, columns) : at::mm(rows, columns), input.sizes());
   }
@@ -98,9 +102,11 @@ convolve_backward(const ConvolutionCall& call, Tensors operands, std::array<bool
     grads[0] = layout.leave(std::move(grads[0]));
   }
   if (input_by_matmul) {
+    const ProfiledAs row(kAsMatmul);
     grads[0] = as_image(at::mm(as_rows(grad), as_rows(weight)), input.sizes());
   }
   if (weight_by_matmul) {
+    const ProfiledAs row(kAsMatmul);
     grads[1] = as_image(at::mm(as_columns(grad), as_rows(input)), weight.sizes());
   }
   return grads;

@@ -145,7 +145,7 @@ bool run_aligned_matmul(const Call& call, const Rule& rule) {
   const Number beta = bias ? Number::of(call.argument(3).toScalar()) : Number::of(int64_t{1});
   const Number alpha = bias ? Number::of(call.argument(4).toScalar()) : Number::of(int64_t{1});
   const auto multiply = [=](Tensors tensors) {
-    const Unprofiled unprofiled;
+    const ProfiledAs row("padded_matmul");
     at::Tensor padded = at::empty_strided(sizes, padded_strides(sizes, 1), tensors[0].options());
     multiply_in_blocks(padded, tensors[0], tensors[1], tensors[2], beta.scalar(), alpha.scalar());
     return PreparedCall::Values{std::move(padded)};

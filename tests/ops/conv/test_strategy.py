@@ -145,8 +145,7 @@ def test_an_unpadded_pointwise_convolution_is_a_matmul(
         torch.profiler.profile(activities=[ProfilerActivity.CPU]) as profile,
     ):
         call.train(), torch.convolution(*call)
-    # The CPU's slow convolutions call BLAS directly.
-    assert sum(event.name in ("aten::mm", "aten::addmm") for event in profile.events()) == products
+    assert sum(event.name == "eagerlayout::convolution_as_matmul" for event in profile.events()) == products
 
 
 def test_a_nan_beside_padding_spreads_as_in_eagers_channels_last_kernel(forced):
