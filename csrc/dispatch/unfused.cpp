@@ -9,7 +9,7 @@ namespace {
 
 // Before the op has run these are its arguments, and afterwards its results.
 int64_t bytes_on_stack(const Call& call) {
-  return bytes_among({call.stack.data() + call.base, call.stack.size() - call.base});
+  return bytes_among(c10::ArrayRef<const c10::IValue>(call.stack.data(), call.stack.size()).slice(call.base));
 }
 
 // Whether this is `to()` with another device, which no policy or lowering could fuse.

@@ -217,7 +217,7 @@ void evaluate(const Demand& demand, const Policy& policy) {
       return;
     }
     if (!policy.compiles(device)) {
-      report_replay(roots, "fusion is off on this device");
+      report_replay(roots, "no kernels are compiled for this device");
       return run_roots_with_aten(roots);
     }
     Siblings siblings = waiting_siblings(*roots[0].node);

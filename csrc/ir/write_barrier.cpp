@@ -14,6 +14,8 @@ namespace {
 // Bounds borrow()'s search for a node to reuse, since one flat storage may hold all of a model's parameters.
 constexpr size_t kReadersSearched = 1024;
 
+constexpr char kAboutToChange[] = "a pending value's input is about to change";
+constexpr char kAskedForOutsideOps[] = "numpy, native code or an uncovered op asked for an input's memory";
 constexpr char kAddressWasTaken[] = "the program has taken an input's address";
 
 struct BorrowedStorages {
@@ -61,9 +63,7 @@ at::Tensor compact_copy(const at::Tensor& source) {
 
 // Ends the borrowing of a storage: drops the cached weights made from it, and gives each reader that is still
 // needed a private copy, a "snapshot".
-void copy_for_readers(
-    BorrowedStorage& borrowed,
-    const char* reason = "a pending value's input is about to change") {
+void copy_for_readers(BorrowedStorage& borrowed, const char* reason = kAboutToChange) {
   end_loan(borrowed);
   const c10::SmallVector<Node*, 4> readers(borrowed.readers.begin(), borrowed.readers.end());
   c10::SmallVector<NodePtr, 4> alive;
@@ -115,7 +115,7 @@ void before_write(c10::StorageImpl& storage) {
   // The hook is one-shot, so the storage counts as disarmed from here on, unless a snapshot fails.
   const void* memory = std::exchange(borrowed->armed_memory, nullptr);
   try {
-    copy_for_readers(*borrowed);
+    copy_for_readers(*borrowed, thread_state.current_op ? kAboutToChange : kAskedForOutsideOps);
   } catch (...) {
     borrowed->armed_memory = memory;
     throw;

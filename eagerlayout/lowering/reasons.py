@@ -17,8 +17,8 @@ class Reason(enum.Enum):
     FUSION_OFF = "fusion is switched off"
     NO_KERNELS = "there are no fused kernels on this device"
     GPU_ONLY = "the op is fused only on a GPU"
-    INEXACT = "exact=True is set, and fusing it would change its rounding"
-    RECOMPUTED = "it is in a checkpoint or a custom autograd function, and must not change its rounding"
+    INEXACT = "exact=True keeps its rounding"
+    RECOMPUTED = "a checkpoint or custom function must keep its rounding"
     OUTSIDE = "it ran outside the block"
     BACKWARD_OUTSIDE = "the backward pass ran outside the block"
     OTHER_THREAD = "it ran on a thread that no block covers"
@@ -43,6 +43,7 @@ class Reason(enum.Enum):
     TOO_LARGE = "it has too many elements for a fused kernel's indices"
     TOO_MANY_INPUTS = "it has too many inputs for one kernel"
     CROPS = "its padding is negative"
+    INTEGER_FILL = "it pads integers with a value other than zero"
     UNEVEN_STEP = "its step or stride does not divide the dimension evenly"
     WINDOW = "its window is too large for a fused kernel"
     WINDOW_OVERHANGS = "its window is larger than its input"
@@ -52,7 +53,7 @@ class Reason(enum.Enum):
 
     # What it writes.
     OVERLAP = "it writes memory that it also reads"
-    IN_PLACE = "it writes into a slice or an ordinary tensor, and has no pending input to fuse with"
+    IN_PLACE = "it writes in place, with no pending input to fuse"
     STRIDED_WRITE = "it writes into a tensor that is not dense"
     STILL_READ = "a pending value still reads the tensor that it writes"
     RESIZES = "it must resize its out= tensor"

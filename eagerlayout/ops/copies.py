@@ -89,7 +89,7 @@ def constant_pad(trace: Trace, self: Tensor, pad: list[Number], value: Number) -
     if self.dtype.is_floating_point or value.type is not float:
         require_representable(trace, value, self.dtype)
     else:
-        trace.require(value == 0, reason=Reason.NUMBER_RANGE)
+        trace.require(value == 0, reason=Reason.INTEGER_FILL)
     padded, sizes = trace.value(self), self.sizes
     for dim, before, after in zip(reversed(range(self.rank)), pad[::2], pad[1::2], strict=False):
         padded = Algebra(trace).pad(padded, sizes, dim, before, after, value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import threading
 from collections.abc import Iterator
 
@@ -13,8 +14,7 @@ from ..config.settings import Settings, flag
 from ..lowering.reasons import Reason
 from ..runtime import blocks, process, scope
 from ..runtime.mode import Mode
-from . import module_path, source_line
-from .remedies import REMEDIES
+from . import module_path, remedies, source_line
 from .report import Entry, Report, worst_first
 
 # Beyond this many, new entries are added up by kind alone.
@@ -46,8 +46,8 @@ class Recorder:
     """Holds no lock of its own: `_record` runs under the runtime's, which other threads may await."""
 
     def __init__(self) -> None:
-        # From kind, op, detail, source and module to count and bytes.
-        self._totals: dict[tuple[str, str, str, str, str], list[int]] = {}
+        # From kind, op, detail, source, module and remedy to count and bytes.
+        self._totals: dict[tuple[str, str, str, str, str, str], list[int]] = {}
         # The native ids of the threads that were in a block at some time, and of the one that asked.
         self._covered_threads = {threading.get_native_id()}
         self._settings: set[Settings] = set()
@@ -74,8 +74,8 @@ class Recorder:
         if self._runtime is not None:
             self._runtime.extension.report_uncovered_ops()
         entries = worst_first(
-            Entry(kind, op, detail, source, count, size, module, REMEDIES.get(detail, ""))
-            for (kind, op, detail, source, module), (count, size) in self._totals.copy().items()
+            Entry(kind, op, detail, source, count, size, module, remedy)
+            for (kind, op, detail, source, module, remedy), (count, size) in self._totals.copy().items()
         )
         sources = self._runtime.kernels.sources if self._runtime else {}
         names = [entry.detail for entry in entries if entry.kind == "fusion" and entry.detail in sources]
@@ -97,15 +97,16 @@ class Recorder:
             started.listen(self._record)
 
     def _record(self, event: process.Event) -> None:
+        source = module = ""
         if event.thread is None:
             self._covered_threads.add(threading.get_native_id())
-            key = (event.kind, event.op, event.detail, source_line.current(), module_path.current())
-        elif event.thread in self._covered_threads or event.detail != Reason.OUTSIDE.value:
-            key = (event.kind, event.op, event.detail, "", "")
-        else:
-            key = (event.kind, event.op, Reason.OTHER_THREAD.value, _name_of_thread(event.thread), "")
+            source, module = source_line.current(), module_path.current()
+        elif event.thread not in self._covered_threads and event.detail == Reason.OUTSIDE.value:
+            source = _name_of_thread(event.thread)
+            event = dataclasses.replace(event, detail=Reason.OTHER_THREAD.value)
+        key = (event.kind, event.op, event.detail, source, module, remedies.for_event(event))
         if key not in self._totals and len(self._totals) >= MAX_ENTRIES:
-            key = (event.kind, "", "others", "", "")
+            key = (event.kind, "", "others", "", "", "")
         totals = self._totals.setdefault(key, [0, 0])
         totals[0] += event.count
         totals[1] += event.bytes
@@ -122,7 +123,8 @@ class Recorder:
                 "Run a step, call eagerlayout.wait_for_kernels(), and explain the next."
             )
         if not any(map(_is_gain, entries)):
-            reason = "" if notes else ": there was nothing to gain from these ops"
+            has_cause = notes or any(entry.remedy for entry in entries)
+            reason = "" if has_cause else ": there was nothing to gain from these ops"
             notes.insert(0, f"Nothing was sped up{reason}.")
         return notes
 

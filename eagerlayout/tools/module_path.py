@@ -1,34 +1,46 @@
-"""Finds the `nn.Module` that is running, by its path within the model."""
+"""Finds the `nn.Module` or optimizer that is running. Touches no tensor."""
 
 from __future__ import annotations
 
+import itertools
 import sys
-from types import FrameType
 
 from torch import nn
+from torch.optim import Optimizer
 
-# Reading a frame's locals keeps them alive, which is harmless only in a frame that never rebinds any.
-_CALL = nn.Module._wrapped_call_impl.__code__
+from .source_line import is_users, outwards
+
+# Reading a frame's locals keeps them alive, which is harmless only in a frame that drops none of them.
+_MODULE_CALL = nn.Module._wrapped_call_impl.__code__
+_OPTIMIZER_STEP = Optimizer.profile_hook_step(lambda: None).__code__
 
 
 def current() -> str:
-    """Such as "ResNet.layer1.0.conv1". Touches no tensor. Empty outside any module's call."""
-    names: list[str] = []
-    top: nn.Module | None = None
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code is _CALL:
-            caller = frame.f_locals["self"]
-            if top is None:
-                top = caller
-            elif (below := _names_from(caller, top)) is not None:
-                top, names = caller, below + names
-        frame = frame.f_back
-    return "" if top is None else ".".join([type(top).__name__, *names])
+    """Such as "ResNet.layer1.0.conv1" or "AdamW.step()". Empty outside both."""
+    modules = [frame.f_locals["self"] for frame in outwards(sys._getframe()) if frame.f_code is _MODULE_CALL]
+    if not modules:
+        optimizer = running_optimizer()
+        return "" if optimizer is None else f"{type(optimizer).__name__}.step()"
+    names = [type(modules[-1]).__name__]
+    for caller, callee in itertools.pairwise(reversed(modules)):
+        names += _names_from(caller, callee)
+    return ".".join(names)
 
 
-def _names_from(parent: nn.Module, wanted: nn.Module) -> list[str] | None:
-    """Breadth first, since only containers such as a `ModuleList` usually lie in between."""
+def running_optimizer() -> Optimizer | None:
+    """One of torch's, in its own code: a step may also run a closure, with the whole model in it."""
+    for frame in itertools.takewhile(lambda frame: not is_users(frame), outwards(sys._getframe())):
+        if frame.f_code is _OPTIMIZER_STEP:
+            optimizer: Optimizer = frame.f_locals["self"]
+            return optimizer
+    return None
+
+
+def _names_from(parent: nn.Module, wanted: nn.Module) -> list[str]:
+    """Breadth first, since only containers such as a `ModuleList` usually lie in between.
+
+    A module that its caller does not own goes by its class.
+    """
     queue: list[tuple[nn.Module, list[str]]] = [(parent, [])]
     seen = {id(parent)}
     for module, names in queue:
@@ -38,4 +50,4 @@ def _names_from(parent: nn.Module, wanted: nn.Module) -> list[str] | None:
             if child is not None and id(child) not in seen:
                 seen.add(id(child))
                 queue.append((child, [*names, name]))
-    return None
+    return [type(wanted).__name__]

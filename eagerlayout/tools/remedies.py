@@ -3,6 +3,11 @@
 from __future__ import annotations
 
 from ..lowering.reasons import Reason
+from ..runtime.process import Event
+from . import module_path
+
+_NEEDS_MEMORY = "the op needs its arguments in memory"
+_TORCHS_OWN = ("aten::", "c10d::", "_c10d", "fsdp::")
 
 _ROWS: dict[tuple[Reason | str, ...], str] = {
     (Reason.BACKWARD_OUTSIDE,): "Call backward() inside the block.",
@@ -15,11 +20,6 @@ _ROWS: dict[tuple[Reason | str, ...], str] = {
     (Reason.RECOMPUTED,): "Checkpoint fewer layers if memory allows, or use built-in ops for the function.",
     (Reason.FUSION_OFF,): "Drop fusion=False or EAGERLAYOUT_FUSION=0.",
     (Reason.SKIPPED,): "Take the op out of skip= or EAGERLAYOUT_SKIP.",
-    (Reason.FOREACH,): "If these are an optimizer's ops, create it with fused=True.",
-    (Reason.CUSTOM_OP,): (
-        "If it causes restores and can take other layouts, say so with register_layout_constraint()."
-    ),
-    (Reason.STRIDES, Reason.MIXED_STRIDES): "Call contiguous() on that argument.",
     (Reason.FAULT,): "Report the warning that came with it.",
     (
         "its kernel is still compiling",
@@ -36,9 +36,10 @@ _ROWS: dict[tuple[Reason | str, ...], str] = {
         "Clone such a tensor once. For weights from safetensors or mmap=True: "
         "`for t in (*model.parameters(), *model.buffers()): t.data = t.data.clone()`."
     ),
-    ("the program has taken an input's address",): (
-        "Give numpy, DLPack or whatever calls data_ptr() a clone, unless it must share the memory."
-    ),
+    (
+        "the program has taken an input's address",
+        "numpy, native code or an uncovered op asked for an input's memory",
+    ): ("Give numpy, DLPack or whatever calls data_ptr() a clone, unless it must share the memory."),
     ("the host waits for the GPU, to read a value or a size",): (
         "Keep the value on the GPU, or read it only every few steps."
     ),
@@ -57,3 +58,13 @@ REMEDIES = {
     for reasons, remedy in _ROWS.items()
     for reason in reasons
 }
+
+
+def for_event(event: Event) -> str:
+    """Must be called on the thread, and at the time, that the event is reported."""
+    if event.kind == "fallback" and (optimizer := module_path.running_optimizer()) is not None:
+        if "fused" in optimizer.defaults and not any(group.get("fused") for group in optimizer.param_groups):
+            return "Create the optimizer with fused=True."
+    if event.kind == "restore" and event.detail == _NEEDS_MEMORY and not event.op.startswith(_TORCHS_OWN):
+        return "If the op can take other layouts, say so with eagerlayout.register_layout_constraint()."
+    return REMEDIES.get(event.detail, "")

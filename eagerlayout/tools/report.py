@@ -39,8 +39,8 @@ class Entry:
         source: The user's file and line, and in a backward pass the autograd node. For an uncovered op, at
             most its thread.
         count: How many times.
-        bytes: The size of the tensors concerned, over all those times. For an op, what it read and wrote.
-        module: The running module's path, such as "ResNet.layer1.0.conv1". Empty outside any module's call.
+        bytes: The size of the tensors concerned, over all those times. For an op, its arguments and results.
+        module: The running module's path, such as "ResNet.layer1.0.conv1", or "AdamW.step()". Otherwise empty.
         remedy: What to change, if anything helps.
     """
 
@@ -128,8 +128,8 @@ def _advice(entries: Iterable[Entry]) -> list[str]:
     """Each remedy once, with its costliest reason and place."""
     lines = []
     for entry in _merged((entry for entry in entries if entry.remedy), ("remedy",)):
-        place = f"{entry.source}: " if entry.source else ""
-        lines.append(f"- {place}{entry.detail}. {entry.remedy}")
+        place = " in ".join(filter(None, (entry.source, entry.module)))
+        lines.append(f"- {place}{': ' if place else ''}{entry.detail}. {entry.remedy}")
     return lines
 
 

@@ -29,17 +29,20 @@ def current() -> str:
     return f"{line or _line_awaiting_backward()} ({node.name().rpartition('::')[2]})".lstrip()
 
 
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
 
 
+def is_users(frame: FrameType) -> bool:
+    is_library = frame.f_code.co_filename.startswith(_LIBRARIES)
+    return not is_library and frame.f_globals.get("__name__") != "_eagerlayout_autostart"
+
+
 def _innermost_line(innermost: FrameType) -> str:
-    for frame in _outwards(innermost):
-        path = frame.f_code.co_filename
-        if not path.startswith(_LIBRARIES) and frame.f_globals.get("__name__") != "_eagerlayout_autostart":
-            return f"{path}:{frame.f_lineno}"
+    for frame in filter(is_users, outwards(innermost)):
+        return f"{frame.f_code.co_filename}:{frame.f_lineno}"
     return ""
 
 

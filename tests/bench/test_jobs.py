@@ -54,6 +54,26 @@ def run(name, variant):
     return results, accuracy.snapshot(gradients)
 
 
+@pytest.mark.parametrize(
+    ("name", "op", "module", "advice"),
+    [
+        ("lora_llama", "aten::embedding", "embed_tokens", "Checkpoint fewer layers"),
+        ("gat_train", "aten::scatter_add_", "aggr_module", "fused=True"),
+        ("unet3d", "aten::_prelu_kernel", "_UNet.stem.3", "fused=True"),
+    ],
+)
+def test_explain_finds_what_is_in_the_way(name, op, module, advice, forced):
+    pytest.importorskip(EXPECTED[name][0])
+    step = JOBS[name].make_step(VARIANTS["eagerlayout"](), CPU, small=True)
+    with eagerlayout.explain() as explained:
+        step()
+    unfused = [entry for entry in explained.entries if entry.kind == "fallback"]
+    assert any(entry.op == op and entry.module.endswith(module) and entry.bytes for entry in unfused)
+    assert all(entry.detail and entry.source for entry in unfused)
+    assert not any(entry.kind == "uncovered" for entry in explained.entries)
+    assert advice in str(explained)
+
+
 @pytest.mark.parametrize("name", JOBS)
 def test_matches_eager(name, forced):
     library, counters = EXPECTED[name]

@@ -175,11 +175,6 @@ def test_rank_with_no_core_to_spare(device, monkeypatch):
     check(lambda: chain(square(device)), expect=NOT_QUEUED)
 
 
-def test_profiler(device):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
-        check(lambda: chain(square(device)), expect=NOT_QUEUED)
-
-
 def test_kernel_in_python(device, aten_library):
     threads = []
 

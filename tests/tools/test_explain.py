@@ -96,7 +96,7 @@ def test_the_table():
         "fusion       3  3.0 MiB        fused_add           a.py:2 (+1)",
         "",
         "What to change:",
-        "- a.py:4: no rule. Do not roll.",
+        "- a.py:4 in Net.head: no rule. Do not roll.",
     ]
 
 

@@ -98,7 +98,9 @@ def test_record_shapes_leaves_tensors_lazy(where):
     assert eagerlayout.stats().restores == 0
 
 
-@pytest.mark.parametrize("options", [{}, {"record_shapes": True, "with_stack": True}], ids=["plain", "shapes"])
+@pytest.mark.parametrize(
+    "options", [{}, {"record_shapes": True, "with_stack": True}], ids=["plain", "shapes"]
+)
 def test_a_profiled_step_does_the_same_work(where, options):
     net, x = small_net(where), torch.randn(4, 8, 12, 12, device=where)
 
@@ -191,7 +193,9 @@ def test_a_queued_kernel_belongs_to_the_op_that_asked_for_it(device, slow_thread
         rows = [event for event in on_host if event.name == name]
         assert len(rows) == 4
         assert all(row.kernels for row in rows)
-        assert all((kernel.name == "fused_clamp") == (name != "aten::mm") for r in rows for kernel in r.kernels)
+        assert all(
+            (kernel.name == "fused_clamp") == (name != "aten::mm") for r in rows for kernel in r.kernels
+        )
     (step,) = [event for event in on_host if event.name == "step"]
     assert step.device_time_total > 0
     assert all(event.self_cpu_time_total >= -1 for event in on_host)

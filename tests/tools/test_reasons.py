@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import eagerlayout
 from eagerlayout.lowering.reasons import Reason
 from eagerlayout.runtime import process
-from eagerlayout.tools.remedies import REMEDIES
+from eagerlayout.tools.remedies import _NEEDS_MEMORY, REMEDIES
 from tests.cpp_sources import CSRC, cpp
 from tests.lazy import hidden, pending, plain
 from tests.networks import conv, images
@@ -66,7 +66,9 @@ def test_the_table_leaves_out_no_unfused_op():
 
 def test_views_and_allocations_are_not_listed():
     x = plain("cpu", (8, 8))
-    assert not explained(lambda: (x.t()[1:].unsqueeze(0).detach(), torch.empty_like(x), x.view(torch.int32))).entries
+    assert not explained(
+        lambda: (x.t()[1:].unsqueeze(0).detach(), torch.empty_like(x), x.view(torch.int32))
+    ).entries
 
 
 def test_lists_ops_on_plain_tensors_where_nothing_is_deferred():
@@ -82,21 +84,26 @@ CASES = [
     ("_foreach_add", Reason.FOREACH, lambda x: torch._foreach_add([x], 1)),
     ("var", Reason.TOO_FEW, lambda x: x[:1].var(0)),
     ("constant_pad_nd", Reason.CROPS, lambda x: F.pad(x, (-1, 1))),
+    ("constant_pad_nd", Reason.INTEGER_FILL, lambda x: F.pad(x.long(), (0, 1), value=-100)),
     ("floor_divide", Reason.DIVISOR, lambda x: x.long() // torch.full_like(x, 3, dtype=torch.long)),
     ("floor_divide", Reason.NUMBER, lambda x: x.long() // -1),
     ("add_", Reason.IN_PLACE, lambda x: x[:, :8].add_(1)),
-    ("add", Reason.RESIZES, lambda x: torch.add(x, x, out=torch.empty(0))),
+    ("add", Reason.RESIZES, lambda x: torch.add(x, x, out=torch.empty(1))),
     ("cat", Reason.NO_GAIN, lambda x: torch.cat([plain("cpu"), plain("cpu")])),
     ("cat", Reason.DTYPE, lambda x: torch.cat([x, x.double()])),
     ("avg_pool2d", Reason.OVERLAPPING_WINDOWS, lambda x: F.avg_pool2d(x, 3, 1)),
-    ("native_group_norm", Reason.NOT_ROW_MAJOR, lambda x: F.group_norm(x.to(memory_format=torch.channels_last), 2)),
+    (
+        "native_group_norm",
+        Reason.NOT_ROW_MAJOR,
+        lambda x: F.group_norm(x.to(memory_format=torch.channels_last), 2),
+    ),
     ("sum", Reason.RANK, lambda x: x[0, 0, 0, 0].sum()),
     ("sin", "an argument is empty", lambda x: x[:0].sin()),
     ("sin", Reason.DTYPE, lambda x: x.cfloat().sin()),
 ]
 
 
-@pytest.mark.filterwarnings("ignore:var")
+@pytest.mark.filterwarnings("ignore:var", "ignore:An output with one or more elements")
 @pytest.mark.parametrize(("op", "reason", "program"), CASES, ids=[case[0] for case in CASES])
 def test_gives_the_reason_of_the_guard_that_failed(op, reason, program):
     assert reasons(explained(lambda: program(pending("cpu"))), op) == {getattr(reason, "value", reason)}
@@ -145,7 +152,33 @@ def test_a_write_and_a_taken_address_are_told_apart():
         return [entry.detail for entry in of_kind(explained(lambda: (x.sin(), disturb(x))), "snapshot")]
 
     assert snapshots(lambda x: x.uniform_()) == ["a pending value's input is about to change"]
-    assert snapshots(lambda x: x.numpy()) == ["the program has taken an input's address"]
+    assert snapshots(lambda x: x.data_ptr()) == ["the program has taken an input's address"]
+    assert snapshots(lambda x: x.numpy()) == [
+        "numpy, native code or an uncovered op asked for an input's memory"
+    ]
+
+
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
+def test_an_optimizer_that_could_be_fused(options):
+    weight = plain("cpu").requires_grad_()
+    weight.grad = plain("cpu")
+    optimizer = torch.optim.AdamW([weight], **options)
+    entries = of_kind(explained(lambda: optimizer.step(lambda: weight.cumsum(0))), "fallback")
+    remedy = "" if "fused" in options else "Create the optimizer with fused=True."
+    found = {(entry.op == "aten::cumsum", entry.module, entry.remedy) for entry in entries}
+    assert found == {(False, "AdamW.step()", remedy), (True, "", "")}
+
+
+def test_a_custom_op_that_restores_its_input():
+    with torch.library._scoped_library("explained", "DEF") as library:
+        library.define("total(Tensor x) -> Tensor")
+        library.impl("total", lambda x: x.sum(), "CPU")
+        op = torch.ops.explained.total.default
+        (restore,) = of_kind(report := explained(lambda: op(hidden("cpu"))), "restore")
+        assert "register_layout_constraint()" in restore.remedy
+        assert [entry.detail for entry in of_kind(report, "fallback")] == [Reason.CUSTOM_OP.value]
+        eagerlayout.register_layout_constraint(op, "contiguous")
+        assert "register_layout_constraint()" not in str(explained(lambda: op(hidden("cpu"))))
 
 
 @pytest.mark.parametrize("is_inside", [False, True])
@@ -164,7 +197,8 @@ def test_a_backward_pass_outside_the_block(device, is_inside):
         assert "Call backward() inside the block." in str(report)
 
 
-def test_work_on_a_thread_that_no_block_covers():
+def test_work_on_a_thread_that_no_block_covers(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
     x = plain("cpu")
     with ThreadPoolExecutor(1, "server") as pool:
         report = explained(lambda: pool.submit(lambda: [x.softmax(0) for _ in range(3)]).result())
@@ -215,7 +249,7 @@ class Model(nn.Module):
     def forward(self, x):
         for block in self.blocks:
             x = block(x)
-        return x.sort()
+        return Scan()(x).sort()
 
 
 def test_names_the_module():
@@ -223,9 +257,10 @@ def test_names_the_module():
     assert {(entry.op, entry.module) for entry in of_kind(report, "fallback")} >= {
         ("aten::cumsum", "Model.blocks.0.1"),
         ("aten::cumsum", "Model.blocks.1.1"),
+        ("aten::cumsum", "Model.Scan"),
         ("aten::sort", "Model"),
     }
-    assert re.search(r"cumsum .* Model\.blocks\.0\.1 \(\+1\)", str(report))
+    assert re.search(r"cumsum .* Model\.blocks\.0\.1 \(\+2\)", str(report))
 
 
 @pytest.mark.gpu
@@ -275,7 +310,7 @@ def test_no_python_runs_once_the_recording_has_ended():
 def test_each_remedy_is_for_a_reason_that_is_given():
     native = "".join(cpp(path) for path in CSRC.rglob("*.cpp"))
     known = {reason.value for reason in Reason}
-    assert [reason for reason in REMEDIES if reason not in known and f'"{reason}"' not in native] == []
+    assert [reason for reason in [*REMEDIES, _NEEDS_MEMORY] if reason not in known and f'"{reason}"' not in native] == []
 
 
 def test_each_reason_is_used():
