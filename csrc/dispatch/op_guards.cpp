@@ -29,7 +29,7 @@ void release_written(const c10::OperatorHandle& op, c10::DispatchKeySet keys, to
   for (size_t index = 0; index < arguments.size(); ++index) {
     if (is_written(arguments[index])) {
       for_each_tensor(torch::jit::peek(*stack, index, arguments.size()), [](const at::Tensor& tensor) {
-        release(tensor.unsafeGetTensorImpl()->unsafe_storage());
+        release(tensor.unsafeGetTensorImpl()->unsafe_storage(), "written in place");
       });
     }
   }
@@ -37,7 +37,9 @@ void release_written(const c10::OperatorHandle& op, c10::DispatchKeySet keys, to
 }
 
 void release_source(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  release(stack->back().toTensor().unsafeGetTensorImpl()->unsafe_storage());
+  release(
+      stack->back().toTensor().unsafeGetTensorImpl()->unsafe_storage(),
+      "the op needs its arguments in memory");
   pass_on(op, keys, stack);
 }
 

@@ -240,7 +240,7 @@ void before_raw_address(const c10::Storage& storage, Address use) {
   }
   drain_queues("the program took an address");
   if (use == Address::Transient) {
-    release(storage);
+    release(storage, "its memory was asked for");
   } else if (mark_escaped(storage)) {
     // The program may have waited for the GPU through another library, unseen by us, and go on to use the
     // memory on a stream that we do not know.

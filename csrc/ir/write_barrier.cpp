@@ -14,7 +14,6 @@ namespace {
 // Bounds borrow()'s search for a node to reuse, since one flat storage may hold all of a model's parameters.
 constexpr size_t kReadersSearched = 1024;
 
-constexpr char kAboutToChange[] = "a pending value's input is about to change";
 constexpr char kAskedForOutsideOps[] = "numpy, native code or an uncovered op asked for an input's memory";
 constexpr char kAddressWasTaken[] = "the program has taken an input's address";
 
@@ -63,7 +62,7 @@ at::Tensor compact_copy(const at::Tensor& source) {
 
 // Ends the borrowing of a storage: drops the cached weights made from it, and gives each reader that is still
 // needed a private copy, a "snapshot".
-void copy_for_readers(BorrowedStorage& borrowed, const char* reason = kAboutToChange) {
+void copy_for_readers(BorrowedStorage& borrowed, const char* reason) {
   end_loan(borrowed);
   const c10::SmallVector<Node*, 4> readers(borrowed.readers.begin(), borrowed.readers.end());
   c10::SmallVector<NodePtr, 4> alive;
@@ -90,7 +89,7 @@ void check_memory(BorrowedStorage& borrowed, const c10::Storage& storage) {
   if (borrowed.armed_memory &&
       (borrowed.armed_memory != storage.data() || !may_be_armed(*storage.unsafeGetStorageImpl()) ||
        !storage.resizable())) {
-    copy_for_readers(borrowed);
+    copy_for_readers(borrowed, "the storage was resized");
   }
 }
 
@@ -115,7 +114,7 @@ void before_write(c10::StorageImpl& storage) {
   // The hook is one-shot, so the storage counts as disarmed from here on, unless a snapshot fails.
   const void* memory = std::exchange(borrowed->armed_memory, nullptr);
   try {
-    copy_for_readers(*borrowed, thread_state.current_op ? kAboutToChange : kAskedForOutsideOps);
+    copy_for_readers(*borrowed, thread_state.current_op ? "written in place" : kAskedForOutsideOps);
   } catch (...) {
     borrowed->armed_memory = memory;
     throw;
@@ -281,12 +280,12 @@ void protect_borrowed() {
   }
 }
 
-void release(const c10::Storage& storage) {
+void release(const c10::Storage& storage, const char* reason) {
   if (storage && may_be_armed(*storage.unsafeGetStorageImpl())) {
     const Lock lock;
     lock.make_exclusive();
     if (BorrowedStorage* borrowed = find_record(storage.unsafeGetStorageImpl())) {
-      copy_for_readers(*borrowed);
+      copy_for_readers(*borrowed, reason);
     }
   }
 }
@@ -295,7 +294,7 @@ void release_for_queued_write(const c10::Storage& storage) {
   const Lock lock;
   const BorrowedStorage* borrowed = find_record(storage.unsafeGetStorageImpl());
   if (!borrowed || !borrowed->loan || !borrowed->readers.empty()) {
-    release(storage);
+    release(storage, "written in place");
     storage.mutable_data();
   }
 }

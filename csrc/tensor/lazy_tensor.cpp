@@ -333,7 +333,7 @@ void escape(const at::Tensor& tensor, const char* reason) {
   if (has_lazy_storage(tensor)) {
     lazy_impl(tensor)->lazy->materialise(reason);
   } else {
-    release(tensor.unsafeGetTensorImpl()->unsafe_storage());
+    release(tensor.unsafeGetTensorImpl()->unsafe_storage(), reason);
   }
 }
 

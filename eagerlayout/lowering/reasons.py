@@ -19,7 +19,7 @@ class Reason(enum.Enum):
     GPU_ONLY = "the op is fused only on a GPU"
     INEXACT = "exact=True keeps its rounding"
     RECOMPUTED = "a checkpoint or custom function must keep its rounding"
-    OUTSIDE = "it ran outside the block"
+    OUTSIDE = "it ran outside the block, or with dispatch modes off"
     BACKWARD_OUTSIDE = "the backward pass ran outside the block"
     OTHER_THREAD = "it ran on a thread that no block covers"
 

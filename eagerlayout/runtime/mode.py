@@ -83,7 +83,7 @@ class Mode(TorchDispatchMode):
         if func is not torch.ops.aten.detach.default:
             for leaf in _pytree.tree_leaves((args, kwargs)):
                 if isinstance(leaf, torch.Tensor):
-                    extension.escape(leaf, "the op has no rule")
+                    extension.escape(leaf, "the op needs its arguments in memory")
         return func(*args, **kwargs)
 
 

@@ -65,6 +65,7 @@ def for_event(event: Event) -> str:
     if event.kind == "fallback" and (optimizer := module_path.running_optimizer()) is not None:
         if "fused" in optimizer.defaults and not any(group.get("fused") for group in optimizer.param_groups):
             return "Create the optimizer with fused=True."
-    if event.kind == "restore" and event.detail == _NEEDS_MEMORY and not event.op.startswith(_TORCHS_OWN):
+    is_custom_op = bool(event.op) and not event.op.startswith(_TORCHS_OWN)
+    if event.kind == "restore" and event.detail == _NEEDS_MEMORY and is_custom_op:
         return "If the op can take other layouts, say so with eagerlayout.register_layout_constraint()."
     return REMEDIES.get(event.detail, "")

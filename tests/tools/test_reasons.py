@@ -151,11 +151,19 @@ def test_a_write_and_a_taken_address_are_told_apart():
         x = plain("cpu")
         return [entry.detail for entry in of_kind(explained(lambda: (x.sin(), disturb(x))), "snapshot")]
 
-    assert snapshots(lambda x: x.uniform_()) == ["a pending value's input is about to change"]
-    assert snapshots(lambda x: x.data_ptr()) == ["the program has taken an input's address"]
+    assert snapshots(lambda x: x.uniform_()) == ["written in place"]
+    assert snapshots(lambda x: x.data_ptr()) == ["its memory was asked for"]
     assert snapshots(lambda x: x.numpy()) == [
         "numpy, native code or an uncovered op asked for an input's memory"
     ]
+
+
+def test_an_input_whose_address_was_taken_is_read_at_once():
+    x = plain("cpu")
+    process.start()
+    x.data_ptr()
+    (flush,) = of_kind(explained(x.sin), "flush")
+    assert flush.detail == "the program has taken an input's address"
 
 
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
@@ -174,6 +182,8 @@ def test_a_custom_op_that_restores_its_input():
         library.define("total(Tensor x) -> Tensor")
         library.impl("total", lambda x: x.sum(), "CPU")
         op = torch.ops.explained.total.default
+        with eagerlayout.enable():
+            op(plain("cpu"))
         (restore,) = of_kind(report := explained(lambda: op(hidden("cpu"))), "restore")
         assert "register_layout_constraint()" in restore.remedy
         assert [entry.detail for entry in of_kind(report, "fallback")] == [Reason.CUSTOM_OP.value]
@@ -310,7 +320,9 @@ def test_no_python_runs_once_the_recording_has_ended():
 def test_each_remedy_is_for_a_reason_that_is_given():
     native = "".join(cpp(path) for path in CSRC.rglob("*.cpp"))
     known = {reason.value for reason in Reason}
-    assert [reason for reason in [*REMEDIES, _NEEDS_MEMORY] if reason not in known and f'"{reason}"' not in native] == []
+    assert [
+        reason for reason in [*REMEDIES, _NEEDS_MEMORY] if reason not in known and f'"{reason}"' not in native
+    ] == []
 
 
 def test_each_reason_is_used():
