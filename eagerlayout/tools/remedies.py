@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from torch.optim import Optimizer
+
 from ..lowering.reasons import Reason
 from ..runtime.process import Event
 from . import module_path
@@ -62,10 +64,15 @@ REMEDIES = {
 
 def for_event(event: Event) -> str:
     """Must be called on the thread, and at the time, that the event is reported."""
-    if event.kind == "fallback" and (optimizer := module_path.running_optimizer()) is not None:
-        if "fused" in optimizer.defaults and not any(group.get("fused") for group in optimizer.param_groups):
-            return "Create the optimizer with fused=True."
+    if event.kind == "fallback" and _could_be_fused(module_path.running_optimizer()):
+        return "Create the optimizer with fused=True."
     is_custom_op = bool(event.op) and not event.op.startswith(_TORCHS_OWN)
     if event.kind == "restore" and event.detail == _NEEDS_MEMORY and is_custom_op:
         return "If the op can take other layouts, say so with eagerlayout.register_layout_constraint()."
     return REMEDIES.get(event.detail, "")
+
+
+def _could_be_fused(optimizer: Optimizer | None) -> bool:
+    if optimizer is None or "fused" not in optimizer.defaults:
+        return False
+    return not any(group.get("fused") for group in optimizer.param_groups)

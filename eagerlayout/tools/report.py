@@ -40,7 +40,7 @@ class Entry:
             most its thread.
         count: How many times.
         bytes: The size of the tensors concerned, over all those times. For an op, its arguments and results.
-        module: The running module's path, such as "ResNet.layer1.0.conv1", or "AdamW.step()". Otherwise empty.
+        module: The running module's path, such as "ResNet.layer1.0.conv1" or "AdamW.step()", if any.
         remedy: What to change, if anything helps.
     """
 

@@ -17,7 +17,7 @@ CHECKED_PUT = "aten::index_put_"
 
 
 def count_calls(program, op):
-    with eagerlayout.enable(), profile(activities=[ProfilerActivity.CPU]) as profiler:
+    with eagerlayout.enable(launch_thread=False), profile(activities=[ProfilerActivity.CPU]) as profiler:
         program()
     return sum(event.name == op for event in profiler.events())
 

@@ -139,9 +139,9 @@ def test_an_unpadded_pointwise_convolution_is_a_matmul(
 ):
     call = make_call(where, torch.bfloat16, dims, taps=1, padding=padding)
     check_strategy(call)
-    # With fusion, a kernel of our own would run some of them.
+    # With fusion, a kernel of our own would run some of them. A queued call's inner rows are not recorded.
     with (
-        eagerlayout.enable(fusion=False),
+        eagerlayout.enable(fusion=False, launch_thread=False),
         torch.profiler.profile(activities=[ProfilerActivity.CPU]) as profile,
     ):
         call.train(), torch.convolution(*call)

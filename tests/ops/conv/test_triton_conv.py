@@ -209,7 +209,7 @@ def test_by_default_eagers_kernels_run_until_ours_are_compiled():
     layer.weight.copy_(whole_numbers(*layer.weight.shape, device="cuda"))
     program = partial(gradients, layer, whole_numbers(2, 40, 9, 11, device="cuda"))
     with torch.profiler.profile() as profile:
-        check(program, expect={"hidden_convs": 2}, tolerance=EXACT, repeats=1)
+        check(program, expect={"hidden_convs": 2}, tolerance=EXACT, repeats=1, launch_thread=False)
     assert "aten::cudnn_convolution" not in {event.name for event in profile.events()}
     eagerlayout.wait_for_kernels()
     assert convolutions_of(program) == TRAINING
