@@ -56,7 +56,8 @@ def test_extension_allocates_and_launches_at_once(device, extension, compute):
     def program():
         # The input and the intermediate are dead while their commands wait.
         result = compute(compute(plain(device, SQUARE)))
-        extension.scribble_like(impl(plain(device, SQUARE)), 16)
+        like = plain(device, SQUARE)
+        extension.scribble_like(impl(like), 16)
         return result
 
     same_when_queued(program)
