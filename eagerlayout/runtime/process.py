@@ -67,6 +67,8 @@ class Runtime:
     def report_unfused(self, name: str, overload: str, reason: str, arguments: int, results: int) -> None:
         if kind := unfused.kind_of(name, overload):
             op = f"{name}.{overload}" if overload else name
+            # Another task's block may keep a mode on the thread, which then sees the ops outside it too.
+            kind = "uncovered" if reason == Reason.OUTSIDE.value else kind
             self._tell(Event(kind, op, reason, unfused.bytes_moved(name, arguments, results)))
 
     def report_uncovered(

@@ -36,8 +36,8 @@ class Entry:
             "library" (a matmul, attention, a fused optimizer or a collective).
         op: The op at which it was taken; empty outside any op.
         detail: A cost's reason, a convolution's backend and layout, or a kernel's name.
-        source: The user's file and line, and in a backward pass the autograd node. For an uncovered op, at
-            most its thread.
+        source: The user's file and line, and in a backward pass the autograd node. For an uncovered op, it is
+            usually empty, or else names the thread.
         count: How many times.
         bytes: The size of the tensors concerned, over all those times. For an op, its arguments and results.
         module: The running module's path, such as "ResNet.layer1.0.conv1" or "AdamW.step()", if any.

@@ -232,6 +232,21 @@ def test_work_beside_the_block():
     assert [entry.detail for entry in of_kind(report, "restore")] == ["it was used outside the block"]
 
 
+def test_work_beside_a_suspended_generators_block():
+    def generate():
+        with eagerlayout.enable():
+            yield
+
+    x, generator = plain("cpu"), generate()
+    with eagerlayout.explain() as report:
+        next(generator)
+        x.sin()
+        generator.close()
+    assert [(entry.kind, entry.op, entry.count) for entry in report.entries] == [
+        ("uncovered", "aten::sin", 1)
+    ]
+
+
 def test_uncovered_ops_reach_only_the_recordings_that_were_open():
     x = plain("cpu")
     process.start()
