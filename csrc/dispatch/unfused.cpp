@@ -59,4 +59,13 @@ void run_and_report(const Call& call, const Policy& policy, c10::function_ref<vo
   host().attr("report_unfused")(op.name, op.overload_name, reason, argument_bytes, bytes_on_stack(call));
 }
 
+void bypass_and_report(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const Call call(op, keys, *stack);
+  call.why_unfused = "";
+  run_and_report(call, *only_our_mode(), [&] {
+    const ModeOff off;
+    op.redispatchBoxed(keys.remove(c10::DispatchKey::Python), stack);
+  });
+}
+
 } // namespace eagerlayout

@@ -17,6 +17,7 @@ class Reason(enum.Enum):
     FUSION_OFF = "fusion is switched off"
     NO_KERNELS = "there are no fused kernels on this device"
     GPU_ONLY = "the op is fused only on a GPU"
+    CPU_ROUNDING = "eager's CPU kernel rounds in a way of its own"
     INEXACT = "exact=True keeps its rounding"
     RECOMPUTED = "a checkpoint or custom function must keep its rounding"
     OUTSIDE = "it ran outside the block, or with dispatch modes off"

@@ -25,8 +25,8 @@ _CONVOLUTIONS = re.compile(r"aten::convolution(_backward)?")
 # These are one tuned kernel in eager already.
 _LIBRARY_CALLS = re.compile(
     r"""_?c10d.* | aten::(
-        (add|badd|_int_|_scaled_|_grouped_)?b?mm_? | (add)?mv | dot | _addmm_activation | .*_attention.*
-      | _fused_(adamw?|sgd|adagrad)_ | _cudnn_rnn.* | mkldnn_rnn.*
+        (add|badd|_int_|_scaled_|_grouped_)?b?mm_? | (add)?mv | dot | linear | matmul | _addmm_activation
+      | .*_attention.* | _fused_(adamw?|sgd|adagrad)_ | _cudnn_rnn.* | mkldnn_rnn.*
     )""",
     re.VERBOSE,
 )
@@ -67,7 +67,7 @@ def reason_for(name: str, overload: str, target: Target) -> str:
     if (kind := kind_of(name, overload)) != "fallback":
         return "eager: no rule covers its sizes, strides or dtypes" if kind == "convolution" else ""
     if (name, overload) in table.ROWS:
-        return target.why_no_kernels.value
+        return (Reason.TOO_SMALL if target.compiles else target.why_no_kernels).value
     if not name.startswith("aten::") and layouts.registered(name, overload) is None:
         return Reason.CUSTOM_OP.value
     return (Reason.FOREACH if name.startswith("aten::_foreach_") else Reason.NO_LOWERING).value

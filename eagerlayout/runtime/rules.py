@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from ..config.settings import Settings
+from ..config.targets import Backend
 from ..lowering import table
 from ..lowering.primitives import Primitives
 from ..lowering.reasons import Reason
@@ -29,17 +30,17 @@ class Rules:
         self,
         primitives: Primitives,
         settings: Settings,
-        compiles: Mapping[str, bool],
+        backends: Mapping[str, Backend],
         is_recomputed: bool = False,
     ) -> None:
         self._primitives = primitives
         self._settings = settings
-        self._compiles = compiles
+        self._backends = backends
         self._is_recomputed = is_recomputed
 
     def _target(self, device: torch.device) -> Target:
         return Target(
-            device, self._compiles[device.type], self._settings, self._primitives, self._is_recomputed
+            device, self._backends[device.type], self._settings, self._primitives, self._is_recomputed
         )
 
     def rule(self, name: str, overload: str) -> classify.Rule:

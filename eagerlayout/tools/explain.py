@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ..compile import pool
+from ..compile import cpp, pool
 from ..config.settings import Settings, flag
 from ..lowering.reasons import Reason
 from ..runtime import blocks, process, scope
@@ -53,7 +53,6 @@ class Recorder:
         self._settings: set[Settings] = set()
         self._failed_to_start = False
         self._runtime: process.Runtime | None = None
-        self._replays_before = 0
 
     def __len__(self) -> int:
         return len(self._totals)
@@ -93,7 +92,6 @@ class Recorder:
     def _listen(self) -> None:
         if (started := process.current()) is not None and self._runtime is None:
             self._runtime = started
-            self._replays_before = process.stats().replays
             started.listen(self._record)
 
     def _record(self, event: process.Event) -> None:
@@ -117,11 +115,6 @@ class Recorder:
         notes = []
         if not any(entry.kind == "fusion" for entry in entries) and (obstacle := self._why_no_kernels()):
             notes.append(f"No ops were fused: {obstacle}.")
-        elif torch.cuda.is_initialized() and process.stats().replays > self._replays_before:
-            notes.append(
-                "Some ops ran one by one, as they do while their kernels are still compiling. "
-                "Run a step, call eagerlayout.wait_for_kernels(), and explain the next."
-            )
         if not any(map(_is_gain, entries)):
             has_cause = notes or any(entry.remedy for entry in entries)
             reason = "" if has_cause else ": there was nothing to gain from these ops"
@@ -141,11 +134,11 @@ class Recorder:
     def _why_no_kernels(self) -> str | None:
         if self._settings and not any(settings.fusion for settings in self._settings.copy()):
             return "fusion is switched off"
-        if not pool.available():
-            return "Triton is not installed"
-        if not torch.cuda.is_initialized() and not flag("TRITON_INTERPRET"):
-            return "fused kernels need a CUDA GPU, and none was used"
-        return None
+        if torch.cuda.is_initialized() or flag("TRITON_INTERPRET"):
+            return None if pool.available() else "Triton is not installed"
+        if self._settings and not any(settings.cpu_kernels for settings in self._settings.copy()):
+            return "kernels for the CPU are switched off"
+        return None if cpp.find() else "kernels for the CPU need a C++ compiler"
 
 
 def _name_of_thread(native_id: int) -> str:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import eagerlayout
-from eagerlayout.compile import pool
+from eagerlayout.compile import cpp, pool
 from eagerlayout.runtime import process
 from eagerlayout.tools import explain
 from eagerlayout.tools.report import ROWS_PER_KIND, Entry, Report, worst_first
@@ -149,7 +149,12 @@ def test_says_why_nothing_was_fused(monkeypatch):
     assert "fusion is switched off" in notes_for(fusion=False)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
-    assert "need a CUDA GPU" in notes_for()
+    assert "No ops were fused" not in notes_for()
+    monkeypatch.setattr(cpp, "find", lambda: None)
+    assert "need a C++ compiler" in notes_for()
+    monkeypatch.setenv("EAGERLAYOUT_CPU_KERNELS", "0")
+    assert "kernels for the CPU are switched off" in notes_for()
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(pool, "available", lambda: False)
     assert "Triton is not installed" in notes_for()
 

@@ -20,6 +20,7 @@ from tests.cpp_sources import CSRC, cpp
 from tests.lazy import hidden, pending, plain
 from tests.networks import conv, images
 from tests.processes import REPOSITORY
+from tests.support import state_of
 
 pytestmark = pytest.mark.usefixtures("forced")
 
@@ -71,12 +72,22 @@ def test_views_and_allocations_are_not_listed():
     ).entries
 
 
-def test_lists_ops_on_plain_tensors_where_nothing_is_deferred():
+@pytest.mark.parametrize(("fusion", "reason"), [(False, Reason.FUSION_OFF), (True, Reason.TOO_SMALL)])
+def test_lists_ops_on_plain_tensors_that_are_not_deferred(cpu_kernels, monkeypatch, fusion, reason):
+    monkeypatch.delenv("EAGERLAYOUT_FORCE")
     x = plain("cpu", (8, 8))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("EAGERLAYOUT_FORCE")
-        report = explained(lambda: (x + x).relu(), fusion=False)
-    assert reasons(report, "add") == reasons(report, "relu") == {Reason.FUSION_OFF.value}
+    report = explained(lambda: (x + x).relu(), fusion=fusion)
+    assert reasons(report, "add") == reasons(report, "relu") == {reason.value}
+
+
+def test_a_matmul_takes_its_fast_path_while_it_is_explained(cpu_kernels, monkeypatch):
+    monkeypatch.delenv("EAGERLAYOUT_FORCE")
+    x = plain("cpu", (128, 128))
+    with eagerlayout.enable():
+        usual = state_of(F.linear(x, x))
+    with eagerlayout.explain() as report, eagerlayout.enable():
+        assert state_of(F.linear(x, x)) == usual
+    assert [(entry.kind, entry.bytes) for entry in report.entries] == [("library", 3 * x.nbytes)]
 
 
 CASES = [
