@@ -3,7 +3,7 @@ from tests.processes import run_python
 STEP = "torch.nn.Conv2d(8, 8, 3, bias=False)(torch.randn(2, 8, 32, 32)).detach().numpy()"
 # What eagerlayout.pth does in an installed package.
 AUTOSTART = "import _eagerlayout_autostart; _eagerlayout_autostart.install(); import torch"
-ON = {"EAGERLAYOUT": 1, "EAGERLAYOUT_FORCE": 1, "EAGERLAYOUT_LOG": " On "}
+ON = {"EAGERLAYOUT": 1, "EAGERLAYOUT_FORCE": 1, "EAGERLAYOUT_CPU_KERNELS": 0, "EAGERLAYOUT_LOG": " On "}
 
 
 def test_an_unedited_script_logs_its_report_at_exit():

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import eagerlayout
 from eagerlayout.runtime.hooks import profiler as hooks
 from tests.lazy import plain
-from tests.support import EXACT, check, state_of
+from tests.support import EXACT, check, on_every_backend, state_of
 
 CPU = [ProfilerActivity.CPU]
 CPU_AND_GPU = [ProfilerActivity.CPU, ProfilerActivity.CUDA]
@@ -116,6 +116,7 @@ def test_a_profiled_step_does_the_same_work(where, options):
     assert stats_under(profile(activities=CPU, **options)) == stats_under(contextlib.nullcontext())
 
 
+@on_every_backend
 def test_a_fused_kernel_has_a_row(device):
     x = torch.randn(8, 8, device=device)
     with profile(activities=CPU) as trace, eagerlayout.enable():
