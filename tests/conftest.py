@@ -1,5 +1,6 @@
 import os
 
+import joblib
 import pytest
 import torch
 
@@ -33,6 +34,12 @@ def pytest_configure(config):
         torch.set_num_threads(1)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """xdist's own count ignores affinity and a container's quota."""
+    return joblib.cpu_count()
+
+
 @pytest.fixture(autouse=True)
 def fresh_state(monkeypatch, pytestconfig):
     if (delay := pytestconfig.getoption("--launch-delay")) is not None:
@@ -60,6 +67,12 @@ def forced(monkeypatch):
 def cpu_kernels(forced, monkeypatch):
     """No thresholds, and C++ kernels compiled at once."""
     monkeypatch.delenv("EAGERLAYOUT_CPU_KERNELS")
+
+
+@pytest.fixture
+def switched_off_afterwards():
+    yield
+    eagerlayout.set_enabled(False)
 
 
 @pytest.fixture

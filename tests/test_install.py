@@ -1,5 +1,6 @@
 """Each way to install, in a virtual environment that borrows this one's packages and reaches no index."""
 
+import functools
 import shutil
 import sys
 import sysconfig
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import eagerlayout
 from tests.processes import REPOSITORY, run, run_python
 
 pytest.importorskip("build")
@@ -72,9 +74,16 @@ def test_wheel_is_pure_and_complete(dist):
     assert {
         f"eagerlayout/{path.relative_to(REPOSITORY)}" for path in (REPOSITORY / "csrc").rglob("*.*")
     } <= names
-    assert "eagerlayout/py.typed" in names
+    packaged = (path for path in REPOSITORY.glob("eagerlayout/**/*.*") if "__pycache__" not in path.parts)
+    assert {"eagerlayout/py.typed", *(str(path.relative_to(REPOSITORY)) for path in packaged)} <= names
+    assert wheel.name.startswith(f"eagerlayout-{eagerlayout.__version__}-")
     top_level = {name.split("/")[0] for name in names if ".dist-info" not in name}
-    assert top_level == {"eagerlayout", "eagerlayout.pth", "_eagerlayout_autostart.py"}
+    assert top_level == {
+        "eagerlayout",
+        "eagerlayout.pth",
+        "_eagerlayout_autostart.py",
+        "_eagerlayout_threads.py",
+    }
 
 
 @pytest.mark.parametrize(
@@ -102,3 +111,32 @@ def test_install_run_and_uninstall(way, checkout, dist, tmp_path):
     environment.pip("uninstall", "--yes", "eagerlayout")
     assert not list(environment.site.rglob("*eagerlayout*"))
     assert environment.run("pass", EAGERLAYOUT=1).stderr == ""
+
+
+@pytest.fixture(scope="module")
+def run_in_slim_image(checkout, tmp_path_factory):
+    """Runs a script where the platform wheel is installed, with no compiler and an empty cache."""
+    run("make", "wheel", f"PYTHON={sys.executable}", cwd=checkout, PYTHONPATH="")
+    (wheel,) = checkout.glob("dist/*-cp3*-linux_*.whl")
+    folder = tmp_path_factory.mktemp("slim")
+    environment = Environment(folder)
+    environment.pip("install", "--no-index", "--no-deps", wheel)
+    nothing = {"PATH": "", "CC": "", "CXX": "", "EAGERLAYOUT_CACHE_DIR": folder / "cache", "TMPDIR": folder}
+    return functools.partial(environment.run, EAGERLAYOUT=1, EAGERLAYOUT_FORCE=1, **nothing)
+
+
+def test_platform_wheel_needs_no_compiler_and_no_cache(run_in_slim_image):
+    result = run_in_slim_image(UNEDITED_SCRIPT + "print(sys.modules['_eagerlayout_native'].__file__)")
+    package, library = map(Path, result.stdout.splitlines())
+    assert package.parent.parent.name == "site-packages"
+    assert library.parent == package.parent / "native/prebuilt"
+    assert "eagerlayout" not in result.stderr
+
+
+@pytest.mark.gpu
+def test_platform_wheel_fuses_on_a_gpu_with_no_compiler(run_in_slim_image):
+    result = run_in_slim_image("""
+        import torch, eagerlayout
+        print((torch.ones(8).cuda() * 2 + 1).sum().item(), eagerlayout.stats().launches > 0)
+    """)
+    assert result.stdout.split() == ["24.0", "True"], result.stderr
