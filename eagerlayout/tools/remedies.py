@@ -13,7 +13,9 @@ _TORCHS_OWN = ("aten::", "c10d::", "_c10d", "fsdp::")
 
 _ROWS: dict[tuple[Reason | str, ...], str] = {
     (Reason.BACKWARD_OUTSIDE,): "Call backward() inside the block.",
-    (Reason.OTHER_THREAD,): "Enter eagerlayout.enable() on that thread too, or set EAGERLAYOUT=1.",
+    (Reason.OTHER_THREAD,): (
+        "Enter enable() on that thread too, or call set_enabled(True) before it starts."
+    ),
     (
         Reason.OUTSIDE,
         "it was used outside the block",
@@ -23,12 +25,12 @@ _ROWS: dict[tuple[Reason | str, ...], str] = {
     (Reason.FUSION_OFF,): "Drop fusion=False or EAGERLAYOUT_FUSION=0.",
     (Reason.SKIPPED,): "Take the op out of skip= or EAGERLAYOUT_SKIP.",
     (Reason.FAULT,): "Report the warning that came with it.",
-    (
-        "its kernel is still compiling",
-    ): "Run a step, call eagerlayout.wait_for_kernels(), and explain the next.",
-    (
-        "the op ran on a side stream",
-    ): "Run the model on the default stream, and keep side streams for transfers.",
+    ("its kernel is still compiling",): (
+        "Run a step, call eagerlayout.wait_for_kernels(), and explain the next."
+    ),
+    ("the op ran on a side stream",): (
+        "Run the model on the default stream, and keep side streams for transfers."
+    ),
     (
         "a CUDA graph is being captured, or a memory pool is in use",
         "a CUDA graph replays the kernels that it captured",
