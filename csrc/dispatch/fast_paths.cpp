@@ -11,6 +11,7 @@
 #include "dispatch/composites.h"
 #include "dispatch/lazy_views.h"
 #include "dispatch/skip.h"
+#include "dispatch/unfused.h"
 #include "ir/loans.h"
 #include "tensor/lazy_tensor.h"
 
@@ -71,7 +72,8 @@ bool mode_allows(const Arguments&... arguments) {
     return false;
   }
   if constexpr (bypass == Bypass::IfSmallOnCpuWithoutGrad) {
-    return !policy->defers(c10::kCPU, std::max({elements_in(arguments)...}));
+    // The interceptor treats such a call in the same way, and reports it.
+    return !process.reporting && !policy->defers(c10::kCPU, std::max({elements_in(arguments)...}));
   }
   return bypass != Bypass::IfPlainOnCpuWithoutGrad || !policy->defers(c10::kCPU);
 }
@@ -125,22 +127,31 @@ struct UnboxedEntry;
 
 template <Bypass bypass, class Op, class Result, class... Arguments>
 struct UnboxedEntry<bypass, Op, Result(Arguments...)> {
+  static const c10::OperatorHandle& handle() {
+    static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
+    return op;
+  }
+
+  template <c10::BoxedKernel::BoxedKernelFunction_withDispatchKeys* kernel>
+  static Result call_boxed(DispatchKeySet keys, Arguments... arguments) {
+    return c10::impl::BoxedKernelWrapper<Result(Arguments...)>::call(
+        c10::BoxedKernel::makeFromFunction<kernel>(), handle(), keys, std::forward<Arguments>(arguments)...);
+  }
+
   static Result call(DispatchKeySet keys, Arguments... arguments) {
     keys = keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kEntryKey);
-    if (C10_UNLIKELY(process.any_skips)) {
-      static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
-      if (is_skipped(op)) {
-        return c10::impl::BoxedKernelWrapper<Result(Arguments...)>::call(
-            c10::BoxedKernel::makeFromFunction<&run_skipped>(),
-            op,
-            keys,
-            std::forward<Arguments>(arguments)...);
-      }
+    if (C10_UNLIKELY(process.any_skips) && is_skipped(handle())) {
+      return call_boxed<&run_skipped>(keys, std::forward<Arguments>(arguments)...);
     }
     if constexpr (bypass != Bypass::Never) {
       if ((allows<bypass>(arguments) && ...) && mode_allows<bypass>(arguments...)) {
         if constexpr (bypass == Bypass::IfOnDefaultStream) {
           end_finished_loans();
+        }
+        if constexpr (bypass == Bypass::IfPlainOnCpuWithoutGrad) {
+          if (C10_UNLIKELY(process.reporting)) {
+            return call_boxed<&bypass_and_report>(keys, std::forward<Arguments>(arguments)...);
+          }
         }
         const ModeOff off;
         return Op::redispatch(keys.remove(DispatchKey::Python), std::forward<Arguments>(arguments)...);

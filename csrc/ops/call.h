@@ -60,6 +60,8 @@ struct Call {
   // The most elements that a tensor argument has.
   int64_t elements = 0;
   bool any_subclass = false, any_lazy = false, all_ordinary = true, several_gpus = false, needs_grad = false;
+  // For reports. Set if the op runs its own kernel: to the reason, or to "" if Python knows that.
+  mutable const char* why_unfused = nullptr;
 };
 
 // Swaps each tensor in `value` for `replace(tensor)` where that is defined. Returns the old value if it

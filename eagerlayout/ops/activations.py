@@ -26,7 +26,7 @@ _SIXTH = 0.1666666716337204
 
 
 def _ordered_bounds(trace: Trace, arguments: dict[str, Any]) -> None:
-    trace.require(arguments["min_val"] <= arguments["max_val"])
+    trace.require(arguments["min_val"] <= arguments["max_val"], reason=Reason.NUMBER)
 
 
 def _hardtanh_backward(
@@ -42,7 +42,7 @@ def _leaky_relu_backward(
     site: Site, grad_output: Expression, self: Expression, negative_slope: Term, self_is_result: bool
 ) -> Expression:
     if self_is_result:
-        site.trace.require(site.arguments["negative_slope"] >= 0)
+        site.trace.require(site.arguments["negative_slope"] >= 0, reason=Reason.INVALID)
     return F.WHERE(self > 0, grad_output, grad_output * negative_slope)
 
 
@@ -51,7 +51,7 @@ def _sixth_of(site: Site, x: Expression) -> Expression:
 
 
 def _dropout_backward(site: Site, grad_output: Expression, mask: Expression, scale: Term) -> Expression:
-    site.trace.insist(site.on_gpu, Reason.DEVICE)
+    site.trace.insist(site.on_gpu, Reason.GPU_ONLY)
     site.trace.insist(site.arguments["grad_output"].dtype in FLOATS, Reason.DTYPE)
     return grad_output * F.AS_NUMBER(mask) * scale
 
@@ -173,7 +173,7 @@ def _elu_backward(
     is_result: bool,
 ) -> Expression:
     if is_result:
-        site.trace.require(site.arguments["alpha"] >= 0)
+        site.trace.require(site.arguments["alpha"] >= 0, reason=Reason.INVALID)
         negative = grad_output * input_scale * (self_or_result + alpha * scale)
     else:
         negative = grad_output * input_scale * (alpha * scale) * F.EXP(self_or_result * input_scale)

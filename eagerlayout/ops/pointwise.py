@@ -56,7 +56,7 @@ def fix_if_one(name: str) -> Callable[[Trace, dict[str, Any]], None]:
 
 def _add_multiple(site: Site, self: Expression, other: Expression, alpha: Term) -> Expression:
     # In half precision, the CPU's kernel rounds the product in the last elements of a loop only.
-    site.trace.insist(not (site.in_cpp and site.dtype in HALVES), Reason.DEVICE)
+    site.trace.insist(not (site.in_cpp and site.dtype in HALVES), Reason.CPU_ROUNDING)
     return self + alpha * other if site.dtype in INTEGERS else F.FMA(alpha, other, self)
 
 
@@ -107,8 +107,8 @@ def _whole_division(function: F, site: Site, self: Expression, other: Expression
     divisor = site.arguments["other"]
     if site.dtype in INTEGERS:
         # The CPU raises for a divisor of zero, and -1 can overflow.
-        site.trace.insist(isinstance(divisor, Number), Reason.SHAPES)
-        site.trace.require(divisor != 0, divisor != -1)
+        site.trace.insist(isinstance(divisor, Number), Reason.DIVISOR)
+        site.trace.require(divisor != 0, divisor != -1, reason=Reason.NUMBER)
     return function(self, other)
 
 

@@ -27,14 +27,16 @@ class Mode(TorchDispatchMode):
     # While the extension is verifying, it sends ops here for this to run.
     checker: ClassVar[Checker | None] = None
 
-    def __init__(self, runtime: Runtime, settings: Settings, interpret: bool) -> None:
+    def __init__(
+        self, runtime: Runtime, settings: Settings, interpret: bool, is_recomputed: bool = False
+    ) -> None:
         super().__init__()
         self.runtime = runtime
         self.settings = settings
         backends = {device: _backend(device, settings, interpret) for device in ("cpu", "cuda")}
-        rules = Rules(runtime.primitives, settings, backends)
+        rules = Rules(runtime.primitives, settings, backends, is_recomputed)
         rounds = not settings.exact and not isinstance(settings, Off)
-        exact = Mode(runtime, settings.updated(exact=True), interpret) if rounds else None
+        exact = Mode(runtime, settings.updated(exact=True), interpret, is_recomputed=True) if rounds else None
         is_threaded = settings.launch_thread and launch_thread.is_possible()
         runtime.extension.add_policy(
             self, rules, settings.force, backends["cpu"], backends["cuda"], is_threaded, exact
@@ -76,7 +78,7 @@ class Mode(TorchDispatchMode):
         if func is not torch.ops.aten.detach.default:
             for leaf in _pytree.tree_leaves((args, kwargs)):
                 if isinstance(leaf, torch.Tensor):
-                    extension.escape(leaf, "the op has no rule")
+                    extension.escape(leaf, "the op needs its arguments in memory")
         return func(*args, **kwargs)
 
 

@@ -139,14 +139,13 @@ def test_an_unpadded_pointwise_convolution_is_a_matmul(
 ):
     call = make_call(where, torch.bfloat16, dims, taps=1, padding=padding)
     check_strategy(call)
-    # With fusion, a kernel of our own would run some of them.
+    # With fusion, a kernel of our own would run some of them. A queued call's inner rows are not recorded.
     with (
-        eagerlayout.enable(fusion=False),
+        eagerlayout.enable(fusion=False, launch_thread=False),
         torch.profiler.profile(activities=[ProfilerActivity.CPU]) as profile,
     ):
         call.train(), torch.convolution(*call)
-    # The CPU's slow convolutions call BLAS directly.
-    assert sum(event.name in ("aten::mm", "aten::addmm") for event in profile.events()) == products
+    assert sum(event.name == "eagerlayout::convolution_as_matmul" for event in profile.events()) == products
 
 
 def test_a_nan_beside_padding_spreads_as_in_eagers_channels_last_kernel(forced):
