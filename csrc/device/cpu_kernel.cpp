@@ -15,7 +15,7 @@ struct KernelRuntime {
   void (*run_tasks)(int64_t count, void (*task)(const void* context, int64_t number), const void* context);
   void* (*allocate)(KernelRuntime& runtime, int64_t bytes);
   // The kernel does not see this.
-  c10::DataPtr scratch = {};
+  c10::SmallVector<c10::DataPtr, 2> scratch = {};
 };
 
 } // namespace
@@ -36,7 +36,7 @@ void run_cpu_kernel(const Kernel& kernel, const Arguments& arguments) {
         run_tasks(count, [&](int64_t number) { task(context, number); });
       },
       [](KernelRuntime& self, int64_t bytes) {
-        return (self.scratch = c10::GetCPUAllocator()->allocate(bytes)).get();
+        return self.scratch.emplace_back(c10::GetCPUAllocator()->allocate(bytes)).get();
       }};
   reinterpret_cast<void (*)(const int64_t*, KernelRuntime&)>(kernel.cpu_function)(arguments.data(), runtime);
 }

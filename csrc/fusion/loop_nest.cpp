@@ -50,8 +50,14 @@ KernelKind LoopNest::form_groups(const KernelGraph& kernel, c10::ArrayRef<Operan
     const AxisStrides& strides = *operand.strides;
     const auto inner =
         std::find_if(x_.begin(), x_.end(), [&](auto& loop) { return strides[loop.axis] == 1; });
-    if (inner != x_.end() && strides[x_[0].axis] > 1 &&
-        std::min(inner->size, x_[0].size) >= tiling_.tile_extent) {
+    if (inner == x_.end() || strides[x_[0].axis] <= 1 || inner->size < tiling_.tile_extent) {
+      continue;
+    }
+    if (x_[0].size < tiling_.shortest_loop) {
+      std::rotate(x_.begin(), inner, inner + 1);
+      break;
+    }
+    if (x_[0].size >= tiling_.tile_extent) {
       std::rotate(x_.begin() + 1, inner, inner + 1);
       r_.push_back(x_[0]);
       x_.erase(x_.begin());

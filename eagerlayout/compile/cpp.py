@@ -25,7 +25,7 @@ from .worker_process import CompileError, WorkerLost
 HEADERS = Path(__file__).parents[1] / "codegen" / "cpp" / "rt"
 
 _FLAGS = (
-    *("-O2", "-std=c++20", "-fPIC", "-fno-exceptions", "-fno-math-errno", "-pipe", "-w"),
+    *("-O2", "-std=c++20", "-fPIC", "-fno-math-errno", "-pipe", "-w"),
     # Eager rounds between ops, and its integers wrap around.
     *("-ffp-contract=off", "-fwrapv"),
     # The loops are vectorised already.
@@ -106,7 +106,7 @@ class Worker:
 @contextlib.contextmanager
 def as_file(binary: Binary) -> Iterator[str]:
     """A path that no other library has had. It is in the cache, since /tmp may forbid running code."""
-    prefix = f"kernel-{hashlib.sha256(binary.code).hexdigest()[:16]}-"
+    prefix = f"{binary.name[:100]}-{hashlib.sha256(binary.code).hexdigest()[:16]}-"
     with tempfile.NamedTemporaryFile(
         buffering=0, prefix=prefix, suffix=".so", dir=cache.directory("kernels")
     ) as file:

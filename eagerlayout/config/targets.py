@@ -32,6 +32,8 @@ class Tiling:
     summed_row_elements: int
     # Operands in different layouts are read in tiles if both their innermost axes are this long.
     tile_extent: int
+    # If the output's innermost axis is shorter than this, the other operand's becomes the innermost loop.
+    shortest_loop: int
 
     # The rest say what a kernel is specialised for. First, whether sizes and strides are multiples of this,
     # and addresses of this many bytes.
@@ -56,6 +58,7 @@ GPU = Tiling(
     split_column_length=256,
     summed_row_elements=8192,
     tile_extent=16,
+    shortest_loop=0,
     vector=8,
     vector_bytes=16,
     # This leaves room for the masked lanes of the last tile.
@@ -76,6 +79,7 @@ CPU = Tiling(
     split_column_length=128,
     summed_row_elements=1 << 14,
     tile_extent=8,
+    shortest_loop=8,
     vector=1,
     vector_bytes=1,
     narrow_index=0,

@@ -138,8 +138,10 @@ def _gelu_tanh(x: Expression) -> tuple[Expression, Expression]:
 
 
 def _one_plus_erf(site: Site, x: Expression) -> Expression:
-    # Adding one leaves only the absolute error, which a half-precision result cannot show.
-    return 1 + (F.COARSE_ERF if site.dtype in HALVES else F.ERF)(x * math.sqrt(0.5))
+    # Adding one leaves only the absolute error, which a half-precision result cannot show. Eager's CPU
+    # kernels for float32 have as much.
+    is_coarse = site.dtype in HALVES or (site.in_cpp and site.dtype == torch.float32)
+    return 1 + (F.COARSE_ERF if is_coarse else F.ERF)(x * math.sqrt(0.5))
 
 
 def _gelu(site: Site, self: Expression, approximate: str) -> Expression:

@@ -44,10 +44,9 @@ _COMPARISONS = {
     F.GREATER_OR_EQUAL: ">=",
 }
 _PREFIXES = {F.NEGATE: "-", F.INVERT: "~"}
-_ACCURATE = {F.FAST_EXP: F.EXP, F.COARSE_ERF: F.ERF}
-_INLINE_IN_FLOAT32 = (F.EXP, F.TANH, F.ERF)
+_INLINE_IN_FLOAT32 = (F.EXP, F.TANH, F.ERF, F.COARSE_ERF)
 TRANSCENDENTAL = {
-    *_ACCURATE,
+    F.FAST_EXP,
     *_INLINE_IN_FLOAT32,
     *(F.POW, F.EXP2, F.EXPM1, F.LOG, F.LOG2, F.LOG10, F.LOG1P, F.ERFC),
     *(F.SIN, F.COS, F.TAN, F.ASIN, F.ACOS, F.ATAN, F.SINH, F.COSH),
@@ -106,12 +105,13 @@ def render(primitive: Primitive, operands: Sequence[str]) -> str:
                 both = f"{text(left, True)} {_ARITHMETIC[function]} {text(right, True)}"
                 return f"({both})" if is_nested else both
             case Call(function, arguments):
-                return f"{_name(_ACCURATE.get(function, function), dtype)}({', '.join(map(text, arguments))})"
+                return f"{_name(function, dtype)}({', '.join(map(text, arguments))})"
         raise ValueError(f"{primitive.name} has no expression")
 
     return text(primitive.expression)
 
 
 def _name(function: Function, dtype: torch.dtype) -> str:
+    function = F.EXP if function == F.FAST_EXP else function
     is_call = function in TRANSCENDENTAL and not (function in _INLINE_IN_FLOAT32 and dtype == torch.float32)
     return LIBRARY_CALL * is_call + function.name.lower()

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
-from ...ir.program import Apply, Kind, Program, Reduce, SumOfRows, inputs_of
+from ...ir.program import Apply, Instruction, Kind, Program, Reduce, SumOfRows, inputs_of
 from ...ir.scalar import functions_in
 from ..source import KernelSource, kernel_name
-from .expressions import TRANSCENDENTAL
+from .expressions import TRANSCENDENTAL, element
 from .reductions import Accumulator, accumulators
 from .writer import ALONG_R, Writer
 
@@ -45,14 +45,17 @@ def generate(program: Program) -> Generated:
     return Generated(KernelSource(name, "\n".join(lines)), len(program.ops) or 1, len(writer.parameters))
 
 
+def _is_costly(instruction: Instruction) -> bool:
+    expression = instruction.primitive.expression if isinstance(instruction, Apply) else None
+    return expression is not None and bool(functions_in(expression) & TRANSCENDENTAL)
+
+
 def _headers(program: Program) -> list[str]:
     """Only those that it needs, since parsing them all is a third of a small kernel's compile time."""
-    applied = (each.primitive.expression for each in program.instructions if isinstance(each, Apply))
-    functions = set().union(*(functions_in(each) for each in applied if each is not None))
     return [
         "loops.h",
         "memory.h",
-        "transcendental.h" if functions & TRANSCENDENTAL else "functions.h",
+        "transcendental.h" if any(map(_is_costly, program.instructions)) else "functions.h",
         *(["reductions.h"] if program.kind in (Kind.ROWS, Kind.COLUMNS) else []),
     ]
 
@@ -112,12 +115,30 @@ class _Reduction:
         for number, (store, target) in enumerate(zip(writer.program.stores, writer.targets, strict=True)):
             moves = (target.loops | writer.varies[store.value]) & ALONG_R
             (self._by_r if after_rows[store.value] else self._in_pass if moves else self._by_x).append(number)
+        # By pass: the costly values that it reads back from an earlier one, such as a softmax's powers.
+        self._recalled: list[list[int]] = []
+        computed: set[int] = set()
+        for number in range(max(self._passes_before) + 1):
+            self._recalled.append([])
+            needed = set(self._needed_in(number))
+            for each, instruction in reversed(list(enumerate(writer.program.instructions))):
+                if each not in needed or "r0" not in writer.varies[each]:
+                    continue
+                if each in computed and _is_costly(instruction):
+                    self._recalled[number].append(each)
+                else:
+                    computed.add(each)
+                    needed.update(inputs_of(instruction))
+        self._remembered = sorted(set().union(*self._recalled))
 
     def write(self) -> None:
         writer, sums = self._writer, [each for each in self._accumulators if each.sums_rows]
         own = _count_tasks(writer, "tasks", "x", _ELEMENTS)
         if sums:
             self._allocate(sums, "tasks * r_group.steps")
+        for each in self._remembered:
+            vector = f"Vector<{element(writer.dtypes[each])}>"
+            writer.line(f"auto* const rows{each} = allocate<{vector}>(runtime, tasks * r_group.steps);")
         with _tasks(writer, "tasks"):
             if sums:
                 writer.line("Partial* const own = partials + task * r_group.steps;")
@@ -156,15 +177,26 @@ class _Reduction:
     def _in(self, number: int) -> list[Accumulator]:
         return [each for each in self._accumulators if self._passes_before[each.input] == number]
 
+    def _stores_in(self, number: int) -> list[int]:
+        stores = self._writer.program.stores
+        return [each for each in self._in_pass if self._passes_before[stores[each].value] == number]
+
+    def _needed_in(self, number: int) -> list[int]:
+        stored = (self._writer.program.stores[each].value for each in self._stores_in(number))
+        return [*(each.input for each in self._in(number)), *stored]
+
     def _write_pass(self, number: int, steps: str) -> None:
-        writer, active = self._writer, self._in(number)
-        values = {each: writer.program.stores[each].value for each in self._in_pass}
-        stores = [each for each, value in values.items() if self._passes_before[value] == number]
-        if needed := [*(each.input for each in active), *(values[each] for each in stores)]:
+        writer, recalled = self._writer, self._recalled[number]
+        if needed := self._needed_in(number):
             with writer.loops("r", steps, needed):
-                for each in active:
-                    each.add("own[r_step]." if each.sums_rows else "")
-                writer.store(stores)
+                for each in recalled:
+                    writer.define(each, f"rows{each}[task * r_group.steps + r_step]")
+                for accumulator in self._in(number):
+                    accumulator.add("own[r_step]." if accumulator.sums_rows else "")
+                writer.store(self._stores_in(number))
+                for each in self._remembered:
+                    if writer.has_written(each) and each not in recalled:
+                        writer.line(f"rows{each}[task * r_group.steps + r_step] = v{each};")
 
     def _allocate(self, kept: Sequence[Accumulator], count: str) -> None:
         with self._writer.block("struct Partial", ";"):

@@ -117,6 +117,9 @@ class Writer:
         self.line(f"const auto v{number} = {expression};")
         self._written.add(number)
 
+    def has_written(self, number: int) -> bool:
+        return number in self._written
+
     def value(self, number: int, dtype: torch.dtype) -> str:
         """An instruction's vector as `dtype`. The instruction is written first if it is not in scope."""
         self._write(number)

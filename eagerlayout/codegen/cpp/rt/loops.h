@@ -7,7 +7,8 @@
 struct Runtime {
   i64 threads;
   void (*run_tasks)(i64 count, void (*task)(const void* context, i64 number), const void* context);
-  // At most once in a call. The memory lasts until the kernel returns, and is aligned for any vector.
+  // Only before any task, since it may throw. The memory lasts until the kernel returns, and is aligned for
+  // any vector.
   void* (*allocate)(Runtime& runtime, i64 bytes);
 };
 

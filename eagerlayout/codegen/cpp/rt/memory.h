@@ -80,6 +80,9 @@ static __attribute__((noinline)) Vector<T> read_lanes(const T* first, i64 stride
 
 template <class T>
 static __attribute__((noinline)) void write_lanes(T* first, i64 stride, Vector<T> vector, Lanes lanes) {
+  if (lanes == kAllLanes) {
+    return with_lanes([&]<int... each> { ((first[each * stride] = vector[each]), ...); });
+  }
   for (; lanes; lanes &= lanes - 1) {
     first[__builtin_ctz(lanes) * stride] = vector[__builtin_ctz(lanes)];
   }

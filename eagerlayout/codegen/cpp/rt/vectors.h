@@ -72,6 +72,22 @@ static INLINE Vector<T> iota(i64 start, i64 stride) {
 template <class To, class V>
 static INLINE Vector<To> convert(V value) {
   using From = Element<V>;
+#if defined(__AVX2__)
+  // GCC takes several instructions for each of these, which half precision needs at each load and store.
+  if constexpr (
+      __is_same(From, u16) && !kIsFloat<To> && sizeof(Vector<To>) == 2 * sizeof(V) && sizeof(V) >= 16) {
+    Vector<To> wide;
+    asm("vpmovzxwd %1, %0" : "=v"(wide) : "v"(value));
+    return wide;
+  }
+#endif
+#if defined(__AVX512F__)
+  if constexpr (__is_same(From, u32) && __is_same(To, u16)) {
+    Vector<To> narrow;
+    asm("vpmovdw %1, %0" : "=v"(narrow) : "v"(value));
+    return narrow;
+  }
+#endif
   if constexpr ((sizeof(From) == 1 && sizeof(To) > 2) || (sizeof(From) == 4 && sizeof(To) == 1)) {
     return convert<To>(__builtin_convertvector(value, Vector<i16>));
   } else if constexpr (
