@@ -16,7 +16,7 @@ from typing import TypeVar
 import torch
 
 from ..config.targets import GPU
-from .scalar import Expression
+from .scalar import TRANSCENDENTAL, Expression, functions_in
 
 # By c10::ScalarType.
 DTYPES = {
@@ -61,6 +61,10 @@ class Primitive:
     inputs: tuple[torch.dtype, ...]
     scalars: tuple[torch.dtype, ...]
     dtype: torch.dtype
+
+    @property
+    def is_transcendental(self) -> bool:
+        return self.expression is not None and bool(functions_in(self.expression) & TRANSCENDENTAL)
 
     @property
     def computes_in(self) -> torch.dtype:

@@ -86,6 +86,13 @@ class Function(enum.Enum):
         return Call(self, tuple(each if isinstance(each, Expression) else Literal(each) for each in operands))
 
 
+TRANSCENDENTAL = frozenset(
+    Function[name]
+    for name in """POW EXP EXP2 EXPM1 LOG LOG2 LOG10 LOG1P SIN COS TAN ASIN ACOS ATAN SINH COSH TANH ERF ERFC
+    FAST_EXP COARSE_ERF""".split()
+)
+
+
 class Expression:
     def __add__(self, other: Term) -> Call:
         return Function.ADD(self, other)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from ...ir.program import HALVES, Primitive, widened
-from ...ir.scalar import Call, Expression, Function, Literal, Operand
+from ...ir.scalar import TRANSCENDENTAL, Call, Expression, Function, Literal, Operand
 
 F = Function
 
@@ -45,12 +45,6 @@ _COMPARISONS = {
 }
 _PREFIXES = {F.NEGATE: "-", F.INVERT: "~"}
 _INLINE_IN_FLOAT32 = (F.EXP, F.TANH, F.ERF, F.COARSE_ERF)
-TRANSCENDENTAL = {
-    F.FAST_EXP,
-    *_INLINE_IN_FLOAT32,
-    *(F.POW, F.EXP2, F.EXPM1, F.LOG, F.LOG2, F.LOG10, F.LOG1P, F.ERFC),
-    *(F.SIN, F.COS, F.TAN, F.ASIN, F.ACOS, F.ATAN, F.SINH, F.COSH),
-}
 
 # A kernel whose text has this in it must be linked with Sleef and the C library.
 LIBRARY_CALL = "library::"

@@ -7,9 +7,8 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 from ...ir.program import Apply, Instruction, Kind, Program, Reduce, SumOfRows, inputs_of
-from ...ir.scalar import functions_in
 from ..source import KernelSource, kernel_name
-from .expressions import TRANSCENDENTAL, element
+from .expressions import element
 from .reductions import Accumulator, accumulators
 from .writer import ALONG_R, Writer
 
@@ -46,8 +45,7 @@ def generate(program: Program) -> Generated:
 
 
 def _is_costly(instruction: Instruction) -> bool:
-    expression = instruction.primitive.expression if isinstance(instruction, Apply) else None
-    return expression is not None and bool(functions_in(expression) & TRANSCENDENTAL)
+    return isinstance(instruction, Apply) and instruction.primitive.is_transcendental
 
 
 def _headers(program: Program) -> list[str]:
