@@ -28,10 +28,11 @@ enum class Bypass {
   Never,
   // For a view, which reads and writes no data.
   IfPlain,
-  // For an op that neither prefers a layout nor takes a device, and has no lowering. With grad, the
-  // interceptor must make the result cheap_to_save().
-  IfPlainOnCpuWithoutGrad,
-  // For such an op with a lowering: the tensors must also be too small for the policy to defer it.
+  // For an op that neither prefers a layout nor takes a device, and has no lowering. Its input, unlike its
+  // weights, must be too small for the policy to defer ops on the result. With grad, the interceptor must
+  // make the result cheap_to_save().
+  IfSmallInputOnCpuWithoutGrad,
+  // For such an op with a lowering, all of whose tensors must be that small.
   IfSmallOnCpuWithoutGrad,
   // For a factory, which on another stream must wait for deferred work.
   IfOnDefaultStream,
@@ -65,7 +66,7 @@ int64_t elements_in(const Argument& argument) {
   return 0;
 }
 
-template <Bypass bypass, class... Arguments>
+template <Bypass bypass, class Op, class... Arguments>
 bool mode_allows(const Arguments&... arguments) {
   const Policy* policy = only_our_mode();
   if (!policy || process.verifying) {
@@ -75,7 +76,11 @@ bool mode_allows(const Arguments&... arguments) {
     // The interceptor treats such a call in the same way, and reports it.
     return !process.reporting && !policy->defers(c10::kCPU, std::max({elements_in(arguments)...}));
   }
-  return bypass != Bypass::IfPlainOnCpuWithoutGrad || !policy->defers(c10::kCPU);
+  if constexpr (bypass == Bypass::IfSmallInputOnCpuWithoutGrad) {
+    constexpr size_t input = std::is_same_v<Op, at::_ops::addmm> ? 1 : 0;
+    return !policy->defers(c10::kCPU, std::get<input>(std::tie(arguments...)).numel());
+  }
+  return true;
 }
 
 template <class Op, class... Ops>
@@ -144,11 +149,11 @@ struct UnboxedEntry<bypass, Op, Result(Arguments...)> {
       return call_boxed<&run_skipped>(keys, std::forward<Arguments>(arguments)...);
     }
     if constexpr (bypass != Bypass::Never) {
-      if ((allows<bypass>(arguments) && ...) && mode_allows<bypass>(arguments...)) {
+      if ((allows<bypass>(arguments) && ...) && mode_allows<bypass, Op>(arguments...)) {
         if constexpr (bypass == Bypass::IfOnDefaultStream) {
           end_finished_loans();
         }
-        if constexpr (bypass == Bypass::IfPlainOnCpuWithoutGrad) {
+        if constexpr (bypass == Bypass::IfSmallInputOnCpuWithoutGrad) {
           if (C10_UNLIKELY(process.reporting)) {
             return call_boxed<&bypass_and_report>(keys, std::forward<Arguments>(arguments)...);
           }
@@ -203,8 +208,9 @@ void register_fast_paths() {
   using namespace at::_ops;
   static auto* const library =
       new torch::Library(torch::Library::IMPL, "aten", kEntryKey, __FILE__, __LINE__);
-  constexpr Bypass never = Bypass::Never, as_view = Bypass::IfPlain, on_cpu = Bypass::IfPlainOnCpuWithoutGrad;
-  constexpr Bypass if_small = Bypass::IfSmallOnCpuWithoutGrad;
+  constexpr Bypass never = Bypass::Never, as_view = Bypass::IfPlain;
+  constexpr Bypass if_small = Bypass::IfSmallOnCpuWithoutGrad,
+                   if_small_input = Bypass::IfSmallInputOnCpuWithoutGrad;
   add_all<never, conv1d, conv2d, conv3d, convolution, convolution_backward, cudnn_batch_norm, cat>(*library);
   add_all<never, batch_norm, _batch_norm_impl_index, native_batch_norm, native_batch_norm_backward>(*library);
   add_all<never, to_dtype, to_dtype_layout, _to_copy, ones_like, at::_ops::clone>(*library);
@@ -212,7 +218,7 @@ void register_fast_paths() {
   add_all<Bypass::IfOnDefaultStream, empty_memory_format>(*library);
   add_all<as_view, detach, t, transpose_int, permute, view, _unsafe_view, _reshape_alias>(*library);
   add_all<as_view, expand, slice_Tensor, select_int, unsqueeze, squeeze_dim, split_Tensor>(*library);
-  add_all<on_cpu, reshape, narrow, linear, matmul, mm, addmm, bmm>(*library);
+  add_all<if_small_input, reshape, narrow, linear, matmul, mm, addmm, bmm>(*library);
   add_all<if_small, layer_norm, native_layer_norm, native_layer_norm_backward>(*library);
   add_all<if_small, add_Tensor, add__Tensor, mul_Tensor, mul__Tensor, sum_dim_IntList, mean_dim, dropout>(
       *library);
@@ -220,15 +226,8 @@ void register_fast_paths() {
   add_all<if_small, nll_loss_nd, nll_loss, nll_loss_forward, nll_loss_backward>(*library);
   add_all<if_small, relu, relu_, threshold_backward, hardtanh_, hardtanh_backward, gelu, gelu_backward>(
       *library);
-  add_all<
-      if_small,
-      at::_ops::silu,
-      silu_,
-      silu_backward,
-      at::_ops::sigmoid,
-      pow_Tensor_Scalar,
-      at::_ops::rsqrt,
-      at::_ops::neg>(*library);
+  add_all<if_small, at::_ops::silu, silu_, silu_backward, at::_ops::sigmoid, at::_ops::tanh>(*library);
+  add_all<if_small, sub_Tensor, div_Tensor, pow_Tensor_Scalar, at::_ops::rsqrt, at::_ops::neg>(*library);
 }
 
 } // namespace eagerlayout

@@ -1,5 +1,5 @@
 // A primitive is an ATen op with its dtypes and options fixed: what one node of a pending graph computes.
-// Python declares them, and knows the Triton expression for each id.
+// Python declares them, and knows the scalar expression for each id.
 #pragma once
 
 #include "base/common.h"
