@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import os
 import platform
 import signal
 import subprocess
@@ -20,6 +19,7 @@ from ..codegen.cpp.expressions import LIBRARY_CALL
 from ..codegen.source import Binary, KernelSource
 from ..config import cache
 from ..native import toolchain
+from .worker import NICENESS
 from .worker_process import CompileError, WorkerLost
 
 HEADERS = Path(__file__).parents[1] / "codegen" / "cpp" / "rt"
@@ -73,17 +73,18 @@ class Worker:
 
     def compile(self, source: KernelSource, capability: int) -> Binary:
         libraries = (f"-L{toolchain.torch_folder() / 'lib'}", *_LIBRARIES) * (LIBRARY_CALL in source.text)
+        files = ("-iquote", str(HEADERS), "-xc++", "-", "-o", "kernel.so")
+        # This thread does nothing else. The compiler inherits its mask, and so survives the terminal's Ctrl-C.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         with tempfile.TemporaryDirectory(prefix="eagerlayout-kernel-") as folder:
-            # In a session of its own, the compiler does not get the terminal's Ctrl-C.
             process = self._process = subprocess.Popen(
-                [*self._command, "-iquote", str(HEADERS), "-xc++", "-", "-o", "kernel.so", *libraries],
+                ["nice", "-n", str(NICENESS), *self._command, *files, *libraries],
                 cwd=folder,
                 env=toolchain.environment() | {"TMPDIR": folder},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 errors="replace",
-                start_new_session=True,
             )
             output, _ = process.communicate(source.text)
             if process.returncode < 0:
@@ -96,9 +97,8 @@ class Worker:
         return True
 
     def kill(self) -> None:
-        if (process := self._process) is not None and process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+        if (process := self._process) is not None:
+            process.kill()
 
     terminate = close = kill
 

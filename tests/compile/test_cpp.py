@@ -135,7 +135,7 @@ def test_an_error_quotes_the_compiler():
 
 def test_closing_ends_a_compiler_that_hangs(tmp_path):
     os.mkfifo(started := tmp_path / "started")
-    hangs = cpp.Toolchain(("sh", "-c", f"echo $PWD > {started}; sleep 600", "sh"), "hangs")
+    hangs = cpp.Toolchain(("sh", "-c", f"echo $PWD > {started}; exec sleep 600", "sh"), "hangs")
     compiler = pool.Compiler(hangs)
     future = compiler.submit(KernelSource("slow", ""))
     folder = started.read_text().strip()
