@@ -46,7 +46,7 @@ def main() -> None:
     # It times the two in turn, so a busy machine slows both alike.
     eagerlayout.compare(make_step())
     if not ON_GPU:
-        print("This small CPU job only shows that it works: the gains in training come on a GPU.")
+        print("This small CPU job is mostly convolutions: the larger gains come on a GPU.")
 
     print(f"\nThe same {STEPS} steps, from the same weights:")
     train("stock eager", make_step())

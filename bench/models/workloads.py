@@ -124,7 +124,11 @@ def narrow_language_model(family: str, batch: int, small: bool) -> Workload:
     layers, width = (1, 64) if small else (4, 256)
     sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": 4 * width}
     head: Any = AutoModelForMaskedLM if family == "bert" else AutoModelForCausalLM
-    model = head.from_config(AutoConfig.for_model(family, num_attention_heads=4, vocab_size=4096, bos_token_id=0, eos_token_id=0, **sizes))
+    model = head.from_config(
+        AutoConfig.for_model(
+            family, num_attention_heads=4, vocab_size=4096, bos_token_id=0, eos_token_id=0, **sizes
+        )
+    )
     return _language_workload(model, batch, 128, small)
 
 

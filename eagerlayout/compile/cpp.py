@@ -6,6 +6,7 @@ import contextlib
 import functools
 import hashlib
 import platform
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -20,7 +21,7 @@ from ..codegen.source import Binary, KernelSource
 from ..config import cache
 from ..native import toolchain
 from .worker import NICENESS
-from .worker_process import CompileError, WorkerLost
+from .worker_process import CompileError, WorkerLost, pipes_lock
 
 HEADERS = Path(__file__).parents[1] / "codegen" / "cpp" / "rt"
 
@@ -69,29 +70,48 @@ class Worker:
 
     def __init__(self, command: tuple[str, ...]) -> None:
         self._command = command
-        self._process: subprocess.Popen[str] | None = None
+        self._process: subprocess.Popen[bytes] | None = None
 
     def compile(self, source: KernelSource, capability: int) -> Binary:
-        libraries = (f"-L{toolchain.torch_folder() / 'lib'}", *_LIBRARIES) * (LIBRARY_CALL in source.text)
-        files = ("-iquote", str(HEADERS), "-xc++", "-", "-o", "kernel.so")
+        # A TemporaryDirectory would also be removed by a forked child, as it exits.
+        folder = Path(tempfile.mkdtemp(prefix="eagerlayout-kernel-"))
+        try:
+            (folder / "kernel.cpp").write_text(source.text)
+            status = self._start(folder, _LIBRARIES * (LIBRARY_CALL in source.text)).wait()
+            if status < 0:
+                raise WorkerLost(f"the compiler of {source.name} ended with status {status}")
+            if status > 0:
+                log = (folder / "log").read_text(errors="replace")
+                raise CompileError(f"could not compile {source.name}: {log}")
+            return Binary(source.name, (folder / "kernel.so").read_bytes())
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _start(self, folder: Path, libraries: tuple[str, ...]) -> subprocess.Popen[bytes]:
+        paths = ("-iquote", str(HEADERS), f"-L{toolchain.torch_folder() / 'lib'}")
         # This thread does nothing else. The compiler inherits its mask, and so survives the terminal's Ctrl-C.
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-        with tempfile.TemporaryDirectory(prefix="eagerlayout-kernel-") as folder:
-            process = self._process = subprocess.Popen(
-                ["nice", "-n", str(NICENESS), *self._command, *files, *libraries],
+        # Popen waits for a pipe to close, which a child that is forked meanwhile would hold open.
+        with pipes_lock, open(folder / "log", "wb") as log:
+            self._process = subprocess.Popen(
+                [
+                    "nice",
+                    "-n",
+                    str(NICENESS),
+                    *self._command,
+                    *paths,
+                    "kernel.cpp",
+                    "-o",
+                    "kernel.so",
+                    *libraries,
+                ],
                 cwd=folder,
-                env=toolchain.environment() | {"TMPDIR": folder},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                errors="replace",
+                env=toolchain.environment() | {"TMPDIR": str(folder)},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
             )
-            output, _ = process.communicate(source.text)
-            if process.returncode < 0:
-                raise WorkerLost(f"the compiler of {source.name} ended with status {process.returncode}")
-            if process.returncode > 0:
-                raise CompileError(f"could not compile {source.name}: {output}")
-            return Binary(source.name, Path(folder, "kernel.so").read_bytes())
+            return self._process
 
     def is_alive(self) -> bool:
         return True

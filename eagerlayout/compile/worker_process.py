@@ -30,7 +30,7 @@ class WorkerLost(CompileError):
 # The workers whose pipes are open in this process. A worker exits when its request pipe closes, so a forked
 # child must close its copies. Pipes open and close only under the lock, which `fork` holds too.
 _open_workers: set[WorkerProcess] = set()
-_pipes_lock = threading.RLock()
+pipes_lock = threading.RLock()
 
 
 class WorkerProcess:
@@ -40,7 +40,7 @@ class WorkerProcess:
         # A child inherits the mask, which shields it from Ctrl-C until it can ignore that itself.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
-            with _pipes_lock:
+            with pipes_lock:
                 self._spawn(environment)
                 _open_workers.add(self)
         except (OSError, ValueError) as error:
@@ -94,7 +94,7 @@ class WorkerProcess:
         self._process.kill()
 
     def close(self) -> None:
-        with _pipes_lock:
+        with pipes_lock:
             self._close_files()
         self._reap()
 
@@ -127,9 +127,9 @@ def _disown_workers() -> None:
         process._close_files()
         # `Popen` neither signals nor warns about a process that it believes to have ended.
         process._process.returncode = 0
-    _pipes_lock.release()
+    pipes_lock.release()
 
 
 os.register_at_fork(
-    before=_pipes_lock.acquire, after_in_parent=_pipes_lock.release, after_in_child=_disown_workers
+    before=pipes_lock.acquire, after_in_parent=pipes_lock.release, after_in_child=_disown_workers
 )

@@ -219,7 +219,7 @@ def enable(
     Keyword Args:
         enabled: With False, this is `disable()`.
         layout: Run convolutions in the layout that their backend wants.
-        fusion: Fuse the ops between convolutions and matmuls into Triton kernels.
+        fusion: Fuse the ops between convolutions and matmuls into generated kernels.
         folding: Fold constants into convolutions and keep the result, when no gradient is needed.
         launch_thread: Issue GPU work from a second thread, if there is a core for it.
         exact: Keep only what is bit-identical to eager.

@@ -61,7 +61,7 @@ class Report:
     Attributes:
         entries: Costs and then work done, each with the most bytes first.
         notes: In plain words, why nothing was sped up, or less than might have been.
-        kernels: The Triton source of the kernels that ran, by name. Variants of one name are joined.
+        kernels: The source of the kernels that ran, by name. Variants of one name are joined.
     """
 
     entries: list[Entry] = field(default_factory=list)

@@ -53,7 +53,8 @@ def page() -> str:
         _listed(classify._WEIGHTS),
         "## Fused ops",
         "### Pointwise",
-        "Exact ops are bit-identical to eager, and stay fused under `exact=True`.",
+        "Exact ops are bit-identical to eager, and stay fused under `exact=True`. "
+        "[The CPU](cpu-kernels.md#what-they-compute) has a few exceptions.",
         _pointwise_table(),
     ]
     for family in sorted(families):

@@ -152,6 +152,7 @@ def test_forked_child_runs_as_stock_and_reads_the_parents_tensors(forced):
                 passed = tuple(t.tolist() for t in tensors) == want and state_of(tensors[0] * 2) == "plain"
             finally:
                 os._exit(not passed)
+        assert state_of(tensors[0]) == "stored", "each child would compute its own copy"
     assert os.waitpid(child, 0)[1] == 0
 
 

@@ -68,7 +68,11 @@ def reduction(draft):
     if is_float(tensor):
         options += [f".mean({over})", f".mean({over})", ".mean()", f".var({over}, correction=0)"]
         options += [f".{kind}({draft.dim(tensor)})" for kind in ("softmax", "log_softmax")]
-        options += [".softmax(-1)", ".mean(-1, keepdim=True)"]
+        options += [
+            f".norm({draft.one_of(1, 2, 2, 'torch.inf')}, {over})",
+            ".softmax(-1)",
+            ".mean(-1, keepdim=True)",
+        ]
     return name + draft.choice(options)
 
 

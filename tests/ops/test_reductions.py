@@ -1,5 +1,9 @@
+import math
+from functools import partial
+
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.support import CLOSE, EXACT, HALF, check, on_every_backend
 
@@ -92,3 +96,20 @@ def test_split_reduction_is_reproducible(device):
     check(
         lambda: [torch.equal(x.sum(0).flip(0), x.sum(0).flip(0)) for _ in range(5)], expect={"launches": 10}
     )
+
+
+@on_every_backend
+@pytest.mark.parametrize("order", [1, 2, math.inf])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_vector_norm(order, dtype, device):
+    x = torch.randn(6, 40, 50, device=device).to(dtype)
+    x[0, 0, 0], x[1, 1, 1], x[2, 2] = math.nan, -math.inf, 0
+    tolerance = CLOSE if dtype == torch.float32 else HALF
+    check(lambda: F.normalize(x * 2, order, -1), expect={"launches": 1}, tolerance=tolerance, repeats=1)
+    across = partial(torch.linalg.vector_norm, x, order, (0, 1), dtype=torch.float32)
+    check(across, expect={"launches": 1}, tolerance=CLOSE, repeats=1)
+
+
+def test_norms_that_eager_computes_in_its_own_way_are_left_to_it(forced):
+    huge, x = torch.full((8, 1), -1e30), torch.randn(8, 8)
+    check(lambda: (huge.norm(dim=1), x.norm(3), x.norm(0)), expect={"replays": 0}, tolerance=EXACT)

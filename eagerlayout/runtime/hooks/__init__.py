@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import os
 
 import torch
 
@@ -38,6 +39,8 @@ def connect(extension: Extension) -> None:
     # Cached weights hold on to their sources, so they go when the program asks for memory back.
     wrapping.run_before(torch._C, "_cuda_emptyCache", extension.sweep)
     wrapping.run_before(torch._C, "_accelerator_emptyCache", extension.sweep)
+    # Otherwise each of a data loader's workers would compute, and keep, a pending dataset of its own.
+    os.register_at_fork(before=functools.partial(extension.flush, "the process forked"))
     gc.callbacks.append(extension.on_collection)
     wrapping.rebind_aliases()
 
