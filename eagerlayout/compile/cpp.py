@@ -89,7 +89,7 @@ class Worker:
 
     def _start(self, folder: Path, libraries: tuple[str, ...]) -> subprocess.Popen[bytes]:
         paths = ("-iquote", str(HEADERS), f"-L{toolchain.torch_folder() / 'lib'}")
-        # This thread does nothing else. The compiler inherits its mask, and so survives the terminal's Ctrl-C.
+        # This thread does nothing else. The compiler inherits its mask, and so survives a Ctrl-C.
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         # Popen waits for a pipe to close, which a child that is forked meanwhile would hold open.
         with pipes_lock, open(folder / "log", "wb") as log:

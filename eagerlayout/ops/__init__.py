@@ -1,5 +1,16 @@
 """What the runtime knows about each op. Importing a family enters its rows in `table.ROWS`."""
 
-from . import activations, copies, factories, losses, norms, pointwise, pooling, reductions
+from . import activations, copies, factories, gates, losses, norms, pointwise, pooling, reductions, softmax
 
-__all__ = ["activations", "copies", "factories", "losses", "norms", "pointwise", "pooling", "reductions"]
+__all__ = [
+    "activations",
+    "copies",
+    "factories",
+    "gates",
+    "losses",
+    "norms",
+    "pointwise",
+    "pooling",
+    "reductions",
+    "softmax",
+]

@@ -1,4 +1,4 @@
-"""Softmax, log-softmax and the negative log likelihood that makes cross entropy of it."""
+"""Losses. Cross entropy is a log-softmax and then the negative log likelihood."""
 
 from __future__ import annotations
 
@@ -10,48 +10,10 @@ from ..lowering.symbols import Number, Tensor, Value
 from ..lowering.table import lowering
 from ..lowering.trace import Trace
 from .algebra import Algebra
-from .copies import wrap_dim
 
 aten = torch.ops.aten
 
 _NONE, _MEAN, _SUM = range(3)
-
-
-@lowering("softmax", aten._softmax.default, aten._log_softmax.default)
-def softmax(trace: Trace, self: Tensor, dim: int, half_to_float: bool) -> None:
-    trace.require_kernels()
-    trace.insist(self.dtype in FLOATS, Reason.DTYPE)
-    trace.insist(not half_to_float or (self.dtype == torch.float16 and trace.target.on_gpu), Reason.INVALID)
-    dims, math = [wrap_dim(trace, dim, self.rank)], Algebra(trace)
-    x = math.widen(self)
-    shifted = math.sub(x, math.reduce("max", x, dims, keep=True))
-    powers = math.exp_of_negative(shifted)
-    total = math.reduce("sum", powers, dims, keep=True)
-    if trace.op is aten._softmax.default:
-        result = math.mul(powers, math.apply(aten.reciprocal.default, total))
-    else:
-        result = math.sub(shifted, math.apply(aten.log.default, total))
-    trace.give(result if half_to_float else math.cast(result, self.dtype))
-
-
-@lowering("softmax", aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
-def softmax_backward(
-    trace: Trace, grad_output: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype
-) -> None:
-    trace.require_kernels()
-    half_to_float = trace.target.on_gpu and (output.dtype, input_dtype) == (torch.float32, torch.float16)
-    trace.insist(output.dtype == grad_output.dtype and output.dtype in FLOATS, Reason.DTYPE)
-    trace.insist(input_dtype == output.dtype or half_to_float, Reason.DTYPE)
-    trace.require_sizes(grad_output, output.sizes)
-    dims, math = [wrap_dim(trace, dim, output.rank)], Algebra(trace)
-    grad, y = math.widen(grad_output), math.widen(output)
-    if trace.op is aten._softmax_backward_data.default:
-        result = math.mul(y, math.sub(grad, math.reduce("sum", math.mul(grad, y), dims, keep=True)))
-    else:
-        result = math.mul_add(
-            math.exp_of_negative(y), math.neg(math.reduce("sum", grad, dims, keep=True)), grad
-        )
-    trace.give(math.cast(result, input_dtype))
 
 
 def _targets(
@@ -74,7 +36,7 @@ def _targets(
     return trace.value(target), math.apply(aten.eq.Tensor, positions, column)
 
 
-@lowering("softmax", aten.nll_loss_forward.default)
+@lowering("loss", aten.nll_loss_forward.default)
 def nll_loss(
     trace: Trace, self: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: Number
 ) -> None:
@@ -106,7 +68,7 @@ def nll_loss(
     trace.give(count)
 
 
-@lowering("softmax", aten.nll_loss_backward.default)
+@lowering("loss", aten.nll_loss_backward.default)
 def nll_loss_backward(
     trace: Trace,
     grad_output: Tensor,
@@ -129,3 +91,61 @@ def nll_loss_backward(
         grad = math.apply(aten.div.Tensor, grad, trace.value(total_weight))
     by_row = math.where(math.apply(aten.ne.Scalar, classes, ignore_index), math.neg(grad), 0)
     trace.give(math.pick(picks, trace.reshape(by_row, [self.size(0), 1])))
+
+
+def _operands(trace: Trace, reduction: int, self: Tensor, target: Tensor) -> tuple[Value, Value]:
+    """For a loss that compares each element with its target, and is then reduced."""
+    trace.require_kernels()
+    trace.insist(reduction in (_MEAN, _SUM), Reason.OPTION)
+    trace.insist(self.dtype in FLOATS and target.dtype == self.dtype, Reason.DTYPE)
+    trace.insist(self.rank > 0, Reason.RANK)
+    trace.require_sizes(target, self.sizes)
+    return Algebra(trace).widen(self), Algebra(trace).widen(target)
+
+
+def _give_reduced(trace: Trace, reduction: int, losses: Value, dtype: torch.dtype) -> None:
+    math = Algebra(trace)
+    loss = math.cast(math.reduce("mean" if reduction == _MEAN else "sum", losses, range(losses.rank)), dtype)
+    trace.evaluate(loss)
+    trace.give(loss)
+
+
+@lowering("loss", aten.mse_loss.default)
+def mse_loss(trace: Trace, self: Tensor, target: Tensor, reduction: int) -> None:
+    math = Algebra(trace)
+    error = math.sub(*_operands(trace, reduction, self, target))
+    _give_reduced(trace, reduction, math.mul(error, error), self.dtype)
+
+
+@lowering("loss", aten.mse_loss_backward.default)
+def mse_loss_backward(
+    trace: Trace, grad_output: Tensor, self: Tensor, target: Tensor, reduction: int
+) -> None:
+    math = Algebra(trace)
+    error = math.sub(*_operands(trace, reduction, self, target))
+    trace.insist(grad_output.dtype == self.dtype, Reason.DTYPE)
+    trace.require_sizes(grad_output, [])
+    slope = 2.0 / self.numel if reduction == _MEAN else 2.0
+    trace.give(math.cast(math.mul(error, slope, math.widen(grad_output)), self.dtype))
+
+
+@lowering("loss", aten.binary_cross_entropy_with_logits.default)
+def binary_cross_entropy_with_logits(
+    trace: Trace,
+    self: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    pos_weight: Tensor | None,
+    reduction: int,
+) -> None:
+    x, truth = _operands(trace, reduction, self, target)
+    for each in filter(None, (weight, pos_weight)):
+        trace.insist(each.dtype == self.dtype, Reason.DTYPE)
+        trace.require(self.receives([each]), reason=Reason.SHAPES)
+    math = Algebra(trace)
+    tail = math.apply(aten.log1p.default, math.exp_of_negative(math.neg(math.apply(aten.abs.default, x))))
+    log_sigmoid = math.sub(math.apply(aten.clamp_max.default, x, 0), tail)
+    if pos_weight:
+        log_sigmoid = math.mul(log_sigmoid, math.add(math.mul(math.sub(math.widen(pos_weight), 1), truth), 1))
+    losses = math.sub(math.mul(math.add(math.neg(truth), 1), x), log_sigmoid)
+    _give_reduced(trace, reduction, math.mul(losses, math.parameter(weight)), self.dtype)

@@ -1,4 +1,4 @@
-"""Sums, means, extremes and variances."""
+"""Sums, means, extremes, variances and vector norms."""
 
 from __future__ import annotations
 
@@ -101,3 +101,20 @@ def vector_norm(
         kind = "sum" if ord == 1 else "max"
         norm = algebra.reduce(kind, algebra.apply(aten.abs.default, x), dims, keep=keepdim)
     _give(trace, self, dims, algebra.cast(norm, dtype or self.dtype))
+
+
+@lowering("reduction", aten.logsumexp.default)
+def logsumexp(trace: Trace, self: Tensor, dim: list[int], keepdim: bool) -> None:
+    trace.insist(bool(dim), Reason.OPTION)
+    dims = _dims(trace, self, dim)
+    trace.insist(self.dtype in FLOATS, Reason.DTYPE)
+    algebra = Algebra(trace)
+    x = algebra.widen(self)
+    peak = algebra.reduce("max", x, dims, keep=True)
+    is_finite = algebra.apply(aten.ne.Scalar, algebra.apply(aten.abs.default, peak), trace.number(math.inf))
+    shift = algebra.where(is_finite, peak, 0)
+    total = algebra.reduce("sum", algebra.apply(aten.exp.default, algebra.sub(x, shift)), dims, keep=True)
+    result = algebra.cast(algebra.add(algebra.apply(aten.log.default, total), shift), self.dtype)
+    if not keepdim:
+        result = trace.reshape(result, [size for each, size in enumerate(self.sizes) if each not in dims])
+    _give(trace, self, dims, result)

@@ -27,7 +27,8 @@ _FAMILIES = {
     "copy": "Copies and casts",
     "reduction": "Reductions",
     "norm": "Norms",
-    "softmax": "Softmax and losses",
+    "activation": "Gated activations",
+    "loss": "Losses",
 }
 _CONSTRAINTS = {
     Constraint.FOLLOWS: "These run channels-last when an input is, and their results stay so:",

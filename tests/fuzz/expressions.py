@@ -67,13 +67,30 @@ def reduction(draft):
     options = [f".sum({over})", f".amax({over})", f".amin({over})", ".sum()", ".max()", f".cumsum({dims[0]})"]
     if is_float(tensor):
         options += [f".mean({over})", f".mean({over})", ".mean()", f".var({over}, correction=0)"]
-        options += [f".{kind}({draft.dim(tensor)})" for kind in ("softmax", "log_softmax")]
+        options += [f".{kind}({draft.dim(tensor)})" for kind in ("softmax", "log_softmax", "logsumexp")]
         options += [
             f".norm({draft.one_of(1, 2, 2, 'torch.inf')}, {over})",
             ".softmax(-1)",
             ".mean(-1, keepdim=True)",
         ]
     return name + draft.choice(options)
+
+
+def gate_or_loss(draft):
+    name, tensor = draft.pick(is_float, has_dims)
+    target, _ = draft.pick(lambda t: t.shape == tensor.shape)
+    reduction = f"reduction='{draft.one_of('mean', 'sum', 'none')}'"
+    match draft.one_of("prelu", "glu", "softmax", "mse", "bce"):
+        case "prelu":
+            channels = tensor.size(1) if tensor.dim() > 1 and draft.chance(0.7) else 1
+            return f"F.prelu({name}, {draft.constant([channels], tensor.dtype)})"
+        case "glu":
+            return f"F.glu({name}, {draft.dim(tensor)})"
+        case "softmax":
+            return f"torch._safe_softmax({name}.masked_fill({target} > 0, -torch.inf), {draft.dim(tensor)})"
+        case "mse":
+            return f"F.mse_loss({name}, {target}, {reduction})"
+    return f"F.binary_cross_entropy_with_logits({name}, {target}.sigmoid(), {reduction})"
 
 
 def _affine(draft, shape, dtype):
@@ -248,4 +265,4 @@ def view(draft, *tests):
 
 # The ones that other threads may run at the same time, with their weights.
 PURE = {unary: 14, binary: 14, copy: 6, reduction: 7, matmul: 2, spatial: 5, join: 5, view: 18}
-ALL = PURE | {norm: 6, random: 2}
+ALL = PURE | {norm: 6, gate_or_loss: 4, random: 2}
