@@ -1,5 +1,6 @@
 #include "base/lock.h"
 
+#include <ATen/Parallel.h>
 namespace eagerlayout {
 namespace {
 
@@ -99,6 +100,13 @@ void Lock::make_exclusive() const {
 }
 
 void run_paused(c10::Device device, int64_t bytes, c10::function_ref<void()> kernel) {
+  // The parent's OpenMP threads are gone, and a parallel loop would wait for them for ever. Eager would have
+  // done this work in the parent.
+  if (const int threads = in_forked_child() ? at::get_num_threads() : 1; threads > 1) {
+    at::set_num_threads(1);
+    const auto restore = c10::make_scope_exit([&] { at::set_num_threads(threads); });
+    return kernel();
+  }
   if (!device.is_cpu() || bytes < kMinPausedBytes || !holder.may_pause || holder.is_exclusive ||
       threads_wanting_exclusion > 0) {
     return kernel();

@@ -28,7 +28,8 @@ void enqueue(const Kernel& kernel, Grid grid, const KernelArguments& arguments, 
   queue.publish();
 }
 
-// The kernel may release the Lock, and another thread may then give a shared input's node other memory.
+// The kernel may release the Lock, and another thread may then give a shared input's node other memory. So
+// this holds the storages until the kernel returns.
 void run_on_cpu(const Kernel& kernel, Extents extents, KernelArguments& arguments, const Queue& queue) {
   c10::SmallVector<c10::intrusive_ptr<c10::StorageImpl>, 16> in_use;
   for (const Pointer& pointer : arguments.pointers) {

@@ -26,7 +26,7 @@ from .worker_process import CompileError, WorkerLost, pipes_lock
 HEADERS = Path(__file__).parents[1] / "codegen" / "cpp" / "rt"
 
 _FLAGS = (
-    *("-O2", "-std=c++20", "-fPIC", "-fno-math-errno", "-pipe", "-w"),
+    *("-O2", "-std=c++20", "-fPIC", "-fsigned-char", "-fno-math-errno", "-pipe", "-w"),
     # Eager rounds between ops, and its integers wrap around.
     *("-ffp-contract=off", "-fwrapv"),
     # The loops are vectorised already.
@@ -73,7 +73,7 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
 
     def compile(self, source: KernelSource, capability: int) -> Binary:
-        # A TemporaryDirectory would also be removed by a forked child, as it exits.
+        # Not a TemporaryDirectory: if the program forks meanwhile, the child's exit would remove that.
         folder = Path(tempfile.mkdtemp(prefix="eagerlayout-kernel-"))
         try:
             (folder / "kernel.cpp").write_text(source.text)
@@ -125,7 +125,7 @@ class Worker:
 
 @contextlib.contextmanager
 def as_file(binary: Binary) -> Iterator[str]:
-    """A path that no other library has had. It is in the cache, since /tmp may forbid running code."""
+    """A new path, since `dlopen` knows libraries by name. It is not in /tmp, which may be noexec."""
     prefix = f"{binary.name[:100]}-{hashlib.sha256(binary.code).hexdigest()[:16]}-"
     with tempfile.NamedTemporaryFile(
         buffering=0, prefix=prefix, suffix=".so", dir=cache.directory("kernels")

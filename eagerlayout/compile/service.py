@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import os
 import struct
 import threading
 import warnings
@@ -42,14 +43,19 @@ class KernelService:
         self._compiled_before = 0
         self._kernels: dict[object, object] = {}
         self._warned = False
-        # Held from taking slots off the queue until they are in `_in_flight`, so that `wait` misses none.
-        self._submitting = threading.Lock()
-        self._in_flight: set[threading.Event] = set()
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
         self._stopping = False
         self._thread = threading.Thread(target=self._serve, name="eagerlayout-plans", daemon=True)
         if self._cpp_compiler or (pool.available() and torch.version.cuda is not None):
             self._thread.start()
             atexit.register(self._stop)
+
+    def _reset(self) -> None:
+        """A forked child has none of the threads that would finish what is in flight."""
+        # Held from taking slots off the queue until they are in `_in_flight`, so that `wait` misses none.
+        self._submitting = threading.Lock()
+        self._in_flight: set[threading.Event] = set()
 
     @property
     def compiled(self) -> int:

@@ -13,7 +13,7 @@ import torch
 
 from ..config.targets import Backend
 from ..ir.program import HALVES, Primitive, widened
-from ..ir.scalar import FIRST, Expression, Operand, rounded
+from ..ir.scalar import FIRST, Call, Expression, Function, Operand, rounded
 from . import table
 from .primitives import Replay, Role, Source
 from .reasons import Reason
@@ -174,6 +174,13 @@ def cast(trace: Trace, value: Value, dtype: torch.dtype) -> Value:
     return trace.apply(primitive, Replay(aten._to_copy.default, arguments, None, 1, Role.CAST), [value], [])
 
 
+def _only_chooses(expression: Expression) -> bool:
+    match expression:
+        case Call(Function.WHERE, (_, Operand(), Operand())):
+            return True
+    return False
+
+
 def _build(trace: Trace, row: Pointwise, arguments: Mapping[str, Any], *, checked: bool) -> Value:
     result = probe(trace, row.op, arguments).dtype
     dtype = result
@@ -212,9 +219,11 @@ def _build(trace: Trace, row: Pointwise, arguments: Mapping[str, Any], *, checke
     known |= {name: Operand(position) for position, name in enumerate([*inputs, *scalars])}
     wanted = inspect.signature(row.formula).parameters
     expression = row.formula(**{name: known[name] for name in wanted if name in known})
+    # Rounding could change a NaN's bits, which a choice between operands of the result's dtype keeps.
+    chooses = _only_chooses(expression) and (not scalars or scalar_dtype == dtype)
     primitive = Primitive(
         row.op._opname.strip("_"),
-        expression if row.predicate else rounded(expression, dtype),
+        expression if row.predicate or chooses else rounded(expression, dtype),
         tuple(torch.bool if name in _CONDITIONS else dtype for name in inputs),
         (scalar_dtype,) * len(scalars),
         result,

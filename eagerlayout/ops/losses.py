@@ -27,7 +27,7 @@ def _targets(
     trace.require_sizes(target, [scores.size(0)])
     trace.require(scores.size(1) < 2**31, reason=Reason.TOO_LARGE)
     if not trace.target.on_gpu:
-        # For any other target, eager's kernel raises the error.
+        # If a class is out of range, eager's kernel runs and raises the error.
         trace.require(target.is_in_range(scores.size(1), ignore_index), reason=Reason.INVALID)
     math = Algebra(trace)
     # A target that this wraps around is out of range, and so either ignored or reported.

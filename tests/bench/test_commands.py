@@ -104,5 +104,6 @@ def test_paired_takes_the_models_and_the_variants_that_run_in_the_mode(run):
     records = run(paired, "--suite overhead --modes train --variants folded eagerlayout --seconds 0.01")
     assert [(each["model"], list(each["speedups"])) for each in records] == [
         ("mlp", ["eagerlayout"]),
+        ("deep_mlp", ["eagerlayout"]),
         ("lstm", ["eagerlayout"]),
     ]

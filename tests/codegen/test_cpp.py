@@ -132,6 +132,47 @@ def test_inline_functions_are_within_two_units_in_the_last_place(function):
     assert torch.equal(got[finite].signbit(), nearest[finite].signbit())
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_copies_keep_every_bit_pattern(dtype):
+    bits = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(256, 256)
+    every, chosen = bits.view(dtype), bits % 3 == 0
+
+    def program():
+        copies = (
+            every.t().contiguous(),
+            F.pad(every, (1, 1)),
+            every.where(chosen, every.t()),
+            every.masked_fill(chosen, 1),
+        )
+        return [each.view(torch.int16) for each in copies]
+
+    check(program, expect={"fused_ops": 4, "replays": 0}, tolerance=EXACT, repeats=1)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_float64_variance_survives_an_outlier_that_comes_first(dim):
+    x = torch.full((40, 100_000), 0.1, dtype=torch.float64)
+    x[:, 0] = 1000.3
+    x[1] = torch.randn(100_000, dtype=torch.float64) * 1e150
+    x[1, 0] = 1e152
+    x = x.movedim(1, dim).contiguous()
+    check(
+        lambda: torch.var_mean(x, dim), expect=KERNELS_ONLY, tolerance={"rtol": 1e-11, "atol": 0}, repeats=1
+    )
+
+
+def test_a_running_mean_keeps_an_infinity_wherever_it_is():
+    x = torch.randn(50, 3)
+    x[0, 0], x[20, 1] = math.inf, -math.inf
+
+    def program():
+        mean, variance = torch.zeros(3), torch.ones(3)
+        F.batch_norm(x, mean, variance, training=True)
+        return mean, variance
+
+    check(program, expect=KERNELS_ONLY, tolerance=CLOSE, repeats=1)
+
+
 def test_a_float64_sum_keeps_its_rounding_errors():
     x = torch.rand(300_000, dtype=torch.float64) + 1e6
     with eagerlayout.enable():

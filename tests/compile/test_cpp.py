@@ -126,6 +126,33 @@ def test_without_a_compiler_or_with_the_switch_off_nothing_is_deferred(variables
     assert "eagerlayout" not in result.stderr
 
 
+def test_a_forked_child_waits_for_no_thread_of_its_parents():
+    run_python("""
+        import os, signal, threading, torch, eagerlayout
+        from concurrent.futures import Future
+        from eagerlayout.compile import pool
+
+        torch.set_num_threads(2)
+        x, weight = torch.randn(4, 8, 128, 128), torch.randn(8, 8, 3, 3)
+        want = (x * 2 + 1).numpy()
+        submitted = threading.Event()
+        with eagerlayout.enable():
+            y = x * 2 + 1
+            shared, hidden = y.clone(), torch.conv2d(x, weight)
+            y.sum().item()
+            eagerlayout.wait_for_kernels()
+            pool.Compiler.submit = lambda *_: submitted.set() or Future()
+            (x * 5).ceil().numpy()
+            submitted.wait()
+            if (child := os.fork()) == 0:
+                signal.alarm(60)
+                eagerlayout.wait_for_kernels()
+                is_right = (shared.numpy() == want).all() and hidden.numpy().any()
+                os._exit(not (is_right and torch.get_num_threads() == 2))
+        assert os.waitpid(child, 0)[1] == 0 and eagerlayout.stats().hidden_convs
+    """)
+
+
 def test_an_error_quotes_the_compiler():
     compiler = pool.Compiler(cpp.find())
     with pytest.raises(pool.CompileError, match="planted"):

@@ -104,7 +104,8 @@ def test_batch_norm_takes_or_rejects_a_vector_of_another_shape_as_in_eager(devic
     assert eagerlayout.stats().hidden_convs > 0
 
 
-def test_a_replayed_op_gets_no_odd_stride_in_a_size_1_dimension():
+def test_a_replayed_op_gets_no_odd_stride_in_a_size_1_dimension(monkeypatch):
+    monkeypatch.setenv("EAGERLAYOUT_CPU_KERNELS", "0")
     image, kernel = torch.randn(2, 8, 64, 64), torch.randn(8, 8, 3, 3)
 
     def program():

@@ -194,7 +194,7 @@ class Writer:
         return expressions.converted(iota, counted, dtype)
 
     def _make_room_for(self, dtypes: Sequence[torch.dtype], loops: Loops) -> None:
-        """An int64 that is the same in every lane, such as a row's target class, may span two registers."""
+        """Halves the lanes if one of these needs 8 bytes, unless it is an int64 that no lane varies in."""
         if torch.float64 in dtypes or (torch.int64 in dtypes and f"{self.along}0" in loops):
             self.widest_bytes = 8
 

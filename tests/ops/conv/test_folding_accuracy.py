@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 
 import pytest
 import torch
@@ -204,5 +205,8 @@ def test_onednn_takes_an_activation_only_where_it_can_meet_no_nan(activation, sp
     check(program, expect={"folds": 3}, tolerance=CLOSE)
     with torch.profiler.profile() as profile, eagerlayout.enable():
         net(x).tolist()
-    separate = sum("clamp" in event.name for event in profile.events())
+    separate = sum(
+        bool(re.search("clamp|(fused_|eagerlayout::)(relu|hardtanh)", event.name))
+        for event in profile.events()
+    )
     assert (separate == 0) == (special == 0)

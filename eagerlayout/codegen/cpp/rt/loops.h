@@ -12,8 +12,8 @@ struct Runtime {
   void* (*allocate)(Runtime& runtime, i64 bytes);
 };
 
-// A task with fewer elements than this takes less time than waking a thread for it.
-constexpr i64 kTaskElements = 1 << 14;
+// ATen's grain size: a smaller task takes less time than waking a thread for it.
+constexpr i64 kTaskElements = 1 << 15;
 // A transposing kernel covers this many steps of r for all of x, so that the lines it reads stay in the
 // cache.
 constexpr i64 kTileSteps = 256 / kLanes;

@@ -55,7 +55,8 @@ struct Float16 {
     const Vector<i32> bits = Vector<i32>(value), size = bits & 0x7fffffff, normal = (size - kBias) >> 13;
     // The last bit of 0.5 is worth float16's smallest number.
     const Vector<i32> subnormal = Vector<i32>(Vector<f32>(size) + 0.5f) & 0x3ff;
-    const Vector<i32> special = size > 0x7f800000 ? splat(0x7e00) : splat(0x7c00);
+    // A NaN keeps its payload, since a copy of integers that are packed as float16 must be exact.
+    const Vector<i32> special = 0x7c00 | (size >> 13 & 0x3ff);
     return convert<T>(
         (normal < 0x400        ? subnormal
              : normal < 0x7c00 ? normal

@@ -1,7 +1,7 @@
 // Accumulators. If `kAlong`, the lanes lie along the reduction, and a result is the same in every lane.
 // Otherwise each lane has a reduction of its own.
 //
-// `add` takes the first few lanes, at least one.
+// The `lanes` that `add` is given must be the first few, and at least one.
 //
 // Floats are added in more precision than they have, so a result hardly depends on the order of its terms.
 #pragma once
@@ -159,20 +159,31 @@ struct Sum<T, kAlong, false> {
   Vector<T> total{};
 };
 
-// A mean and a variance, from the deviations from the first value. Those of constant data are exactly zero.
+// A mean and a variance, from the deviations from a pivot. Those of constant data are exactly zero.
 template <class T, bool kAlong>
 struct Moments {
   INLINE void add(Vector<T> value, Lanes lanes) {
     if (count == 0) {
-      first = Doubles::of(kAlong ? splat(value[0]) : value);
+      pivot = finite(kAlong ? splat(value[0]) : value);
     }
-    count += kAlong ? 32 - __builtin_clz(lanes) : 1;
-    const Doubles deviation = kAlong ? (Doubles::of(value) - first).only(lanes) : Doubles::of(value) - first;
+    const Doubles deviation = kAlong ? (Doubles::of(value) - pivot).only(lanes) : Doubles::of(value) - pivot;
     deviations.add(deviation);
     squares.add(deviation * deviation);
+    const i64 before = count;
+    count += kAlong ? 32 - __builtin_clz(lanes) : 1;
+    // A first value that is an outlier costs up to log2(count) bits, which float64 data cannot spare. So its
+    // pivot moves to the mean whenever the count has doubled.
+    if (sizeof(T) == 8 && (before ^ count) > before) {
+      Moments centred{.pivot = finite(welford_mean())};
+      centred.merge(*this);
+      *this = centred;
+    }
+  }
+  static INLINE Doubles finite(Vector<T> value) {
+    return Doubles::of(value - value == 0 ? value : Vector<T>{});
   }
   INLINE void merge(const Moments& other) {
-    const Doubles shift = other.first - first, theirs = other.deviations.by_lane();
+    const Doubles shift = other.pivot - pivot, theirs = other.deviations.by_lane();
     // Along the reduction only the sum over the lanes matters, so each takes an equal share of the count.
     const Doubles added = shift * (f64(other.count) / (kAlong ? kLanes : 1));
     deviations.add(theirs + added);
@@ -181,9 +192,9 @@ struct Moments {
   }
   INLINE Vector<T> welford_mean() const {
     if constexpr (kAlong) {
-      return narrow<T>(first.low[0] + deviations.total() / f64(count));
+      return narrow<T>(pivot.low[0] + deviations.total() / f64(count));
     } else {
-      return narrow<T>(first + deviations.total() / f64(count));
+      return narrow<T>(pivot + deviations.total() / f64(count));
     }
   }
   INLINE Vector<T> var(T correction) const {
@@ -192,8 +203,8 @@ struct Moments {
     return maximum(narrow<T>(spread / (f64(count) - correction)), Vector<T>{});
   }
 
-  Doubles first{};
-  Terms<T, kAlong> deviations, squares;
+  Doubles pivot{};
+  Terms<T, kAlong> deviations{}, squares{};
   i64 count = 0;
 };
 
