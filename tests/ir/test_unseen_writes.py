@@ -148,6 +148,7 @@ def test_a_cast_that_the_program_keeps_is_not_overwritten_by_the_next_pass(devic
             for layer in model[::2]:
                 kept.append(layer.weight.bfloat16())
                 y = F.linear(y, kept[-1])
+            computed(y)
             write()
         return kept
 

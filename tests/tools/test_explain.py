@@ -161,8 +161,10 @@ def test_says_why_nothing_was_fused(monkeypatch):
 
 def test_says_when_there_was_nothing_to_gain(device):
     x = torch.ones(2, 2, device=device)
-    with eagerlayout.explain() as report, eagerlayout.enable():
-        x @ x
+    # The first call with these sizes waits for the launch thread, which the report would blame.
+    for _ in range(2):
+        with eagerlayout.explain() as report, eagerlayout.enable():
+            x @ x
     assert "nothing to gain" in str(report)
 
 

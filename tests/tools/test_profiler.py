@@ -141,10 +141,12 @@ def test_the_launch_thread_keeps_running(device, slow_thread, shapes):
 
 
 def test_a_queued_op_is_counted_once(device, slow_thread):
-    x = plain(device, (8, 8))
-    with profile(activities=CPU) as trace, eagerlayout.enable():
-        chain(x)
-    assert eagerlayout.stats().queued >= 7
+    x, step = plain(device, (8, 8)), eagerlayout.enable(chain)
+    step(x)
+    eagerlayout.reset_stats()
+    with profile(activities=CPU) as trace:
+        step(x)
+    assert eagerlayout.stats().queued == 8
     assert sum(event.name == "aten::mm" for event in trace.events()) == 4
 
 
@@ -182,12 +184,11 @@ def test_fused_kernels_carry_their_ops_names(forced):
 
 @on_gpu
 def test_a_queued_kernel_belongs_to_the_op_that_asked_for_it(device, slow_thread):
-    x = plain(device, (64, 64))
-    with eagerlayout.enable():
-        chain(x)
+    x, run = plain(device, (64, 64)), eagerlayout.enable(chain)
+    run(x)
     eagerlayout.reset_stats()
-    with profile(activities=CPU_AND_GPU) as trace, eagerlayout.enable(), record_function("step"):
-        chain(x)
+    with profile(activities=CPU_AND_GPU) as trace, record_function("step"):
+        run(x)
     assert eagerlayout.stats().queued == 8
     on_host = [event for event in trace.events() if event.device_type == DeviceType.CPU]
     for name in ("aten::mm", "fused_clamp"):

@@ -134,9 +134,9 @@ class _Reduction:
         own = _count_tasks(writer, "tasks", "x", _ELEMENTS)
         if sums:
             self._allocate(sums, "tasks * r_group.steps")
-        for each in self._remembered:
-            vector = f"Vector<{element(writer.dtypes[each])}>"
-            writer.line(f"auto* const rows{each} = allocate<{vector}>(runtime, tasks * r_group.steps);")
+        for value in self._remembered:
+            vector = f"Vector<{element(writer.dtypes[value])}>"
+            writer.line(f"auto* const rows{value} = allocate<{vector}>(runtime, tasks * r_group.steps);")
         with _tasks(writer, "tasks"):
             if sums:
                 writer.line("Partial* const own = partials + task * r_group.steps;")
