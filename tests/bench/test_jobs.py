@@ -59,7 +59,7 @@ def run(name, variant):
     [
         ("lora_llama", "aten::embedding", "embed_tokens", "Checkpoint fewer layers"),
         ("gat_train", "aten::scatter_add_", "aggr_module", "fused=True"),
-        ("unet3d", "aten::_prelu_kernel", "_UNet.stem.3", "fused=True"),
+        ("unet3d", "aten::bernoulli_.float", "_UNet.stem.2", "fused=True"),
     ],
 )
 def test_explain_finds_what_is_in_the_way(name, op, module, advice, forced):
