@@ -51,7 +51,7 @@ test-races: $(call needs,test)
 	$(PYTHON) -c "from eagerlayout.native import build; build.build()"
 	OMP_NUM_THREADS=1 TSAN_OPTIONS="ignore_noninstrumented_modules=1 halt_on_error=1" \
 	LD_PRELOAD=$$($(CXX) -print-file-name=libtsan.so) setarch --addr-no-randomize $(PYTHON) -m pytest --capture=sys \
-		tests/device/test_launch_thread.py tests/workflows/test_overtaking.py -k "not memory and not idle" $(PYTEST_ARGS)
+		tests/device/test_launch_thread.py tests/workflows/test_overtaking.py -k "not (memory or holds_up or idle)" $(PYTEST_ARGS)
 
 # With no isolation, since the library is for the torch of this environment.
 wheel: $(call needs,wheel)

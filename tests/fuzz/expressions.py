@@ -89,7 +89,8 @@ def gate_or_loss(draft):
         case "softmax":
             return f"torch._safe_softmax({name}.masked_fill({target} > 0, -torch.inf), {draft.dim(tensor)})"
         case "mse":
-            return f"F.mse_loss({name}, {target}, {reduction})"
+            # Eager leaves a reduced loss at the start of the storage that held every element's.
+            return f"F.mse_loss({name}, {target}, {reduction}).clone()"
     return f"F.binary_cross_entropy_with_logits({name}, {target}.sigmoid(), {reduction})"
 
 
