@@ -217,6 +217,14 @@ class Program:
         return [each.primitive.name for each in computed]
 
     @property
+    def after_rows(self) -> list[bool]:
+        """By instruction: whether it is, or reads, a sum of rows."""
+        found: list[bool] = []
+        for each in self.instructions:
+            found.append(isinstance(each, SumOfRows) or any(found[input] for input in inputs_of(each)))
+        return found
+
+    @property
     def row_sums(self) -> dict[int, SumOfRows]:
         return {number: each for number, each in enumerate(self.instructions) if isinstance(each, SumOfRows)}
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from ..config.targets import Backend
 from ..ir.program import HALVES, Primitive, widened
 from ..ir.scalar import FIRST, Call, Expression, Function, Operand, rounded
 from . import table
@@ -48,7 +47,7 @@ class Site:
 
     @property
     def in_cpp(self) -> bool:
-        return self.trace.target.backend == Backend.CPP
+        return self.trace.target.in_cpp
 
     def rounded(self, expression: Expression) -> Expression:
         """For the few GPU kernels that round in the middle of an op."""
@@ -257,7 +256,7 @@ def require_gain(trace: Trace, tensors: Sequence[Tensor]) -> None:
 
 def _evaluate(trace: Trace, row: Pointwise, arguments: Mapping[str, Any]) -> Value:
     """A node for one of the program's own calls."""
-    in_cpp = trace.target.backend == Backend.CPP
+    in_cpp = trace.target.in_cpp
     is_exact = row.exact and not (in_cpp and row.varies_on_cpu)
     trace.insist(is_exact or not trace.target.settings.exact, trace.target.why_exact)
     operands = dict(arguments)

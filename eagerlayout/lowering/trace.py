@@ -54,6 +54,10 @@ class Target:
         return self.device.type == "cuda"
 
     @property
+    def in_cpp(self) -> bool:
+        return self.backend == Backend.CPP
+
+    @property
     def why_no_kernels(self) -> Reason:
         return Reason.NO_KERNELS if self.settings.fusion else Reason.FUSION_OFF
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
-from ...ir.program import Apply, Instruction, Kind, Program, Reduce, SumOfRows, inputs_of
+from ...ir.program import Apply, Instruction, Kind, Program, Reduce, inputs_of
 from ..source import KernelSource, kernel_name
 from .expressions import element
 from .reductions import Accumulator, accumulators
@@ -98,14 +98,13 @@ class _Reduction:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._accumulators = accumulators(writer)
-        # By instruction: how many passes must come before it, and whether it needs a sum of rows.
+        # By instruction: how many passes must come before it.
         self._passes_before: list[int] = []
-        after_rows: list[bool] = []
         for instruction in writer.program.instructions:
-            inputs = inputs_of(instruction)
-            before = max((self._passes_before[input] for input in inputs), default=0)
+            before = max((self._passes_before[input] for input in inputs_of(instruction)), default=0)
             self._passes_before.append(before + isinstance(instruction, Reduce))
-            after_rows.append(isinstance(instruction, SumOfRows) or any(after_rows[each] for each in inputs))
+        self._passes = range(max(self._passes_before) + 1)
+        after_rows = writer.program.after_rows
         # The stores: within a pass, once for each x, and once for each r after all the rows.
         self._in_pass: list[int] = []
         self._by_x: list[int] = []
@@ -113,21 +112,24 @@ class _Reduction:
         for number, (store, target) in enumerate(zip(writer.program.stores, writer.targets, strict=True)):
             moves = (target.loops | writer.varies[store.value]) & ALONG_R
             (self._by_r if after_rows[store.value] else self._in_pass if moves else self._by_x).append(number)
-        # By pass: the costly values that it reads back from an earlier one, such as a softmax's powers.
-        self._recalled: list[list[int]] = []
+        self._recalled = self._values_to_recall()
+        self._remembered = sorted(set().union(*self._recalled))
+
+    def _values_to_recall(self) -> list[list[int]]:
+        """By pass: the costly values that it reads back from an earlier one, such as a softmax's powers."""
+        recalled: list[list[int]] = [[] for _ in self._passes]
         computed: set[int] = set()
-        for number in range(max(self._passes_before) + 1):
-            self._recalled.append([])
+        for number in self._passes:
             needed = set(self._needed_in(number))
-            for each, instruction in reversed(list(enumerate(writer.program.instructions))):
-                if each not in needed or "r0" not in writer.varies[each]:
+            for each, instruction in reversed(list(enumerate(self._writer.program.instructions))):
+                if each not in needed or "r0" not in self._writer.varies[each]:
                     continue
                 if each in computed and _is_costly(instruction):
-                    self._recalled[number].append(each)
+                    recalled[number].append(each)
                 else:
                     computed.add(each)
                     needed.update(inputs_of(instruction))
-        self._remembered = sorted(set().union(*self._recalled))
+        return recalled
 
     def write(self) -> None:
         writer, sums = self._writer, [each for each in self._accumulators if each.sums_rows]
@@ -142,7 +144,7 @@ class _Reduction:
                 writer.line("Partial* const own = partials + task * r_group.steps;")
                 writer.line("for (i64 step = 0; step < r_group.steps; ++step) own[step] = {};")
             with writer.loops("x", own, []):
-                for number in range(max(self._passes_before) + 1):
+                for number in self._passes:
                     active = [each for each in self._in(number) if not each.sums_rows]
                     for each in active:
                         writer.line(f"{each.type} {each.name};")

@@ -165,15 +165,14 @@ class Writer:
                 if kind == Stride.ZERO:
                     continue
                 stride = "1" if kind == Stride.UNIT else self._parameter(f"{name}_{group}{loop}_stride")
-                index = (
-                    f"({group}.flat + {group}0)"
-                    if is_flat
-                    else f"{group}.index[{loop}]"
-                    if loop
-                    else f"{group}0"
-                )
+                if is_flat:
+                    index, moved = f"({group}.flat + {group}0)", {group, f"{group}0"}
+                elif loop > 0:
+                    index, moved = f"{group}.index[{loop}]", {group}
+                else:
+                    index, moved = f"{group}0", {f"{group}0"}
                 terms.append(index if kind == Stride.UNIT else f"{index} * {stride}")
-                loops |= {group, f"{group}0"} if is_flat else {group if loop else f"{group}0"}
+                loops |= moved
                 lane_stride = stride if (group, loop) == (self.along, 0) else lane_stride
         return _Place(" + ".join(terms) or "0", lane_stride, Loops(loops))
 
@@ -194,7 +193,7 @@ class Writer:
         return expressions.converted(iota, counted, dtype)
 
     def _make_room_for(self, dtypes: Sequence[torch.dtype], loops: Loops) -> None:
-        """Halves the lanes if one of these needs 8 bytes, unless it is an int64 that no lane varies in."""
+        """Halves the number of lanes for a float64, or for an int64 that differs from lane to lane."""
         if torch.float64 in dtypes or (torch.int64 in dtypes and f"{self.along}0" in loops):
             self.widest_bytes = 8
 

@@ -46,8 +46,7 @@ class Writer:
         self.dtypes: list[torch.dtype] = []
         self.groups: list[frozenset[str]] = []
         self.scalars: list[list[str]] = []
-        # By instruction: whether it is, or reads, a sum of rows.
-        self.after_rows: list[bool] = []
+        self.after_rows = program.after_rows
         # By store: the address, and the groups that it varies along.
         self._targets: list[tuple[str, frozenset[str]]] = []
         self._indent = 1
@@ -217,9 +216,6 @@ class Writer:
         self.dtypes.append(dtype)
         self.groups.append(groups)
         self.scalars.append(scalars)
-        self.after_rows.append(
-            isinstance(instruction, SumOfRows) or any(self.after_rows[i] for i in inputs_of(instruction))
-        )
 
 
 def _spread(pointer: str, groups: frozenset[str]) -> str:

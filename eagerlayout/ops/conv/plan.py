@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import torch
 
-from ...config.targets import Backend
 from ...ir.program import HALVES
 from ...lowering import elementwise
 from ...lowering.symbols import Value
@@ -76,7 +75,7 @@ def lower(conv: strategy.Convolution, target: Target) -> ConvPlan:
         add_bias = trace.steps()[-1].payload
         dims = [0, *range(2, conv.dims + 2)]
         sum_bias = target.primitives.handle(*reduction("sum", conv.dtype, conv.dtype, dims, False))
-    like_gpu = target.compiles and target.backend != Backend.CPP
+    like_gpu = target.compiles and not target.in_cpp
     im2col = channels_last and like_gpu and settings.folding and _is_worth_im2col(conv, settings.force)
     has_epilogue = conv.backend == "Cudnn" and channels_last and conv.dims == 2 and conv.groups == 1
     aligned = (im2col or conv.in_channels % 8 == 0) and conv.out_channels % 8 == 0
