@@ -1,12 +1,15 @@
 """Ops that are short decompositions, in both passes."""
 
+import contextlib
 import itertools
 import math
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+import eagerlayout
 from tests.support import CLOSE, EXACT, HALF, check, on_every_backend
 
 # Each takes two tensors of one shape.
@@ -27,6 +30,15 @@ PROGRAMS = {
 }
 
 
+@contextlib.contextmanager
+def none_left_to_eager():
+    """The counters would not tell, since the ops around these are fused either way."""
+    with eagerlayout.explain() as report:
+        yield
+    unfused = [entry.op for entry in report.entries if entry.kind == "fallback"]
+    assert not [op for op in unfused if re.search("prelu|glu|logsumexp|softmax|mse_loss|cross_entropy", op)]
+
+
 def both_passes(name, *operands):
     x, y = (each.detach().requires_grad_() for each in operands)
     result = PROGRAMS[name](x, y)
@@ -40,6 +52,7 @@ def laid_out(shape, order, device):
 @on_every_backend
 @pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@none_left_to_eager()
 def test_fuses_with_its_producer(name, dtype, device):
     x, y = torch.randn(2, 3, 6, 20, device=device).to(dtype)
     tolerance = CLOSE if dtype == torch.float32 else HALF
@@ -67,6 +80,7 @@ def test_has_eagers_strides(name, device, monkeypatch):
 
 @on_every_backend
 @pytest.mark.parametrize("name", ["prelu", "glu", "logsumexp", "safe softmax"])
+@none_left_to_eager()
 def test_infinities_and_nans(name, device):
     x, y = torch.randn(2, 3, 6, 20, device=device)
     x[0, 0], x[0, 1, :7], x[0, 2, 3], x[0, 3, 5], x[1, 0] = -math.inf, -math.inf, math.inf, math.nan, 1e4
