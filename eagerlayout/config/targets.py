@@ -70,7 +70,8 @@ GPU = Tiling(
     short_column=64,
 )
 
-# From `python -m bench.paired --suite cpu`. A C++ kernel serves every size and alignment.
+# These are estimates that no sweep has tuned; `python -m bench.paired --suite cpu` would show a better one.
+# A C++ kernel serves every size and alignment.
 CPU = Tiling(
     deferred_elements=1 << 14,
     split_rows_below=32,

@@ -94,7 +94,7 @@ class Algebra:
         return self.apply(aten.rsqrt.default, a)
 
     def where(self, condition: Value, a: Value, b: Value | float) -> Value:
-        """Unlike the op's row it does not round, since both choices have the result's dtype already."""
+        """The result has the dtype of `a`, with no type promotion."""
         otherwise = b if isinstance(b, Value) else self.trace.constant(b, [], a.dtype)
         expression = Function.WHERE(FIRST, SECOND, THIRD)
         primitive = Primitive("where", expression, (torch.bool, a.dtype, a.dtype), (), a.dtype)
