@@ -1,6 +1,7 @@
 // The extension's Python bindings. eagerlayout/native/interface.py gives their types.
 #include <torch/csrc/PyInterpreter.h>
 
+#include "base/extensions.h"
 #include "base/report.h"
 #include "base/state.h"
 #include "base/tensors.h"
@@ -347,6 +348,14 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
   module.def("before_side_stream", checked(&before_side_stream));
   module.def("before_graph_replay", checked(&before_graph_replay));
   module.def("before_graph_handle", checked(&before_graph_handle));
+  module.def("before_dlpack_table", checked([] {
+    note_dlpack_table_taken();
+    drain_queues("native code took an address");
+  }));
+  module.def("trust_libraries_in", [](std::string folder) {
+    const Lock lock;
+    trust_libraries_in(std::move(folder));
+  });
   module.def("end_forward_pass", &end_forward_pass);
   module.def("suspend", checked([](const std::string& reason) { suspend(reason.c_str()); }));
   module.def("resume", &resume);

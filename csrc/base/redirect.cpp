@@ -1,57 +1,17 @@
 #include "base/redirect.h"
 
 #include <dlfcn.h>
-#include <link.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
 #include <span>
-#include <vector>
+
+#include "base/loaded_libraries.h"
 
 namespace eagerlayout {
 namespace {
-
-struct LoadedLibrary {
-  Elf64_Addr base;
-  std::span<const Elf64_Phdr> segments;
-};
-
-std::vector<LoadedLibrary> loaded_libraries() {
-  std::vector<LoadedLibrary> libraries;
-  dl_iterate_phdr(
-      [](dl_phdr_info* library, size_t, void* found) {
-        static_cast<std::vector<LoadedLibrary>*>(found)->push_back(
-            {library->dlpi_addr, {library->dlpi_phdr, library->dlpi_phnum}});
-        return 0;
-      },
-      &libraries);
-  return libraries;
-}
-
-// The value of an entry in the library's dynamic section, or zero.
-Elf64_Xword dynamic_entry(const LoadedLibrary& library, Elf64_Sxword tag) {
-  for (const Elf64_Phdr& segment : library.segments) {
-    if (segment.p_type != PT_DYNAMIC) {
-      continue;
-    }
-    const auto* entry = reinterpret_cast<const Elf64_Dyn*>(library.base + segment.p_vaddr);
-    for (; entry->d_tag != DT_NULL; ++entry) {
-      if (entry->d_tag == tag) {
-        return entry->d_un.d_val;
-      }
-    }
-  }
-  return 0;
-}
-
-template <class Entry>
-Entry* dynamic_table(const LoadedLibrary& library, Elf64_Sxword tag) {
-  const Elf64_Addr address = dynamic_entry(library, tag);
-  // On most architectures the linker has added the base already.
-  return reinterpret_cast<Entry*>(address < library.base ? library.base + address : address);
-}
 
 std::span<const Elf64_Rela> relocations(const LoadedLibrary& library, Elf64_Sxword table, Elf64_Sxword size) {
   return {dynamic_table<const Elf64_Rela>(library, table), dynamic_entry(library, size) / sizeof(Elf64_Rela)};

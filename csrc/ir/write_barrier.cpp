@@ -1,5 +1,6 @@
 #include "ir/write_barrier.h"
 
+#include "base/extensions.h"
 #include "base/state.h"
 #include "device/queue.h"
 #include "device/read_hook.h"
@@ -169,8 +170,9 @@ const char* why_unprotectable(const Node& reader) {
 
 bool hook_for_queued_write(const at::Tensor& tensor, BorrowedStorage& borrowed) {
   c10::StorageImpl& storage = *tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
-  const bool is_alone = can_protect(borrowed, storage) && count_tensors(borrowed, storage) == 1;
-  borrowed.read_hook = is_alone ? hook_reads(tensor) : nullptr;
+  const bool sees_every_read =
+      can_protect(borrowed, storage) && count_tensors(borrowed, storage) == 1 && !extension_may_keep_addresses();
+  borrowed.read_hook = sees_every_read ? hook_reads(tensor) : nullptr;
   return borrowed.read_hook;
 }
 

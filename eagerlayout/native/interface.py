@@ -161,6 +161,11 @@ class Extension(Protocol):
 
     def before_graph_handle(self) -> None: ...
 
+    def before_dlpack_table(self) -> None: ...
+
+    def trust_libraries_in(self, folder: str) -> None:
+        """Declares that they use a tensor's address only inside their own ops."""
+
     def end_forward_pass(self) -> None: ...
 
     def suspend(self, reason: str) -> None:

@@ -5,6 +5,7 @@ import ctypes
 import pytest
 
 from eagerlayout.native.toolchain import Compiler
+from eagerlayout.runtime import process
 from tests.processes import run
 
 EXTENSION = """
@@ -51,13 +52,20 @@ TORCH_LIBRARY(eagerlayout_foreign, library) {
 """
 
 
-# A process may load it only once, and a worker can leave a module and come back.
 @pytest.fixture(scope="session")
-def extension(tmp_path_factory):
+def library(tmp_path_factory):
     folder = tmp_path_factory.mktemp("extension")
     source, library = folder / "foreign.cpp", folder / "foreign.so"
     source.write_text(EXTENSION)
     run(*Compiler.find().build_command(str(source), str(library)), "-O0", "-fvisibility=default")
+    return library
+
+
+# A process may load it only once, and a worker can leave a module and come back.
+@pytest.fixture(scope="session")
+def extension(library):
+    # Otherwise no later test in this process would see a write to a plain tensor queued.
+    process.start().extension.trust_libraries_in(str(library.parent))
     loaded = ctypes.PyDLL(str(library))
     loaded.address_for_reading.restype = ctypes.c_void_p
     return loaded

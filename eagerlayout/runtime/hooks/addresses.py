@@ -7,6 +7,7 @@ called and never later.
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import sys
 import weakref
 from types import FrameType
@@ -21,6 +22,9 @@ _COMPARING_PACKAGES = frozenset(
     "accelerate diffusers huggingface_hub peft safetensors torch transformers".split()
 )
 _GETTERS = frozenset("data_ptr _data_ptr const_data_ptr raw_cuda_graph raw_cuda_graph_exec".split())
+# The native code in these is reached only through the dispatcher.
+_PACKAGES_OF_OPS = ("torch", "torchaudio", "torchvision")
+_DLPACK_TABLE = "__dlpack_c_exchange_api__"
 
 _extension: Extension | None = None
 # What the program took before the extension started. `connect` passes it on.
@@ -28,11 +32,28 @@ _kept_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 _graph_handle_is_kept = False
 
 
+class _DlpackTable:
+    """Stands for the C functions through which any library can take a tensor's address."""
+
+    is_taken = False
+
+    def __init__(self, table: object) -> None:
+        self._table = table
+
+    def __get__(self, _tensor: object, _owner: type) -> object:
+        if not self.is_taken and not _is_introspection(sys._getframe().f_back):
+            _DlpackTable.is_taken = True
+            if _extension is not None:
+                _extension.before_dlpack_table()
+        return self._table
+
+
 def wrap() -> None:
     for name in ("data_ptr", "const_data_ptr"):
         run_before(torch.Tensor, name, lambda tensor, *_, **__: _take_tensor(tensor, _caller_keeps()))
     for name in ("_to_dlpack", "_to_dlpack_versioned", "_data_address"):
         run_before(torch._C, name, lambda data=None, *_, **__: _take_tensor(data, True))
+    setattr(torch.Tensor, _DLPACK_TABLE, _DlpackTable(getattr(torch.Tensor, _DLPACK_TABLE)))
 
     storage = torch.UntypedStorage
     run_before(storage, "data_ptr", lambda self: _take_storage(self, _caller_keeps()))
@@ -50,6 +71,18 @@ def connect(extension: Extension) -> None:
     while _kept_storages:
         _take_storage(_kept_storages.pop(), True)
     _take_graph_handle(_graph_handle_is_kept)
+    if _DlpackTable.is_taken:
+        extension.before_dlpack_table()
+    for package in filter(None, map(importlib.util.find_spec, _PACKAGES_OF_OPS)):
+        for folder in package.submodule_search_locations or ():
+            extension.trust_libraries_in(folder)
+
+
+def _is_introspection(frame: FrameType | None) -> bool:
+    """Such code looks at every attribute of a class, and calls none."""
+    if frame is None or "getattr" not in frame.f_code.co_names:
+        return False
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("inspect", "torch")
 
 
 def _caller_keeps() -> bool:
