@@ -107,6 +107,7 @@ void start(py::object package, py::object set_eval_frame, py::handle values, py:
 #undef EAGERLAYOUT_LIMIT
   gpu_tiling = read_tiling(gpu);
   cpu_tiling = read_tiling(cpu);
+  trust_library_of(reinterpret_cast<const void*>(&start));
   intercept_device_guard();
 }
 
@@ -130,10 +131,10 @@ py::dict read_counters(bool reset) {
 
 const char* state_of(const at::Tensor& tensor) {
   Lock lock;
-  return !lazy_storage_of(tensor) ? "plain"
-      : is_pending(tensor)        ? "pending"
-      : is_hidden(tensor)         ? "hidden"
-                                  : "stored";
+  return is_pending(tensor)      ? "pending"
+      : !lazy_storage_of(tensor) ? "plain"
+      : is_hidden(tensor)        ? "hidden"
+                                 : "stored";
 }
 
 // The tensor's value as the runtime would compute it now, with the tensor left as it is.
@@ -251,6 +252,7 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
             .programs_per_multiprocessor = integer("programs_per_multiprocessor"),
             .sums_rows = fields["sums_rows"].cast<bool>(),
             .partials = integer("partials"),
+            .reads_table = fields["reads_table"].cast<bool>(),
             .ops = integer("ops"),
             .parameters = integer("parameters")};
       }));
@@ -349,13 +351,10 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
   module.def("before_graph_replay", checked(&before_graph_replay));
   module.def("before_graph_handle", checked(&before_graph_handle));
   module.def("before_dlpack_table", checked([] {
-    note_dlpack_table_taken();
-    drain_queues("native code took an address");
-  }));
-  module.def("trust_libraries_in", [](std::string folder) {
-    const Lock lock;
-    trust_libraries_in(std::move(folder));
-  });
+               note_dlpack_table_taken();
+               drain_queues("native code took an address");
+             }));
+  module.def("trust_libraries_in", &trust_libraries_in);
   module.def("end_forward_pass", &end_forward_pass);
   module.def("suspend", checked([](const std::string& reason) { suspend(reason.c_str()); }));
   module.def("resume", &resume);

@@ -9,14 +9,14 @@ import re
 import pytest
 import torch
 
-from eagerlayout.codegen.triton import conv_depthwise, loops, row_sums, tuning, weight_refresh
+from eagerlayout.codegen.triton import conv_depthwise, loops, multi_tensor, row_sums, tuning
 from eagerlayout.compile.cpp import HEADERS
 from eagerlayout.config import targets
 from eagerlayout.config.limits import Limits
 from eagerlayout.ir import convolution, program
 from eagerlayout.lowering import primitives, strides, trace
 from eagerlayout.native import interface
-from eagerlayout.ops import classify, layouts
+from eagerlayout.ops import classify, copies, layouts
 from eagerlayout.ops.conv import plan, strategy
 from eagerlayout.runtime.process import Stats
 from tests.cpp_sources import CSRC, cpp, cpp_constant, cpp_enum, cpp_list, find_all, find_one
@@ -33,6 +33,7 @@ ENUMS = {
     layouts.Constraint: ("ops/rule.h", "Constraint"),
     classify.Queues: ("ops/rule.h", "Queues"),
     classify.Waits: ("ops/rule.h", "Waits"),
+    classify.Decomposition: ("ops/rule.h", "Decomposition"),
     strides.Strides: ("ops/visible_strides.h", "VisibleRule"),
     primitives.Source: ("ir/primitive.h", "Source"),
     primitives.Role: ("ir/primitive.h", "Role"),
@@ -43,6 +44,8 @@ CONSTANTS = [
     ("device/kernel.h", "kVectorBytes", program.VECTOR_BYTES),
     ("device/grid.cpp", "kGroupSize", row_sums.GROUP_SIZE),
     ("ops/conv/triton_conv.cpp", "kStripRows", conv_depthwise.STRIP_ROWS),
+    ("eval/multi_tensor.cpp", "kMaxRows", multi_tensor.MAX_ROWS),
+    ("fusion/kernel_graph.h", "kMaxSelectedPieces", copies.MAX_SELECTED_PIECES),
     ("ir/node.h", "kMaxRank", trace.MAX_RANK),
 ]
 
@@ -90,8 +93,8 @@ def test_workspace_holds_what_python_lets_a_kernel_split():
 
 
 def test_words_before_the_arguments_in_a_row_of_a_batch():
-    words = find_one(r"words\.insert\(words\.end\(\), \{(.*?)\}\)", cpp("eval/batched_launch.cpp"))
-    assert len(words.split(",")) == weight_refresh._FIRST_ARGUMENT
+    words = find_one(r"rows_\.words\.append\(\{(.*?)\}\)", cpp("eval/multi_tensor.cpp"))
+    assert len(words.split(",")) == multi_tensor._FIRST_ARGUMENT
 
 
 def test_limits():

@@ -314,7 +314,7 @@ def test_scaled_scores_cancel_exactly(device):
     scaled = scores * scale
     weights = (scaled - scaled.amax(-1, keepdim=True)).exp()
     probs = weights / weights.sum(-1, keepdim=True)
-    stored = (scores * scores).flip(0).flip(0)
+    stored = (scores * scores).roll(1).roll(-1)
     return weights.amax(-1), probs, probs.sum(-1), (scores * scores - stored).sqrt() + 1
 
 

@@ -4,16 +4,14 @@
 
 namespace eagerlayout {
 
-std::vector<LoadedLibrary> loaded_libraries() {
-  std::vector<LoadedLibrary> libraries;
-  dl_iterate_phdr(
-      [](dl_phdr_info* library, size_t, void* found) {
-        static_cast<std::vector<LoadedLibrary>*>(found)->push_back(
+bool any_library(const std::function<bool(const LoadedLibrary&)>& test) {
+  auto* context = &test;
+  return dl_iterate_phdr(
+      [](dl_phdr_info* library, size_t, void* data) -> int {
+        return (**static_cast<decltype(context)*>(data))(
             {library->dlpi_name, library->dlpi_addr, {library->dlpi_phdr, library->dlpi_phnum}});
-        return 0;
       },
-      &libraries);
-  return libraries;
+      &context);
 }
 
 uint64_t count_library_loads() {

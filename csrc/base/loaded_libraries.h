@@ -4,20 +4,21 @@
 #include <link.h>
 
 #include <cstdint>
+#include <functional>
 #include <span>
-#include <string>
-#include <vector>
+#include <string_view>
 
 namespace eagerlayout {
 
 struct LoadedLibrary {
   // Empty for the executable.
-  std::string path;
+  std::string_view path;
   Elf64_Addr base;
   std::span<const Elf64_Phdr> segments;
 };
 
-std::vector<LoadedLibrary> loaded_libraries();
+// Stops at the first library that passes the test. None is unloaded meanwhile, so the test must not load one.
+bool any_library(const std::function<bool(const LoadedLibrary&)>& test);
 
 // Grows whenever a library is loaded. Cheap.
 uint64_t count_library_loads();

@@ -77,16 +77,14 @@ bool redirect_calls(void* function, void* replacement, void*& original) {
   const auto from = reinterpret_cast<Elf64_Addr>(original), to = reinterpret_cast<Elf64_Addr>(replacement);
   const Elf64_Addr base = from - symbol->st_value;
   bool has_new_value = false;
-  for (const LoadedLibrary& library : loaded_libraries()) {
+  const bool has_failed = any_library([&](const LoadedLibrary& library) {
     // The symbol's value serves the references that are yet to be bound.
     if (library.base == base) {
       has_new_value = overwrite(library, symbol->st_value, to - base) && redefine_aliases(library, from, to);
     }
-    if (!rebind(library, from, to)) {
-      return false;
-    }
-  }
-  return has_new_value;
+    return !rebind(library, from, to);
+  });
+  return has_new_value && !has_failed;
 }
 
 } // namespace eagerlayout

@@ -26,6 +26,8 @@ struct ProcessState {
   std::atomic<bool> launches_inline = false;
   // Set once collectives have run on two of this process's GPUs: see dispatch/op_guards.cpp.
   std::atomic<bool> has_several_ranks = false;
+  // How many backward passes have begun.
+  std::atomic<int64_t> backward_passes = 0;
   // For tests: the CPU has a launch thread too.
   std::atomic<bool> queues_on_cpu = false;
 };

@@ -14,6 +14,15 @@ void launch_kernel(
   if (kernel.cpu_function) {
     return run_cpu_kernel(kernel, arguments);
   }
+  if (kernel.reads_table) {
+    const IntArrayRef table = IntArrayRef(arguments).slice(kernel.parameters);
+    if (stream.device().is_cuda()) {
+      Gpu::get(stream.device_index()).upload(stream.native_handle(), arguments[0], table);
+    } else {
+      std::ranges::copy(table, reinterpret_cast<int64_t*>(arguments[0]));
+    }
+    arguments.resize(kernel.parameters);
+  }
   if (kernel.cubin.empty()) {
     PythonCall python;
     kernel.interpreter(py::make_tuple(grid[0], grid[1]), IntArrayRef(arguments).vec());

@@ -4,6 +4,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <dlfcn.h>
 
+#include "base/extensions.h"
 #include "base/parallel.h"
 
 namespace eagerlayout {
@@ -26,6 +27,7 @@ const Kernel* load_cpu_kernel(const std::string& library, std::string name, int6
   if (!function) {
     throw py::import_error(dlerror());
   }
+  trust_library_of(function);
   return new Kernel{.name = std::move(name), .cpu_function = function, .ops = ops, .parameters = parameters};
 }
 

@@ -123,6 +123,11 @@ void Gpu::launch(
   DRIVER(cuLaunchKernel, function, x, y, 1u, threads, 1u, 1u, shared, stream, parameters, none);
 }
 
+void Gpu::upload(void* stream, uintptr_t address, IntArrayRef words) {
+  const Current current(*this);
+  DRIVER(cuMemcpyHtoDAsync_v2, address, words.data(), words.size() * sizeof(int64_t), stream);
+}
+
 uintptr_t Gpu::allocate(size_t bytes) {
   const Current current(*this);
   uintptr_t address = 0;

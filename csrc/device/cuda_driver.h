@@ -35,6 +35,9 @@ class Gpu {
       int warps,
       int shared_bytes,
       void** parameters);
+  // Copies in stream order. `words` may be freed on return. Up to 64 KiB, the host does not wait for the
+  // stream.
+  void upload(void* stream, uintptr_t address, IntArrayRef words);
   // Allocates zeroed memory that is never freed. It bypasses torch's allocator, which could place it in one
   // of the program's memory pools.
   uintptr_t allocate(size_t bytes);

@@ -38,12 +38,17 @@ int64_t thread_blocks_for_rows(const Kernel& kernel, Extents extents, c10::Devic
 
 } // namespace
 
-Grid choose_grid(const Kernel& kernel, Extents extents, Arguments& arguments, c10::Device device) {
+Grid choose_grid(
+    const Kernel& kernel,
+    Extents extents,
+    Arguments& arguments,
+    c10::Device device,
+    double share) {
   Grid grid{divide_up(extents.x, kernel.x_block), 1};
   if (kernel.sums_rows) {
     grid[0] = thread_blocks_for_rows(kernel, extents, device);
   } else if (kernel.programs_per_multiprocessor > 0) {
-    int64_t chunks = thread_blocks_wanted(kernel, device) / grid[0];
+    int64_t chunks = std::llround(share * thread_blocks_wanted(kernel, device)) / grid[0];
     if (kernel.partials > 0) {
       const int64_t bytes_per_chunk = kernel.partials * extents.x * sizeof(double);
       TORCH_INTERNAL_ASSERT(grid[0] <= Workspace::kCounters && bytes_per_chunk <= Workspace::kPartialBytes);

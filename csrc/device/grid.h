@@ -7,6 +7,12 @@ namespace eagerlayout {
 
 // Returns the grid for one launch, and appends the arguments that go with it: the chunk length and the
 // workspace's addresses, if the kernel takes them. Needs the Lock.
-Grid choose_grid(const Kernel& kernel, Extents extents, Arguments& arguments, c10::Device device);
+// `share` is how much of the GPU the launch should fill.
+Grid choose_grid(
+    const Kernel& kernel,
+    Extents extents,
+    Arguments& arguments,
+    c10::Device device,
+    double share = 1);
 
 } // namespace eagerlayout

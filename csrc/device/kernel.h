@@ -8,7 +8,7 @@ namespace eagerlayout {
 
 // The first word of a kernel's key, which selects its code generator. Flat and Tiled are pointwise; Tiled is
 // for operands in different layouts. Rows reduces along the innermost axis in memory, and Columns along outer
-// axes. Batch is a multi-tensor kernel that refreshes cached weights.
+// axes. Batch is a multi-tensor kernel, which does the work of many launches of another.
 enum class KernelKind { Flat, Tiled, Rows, Columns, Convolution, Batch };
 
 // Addresses that are multiples of this allow the widest loads.
@@ -51,6 +51,9 @@ struct Kernel {
   // How many partial results each thread block writes to the workspace: for each x or, if the kernel
   // `sums_rows`, for each r.
   int64_t partials = 0;
+  // Whether it is a multi-tensor kernel. Its arguments are then followed by a table, which each launch copies
+  // to the address in the first of them.
+  bool reads_table = false;
   // What each launch adds to the `fused_ops` counter.
   int64_t ops;
   // How many parameters the generated source declares. Each launch must pass as many arguments.

@@ -42,7 +42,7 @@ bool load(const Kernel& kernel, c10::Device device) {
     return false;
   }
   try {
-    if (kernel.partials > 0) {
+    if (kernel.partials > 0 || kernel.reads_table) {
       Queue::of(device).workspace();
     }
     kernel.functions[index] =

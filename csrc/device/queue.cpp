@@ -260,10 +260,13 @@ void Queue::resolve(c10::StorageImpl& storage) {
 
 Workspace Queue::workspace() {
   if (!workspace_.counters) {
-    constexpr size_t bytes = Workspace::kCounterBytes + Workspace::kPartialBytes;
+    constexpr size_t bytes = Workspace::kCounterBytes + Workspace::kPartialBytes + Workspace::kTableBytes;
     const int64_t start = stream.device().is_cuda() ? Gpu::get(stream.device_index()).allocate(bytes)
                                                     : reinterpret_cast<int64_t>(std::calloc(bytes, 1));
-    workspace_ = {start, start + Workspace::kCounterBytes};
+    workspace_ = {
+        start,
+        start + Workspace::kCounterBytes,
+        start + static_cast<int64_t>(bytes) - Workspace::kTableBytes};
   }
   return workspace_;
 }

@@ -29,15 +29,16 @@ template <class Run>
 LibraryCall(Run, int64_t = 0) -> LibraryCall<Run>;
 
 // Scratch memory in which the thread blocks of a split reduction combine their partial results. It also has a
-// counter for each tile of x, which every kernel leaves at zero. Launches on one stream do not overlap, so
-// they can share one workspace.
+// counter for each tile of x, which every kernel leaves at zero, and room for a multi-tensor kernel's table.
+// Launches on one stream do not overlap, so they can share one workspace.
 struct Workspace {
   static constexpr int64_t kCounters = 1 << 15;
   static constexpr int64_t kCounterBytes = kCounters * sizeof(int32_t);
   static constexpr int64_t kPartialBytes = 8 << 20;
+  static constexpr int64_t kTableBytes = 64 << 10;
 
   // Device addresses.
-  int64_t counters = 0, partials = 0;
+  int64_t counters = 0, partials = 0, table = 0;
 };
 
 // For a scope in which the runtime catches errors and goes on. A queued command's error that is thrown there

@@ -6,8 +6,13 @@
 namespace eagerlayout {
 
 void ReadHook::wait() const {
-  if (const Ticket ticket = last_write;
-      ticket != 0 && !thread_state.only_notes_address && !Queue::of(device).has_issued(ticket)) {
+  if (thread_state.only_notes_address) {
+    return;
+  }
+  if (void (*const perform)() = perform_write) {
+    perform();
+  }
+  if (const Ticket ticket = last_write; ticket != 0 && !Queue::of(device).has_issued(ticket)) {
     Queue::of(device).wait_for(ticket, "a tensor was read after a write in place");
     const Lock lock;
     order_after_deferred_work(device);

@@ -1,7 +1,7 @@
-// The read hook: makes anyone who reads one of the program's tensors wait for the queued command that writes
-// to it. A storage has no hook on reads, but a tensor's `storage()` and `has_storage()` are virtual, and
-// every data pointer and every view is had through them. So the hook can protect a storage only while a
-// single tensor has it.
+// The read hook: makes anyone who reads one of the program's tensors wait for the pending write, or the
+// queued command, that writes to it. A storage has no hook on reads, but a tensor's `storage()` and
+// `has_storage()` are virtual, and every data pointer and every view is had through them. So the hook can
+// protect a storage only while a single tensor has it.
 #pragma once
 
 #include "device/block.h"
@@ -17,6 +17,8 @@ struct ReadHook : c10::BackendMeta {
 
   const c10::Device device;
   std::atomic<Ticket> last_write = 0;
+  // While a write is pending, the function that performs it: see ir/pending_writes.h.
+  std::atomic<void (*)()> perform_write = nullptr;
 };
 
 // Has no fields, so that an existing TensorImpl can become one.

@@ -195,6 +195,7 @@ void distrust_earlier_nodes() {
 }
 
 py::object run_backward(const py::function& engine, const py::args& arguments, const py::kwargs& keywords) {
+  process.backward_passes += autograd::get_current_graph_task_id() < 0;
   py::object gradients = run_engine(engine, arguments, keywords);
   // A program catches running out of memory around this call, and a native optimizer may write the weights
   // next through addresses that it has kept.

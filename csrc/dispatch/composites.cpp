@@ -1,5 +1,6 @@
 #include "dispatch/composites.h"
 
+#include <ATen/SDPBackend.h>
 #include <ATen/core/PythonFallbackKernel.h>
 #include <ATen/native/Normalization.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
@@ -8,6 +9,7 @@
 #include "base/tensors.h"
 #include "dispatch/bypass.h"
 #include "dispatch/linear.h"
+#include "dispatch/recomputation.h"
 #include "dispatch/serial_pass.h"
 #include "tensor/lazy_tensor.h"
 
@@ -108,6 +110,54 @@ MaybeTensor intercept(
   }
   return std::get<0>(
       at::native_batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps));
+}
+
+// The fused backends take only a mask whose rows are contiguous. With any other, such as T5's permuted
+// position bias, torch writes all the scores out in float32. They have no second derivative, so this is not
+// for training.
+MaybeTensor intercept(
+    at::_ops::scaled_dot_product_attention,
+    c10::DispatchKeySet keys,
+    const at::Tensor& query,
+    const at::Tensor& key,
+    const at::Tensor& value,
+    const MaybeTensor& mask,
+    double dropout,
+    bool is_causal,
+    std::optional<double> scale,
+    bool shares_heads) {
+  const auto is_usual = [](const at::Tensor& tensor) {
+    return is_ordinary(tensor) && tensor.is_cuda() && tensor.dim() >= 2 && !is_differentiated(tensor);
+  };
+  if (!mask || !mask->defined() || !is_usual(*mask) || mask->stride(-1) == 1 || mask->size(-1) == 1 ||
+      dropout != 0 || is_causal || !is_usual(query) || !is_usual(key) || !is_usual(value) ||
+      !autograd_is_next(keys) || !at::isReducedFloatingType(query.scalar_type()) ||
+      key.dtype() != query.dtype() || value.dtype() != query.dtype() ||
+      (mask->dtype() != query.dtype() && mask->scalar_type() != at::kBool)) {
+    return std::nullopt;
+  }
+  const Policy* policy = shortcut_policy();
+  const auto takes_math_path = [&](const at::Tensor& with) {
+    return at::_fused_sdp_choice(query, key, value, with, 0, false, scale, shares_heads) ==
+        static_cast<int64_t>(at::SDPBackend::math);
+  };
+  if (!policy || !policy->exact || may_be_recomputed() || !at::globalContext().userEnabledMathSDP() ||
+      is_overridden<at::_ops::scaled_dot_product_attention, at::_ops::_scaled_dot_product_attention_math>(
+          query) ||
+      !takes_math_path(*mask)) {
+    return std::nullopt;
+  }
+  at::Tensor rows = *mask;
+  if (rows.scalar_type() == at::kBFloat16) {
+    // The backends multiply by log2(e), which must not turn the lowest finite value into minus infinity.
+    rows = at::where(rows.lt(-0x1p126), rows.mul(0.5), rows);
+  }
+  rows = rows.clone(at::MemoryFormat::Contiguous);
+  if (takes_math_path(rows)) {
+    return std::nullopt;
+  }
+  return at::scaled_dot_product_attention(query, key, value, rows, 0, false, scale, shares_heads)
+      .clone(at::MemoryFormat::Contiguous);
 }
 
 // A cast goes straight to the interceptor, and gets the autograd node that torch would give it.

@@ -36,6 +36,18 @@ MaybeTensor intercept(
     bool cudnn_enabled);
 
 MaybeTensor intercept(
+    at::_ops::scaled_dot_product_attention,
+    c10::DispatchKeySet keys,
+    const at::Tensor& query,
+    const at::Tensor& key,
+    const at::Tensor& value,
+    const MaybeTensor& mask,
+    double dropout,
+    bool is_causal,
+    std::optional<double> scale,
+    bool shares_heads);
+
+MaybeTensor intercept(
     at::_ops::to_dtype,
     c10::DispatchKeySet keys,
     const at::Tensor& self,

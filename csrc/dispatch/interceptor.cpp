@@ -6,6 +6,7 @@
 #include "base/tensors.h"
 #include "dispatch/backward_thread.h"
 #include "dispatch/bypass.h"
+#include "dispatch/decompositions.h"
 #include "dispatch/ordering.h"
 #include "dispatch/recomputation.h"
 #include "dispatch/shortcuts.h"
@@ -14,6 +15,7 @@
 #include "ops/call.h"
 #include "ops/conv/convolution.h"
 #include "ops/fallback.h"
+#include "ops/foreach.h"
 #include "ops/lowering_cache.h"
 #include "ops/matmul/padding.h"
 #include "ops/rule.h"
@@ -52,7 +54,7 @@ bool run_optimised(const Call& call, const Rule& rule, Rule::Kind kind) {
       return run_aligned_matmul(call, rule);
     default:
       return rule.has_lowerings && (call.any_lazy || rule.policy->defers(call.device, call.elements)) &&
-          run_lowerings(call, rule);
+          (kind == Rule::Kind::Foreach ? run_foreach(call, rule) : run_lowerings(call, rule));
   }
 }
 
@@ -137,6 +139,9 @@ class Interceptor final : public c10::OperatorKernel {
         rule.computes()) {
       return to_python(op, keys, stack);
     }
+    if (rule.decomposition != Rule::Decomposition::None && run_decomposed(call, rule)) {
+      return;
+    }
     InsideOp inside(op);
     if (is_recomputed && call.any_lazy && rule.kind != Rule::Kind::View) {
       evaluate_pending_arguments(call, rule);
@@ -173,7 +178,8 @@ class Interceptor final : public c10::OperatorKernel {
         .unread = field("unread"),
         .has_lowerings = field("has_lowerings") != 0,
         .queues = static_cast<Rule::Queues>(field("queues")),
-        .dropout = field("dropout")};
+        .dropout = field("dropout"),
+        .decomposition = static_cast<Rule::Decomposition>(field("decomposition"))};
     rule->next = rules_;
     rules_ = rule;
     return *rule;

@@ -103,7 +103,14 @@ at::Tensor compute(Node& node) {
   }
   c10::SmallVector<at::Tensor, 4> inputs;
   for (const NodePtr& input : node.inputs) {
-    inputs.push_back(read(*input));
+    // The op needs only the shape of a random value's positions.
+    inputs.push_back(
+        node.has_role(Primitive::Role::Random) ? at::empty({}, options).expand(node.sizes) : read(*input));
+  }
+  if (node.kind == Kind::Gather) {
+    const ProfiledAs row("gather");
+    return queue.issue(
+        LibraryCall{[&] { return inputs[0].gather(node.dims, inputs[1].expand(node.sizes)); }, node.bytes()});
   }
   if (node.kind == Kind::Concat) {
     const ProfiledAs row("cat");

@@ -8,10 +8,10 @@
 #include "device/streams.h"
 #include "eval/aten_fallback.h"
 #include "eval/extern_calls.h"
-#include "eval/kernel_launch.h"
 #include "fusion/graph_key.h"
 #include "fusion/plan.h"
 #include "fusion/siblings.h"
+#include "ir/pending_writes.h"
 #include "ir/weight_cache.h"
 #include "ir/write_barrier.h"
 
@@ -23,13 +23,7 @@ using Roots = c10::SmallVector<Root, 6>;
 // The graph depth from a norm's parameter gradient down to the activation's backward.
 constexpr int kLevelsToActivation = 4;
 
-void write(const at::Tensor& destination, Node& value) {
-  const at::Tensor source = tensor_at(*locate(value), value.sizes);
-  Queue::of(value.device).resolve(*destination.storage().unsafeGetStorageImpl());
-  Queue::of(value.device).issue(LibraryCall{[&] { destination.copy_(source); }});
-}
-
-void report_replay(const Roots& roots, const char* reason) {
+void report_replay(c10::ArrayRef<Root> roots, const char* reason) {
   if (process.reporting) {
     int64_t bytes = 0;
     for (const Root& root : roots) {
@@ -39,28 +33,48 @@ void report_replay(const Roots& roots, const char* reason) {
   }
 }
 
+// Writes a root's value, which is in memory, to its destination.
+void write(const Root& root, Node& value, const Demand& demand) {
+  const Operand& destination = *root.destination;
+  Queue& queue = Queue::of(value.device);
+  if (destination.borrowed) {
+    queue.wait_for(destination.borrowed->last_use, "a queued command's input is about to change");
+  }
+  const at::Tensor source = tensor_at(*locate(value), value.sizes), target = to_tensor(destination);
+  const at::Tensor index = root.index ? evaluate_copy(*root.index).expand(value.sizes) : at::Tensor();
+  queue.issue(
+      LibraryCall{[&] { root.index ? target.scatter_add_(root.dim, index, source) : target.copy_(source); }});
+  if (demand.are_pending_writes) {
+    finish_write(*destination.borrowed);
+  }
+}
+
 // For roots that will never get a kernel: ATen computes and stores each node in turn.
-void run_roots_with_aten(const Roots& roots) {
+void run_roots_with_aten(const Demand& demand) {
   ++counters.replays;
-  for (const Root& root : roots) {
+  for (const Root& root : demand.roots) {
     compute_with_aten(*root.node, root.destination ? std::nullopt : root.strides);
   }
-  for (const Root& root : roots) {
+  for (const Root& root : demand.roots) {
+    if (demand.are_pending_writes) {
+      snapshot_readers(*root.destination->borrowed, [](const Node&) { return true; });
+    }
     if (root.destination) {
-      write(*root.destination, *root.node);
+      write(root, *root.node, demand);
     }
   }
 }
 
 // For a plan whose kernel is not ready. Stores only what the kernel would, in the same layouts, so that later
 // fusion plans are the same as once every kernel is compiled.
-void run_plan_with_aten(const FusionPlan& plan, const Roots& roots, c10::ArrayRef<NodePtr> stored) {
+void run_plan_with_aten(const FusionPlan& plan, const GraphKey& graph, const Demand& demand) {
   ++counters.replays;
-  c10::SmallVector<NodePtr, 8> results;
+  // Storing one output drops the expressions that kept the others alive.
+  c10::SmallVector<NodePtr, 8> stored, results;
   {
     GraphCopier copier;
-    for (const NodePtr& node : stored) {
-      results.push_back(copier.copy(*node));
+    for (const FusionPlan::Output& output : plan.outputs) {
+      results.push_back(copier.copy(*stored.emplace_back(&graph[output.node])));
     }
   }
   for (size_t i = 0; i < results.size(); ++i) {
@@ -72,96 +86,95 @@ void run_plan_with_aten(const FusionPlan& plan, const Roots& roots, c10::ArrayRe
   }
   for (size_t i = 0; i < results.size(); ++i) {
     if (const int root = plan.outputs[i].root; root >= 0) {
-      write(*roots[root].destination, *results[i]);
+      write(demand.roots[root], *results[i], demand);
     } else {
       stored[i]->become(*results[i]);
     }
   }
 }
 
-void add_destination(KernelArguments& arguments, size_t position, const Root& root) {
-  const at::Tensor& tensor = *root.destination;
-  arguments.words[position] = tensor.storage_offset() * tensor.itemsize();
-  arguments.pointers.push_back(
-      {.storage = tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl(),
-       .borrowed = root.is_private ? nullptr : &borrowed_storage_of(tensor),
-       .position = position,
-       .is_written = true,
-       .destination = &tensor});
+// Gives a private copy to each node that would still read what a pending write overwrites. Returns whether
+// the graph has changed, by that or by finishing the batch, whose launches may hold the only other uses.
+bool clear_destinations(const FusionPlan& plan, const GraphKey& graph, const Demand& demand, Batch& batch) {
+  for (size_t output = 0; output < demand.roots.size(); ++output) {
+    BorrowedStorage& overwritten = *demand.roots[output].destination->borrowed;
+    const Operand& destination = *demand.roots[output].destination;
+    const auto outlives_write = [&](const Node& reader) {
+      return reader.offset != destination.offset || !plan.may_overwrite(reader, output, graph);
+    };
+    if (std::ranges::any_of(
+            overwritten.readers, [&](const Node* reader) { return outlives_write(*reader); })) {
+      if (!batch.finish()) {
+        snapshot_readers(overwritten, outlives_write);
+      }
+      return true;
+    }
+  }
+  return false;
 }
 
-void launch_plan(
+void run(
     const FusionPlan& plan,
-    const Kernel& kernel,
     const GraphKey& graph,
-    const Roots& roots,
-    const Policy& policy) {
-  const c10::Device device = roots[0].node->device;
-  KernelArguments arguments = plan.bind(graph);
-  c10::SmallVector<c10::Storage, 8> buffers(plan.outputs.size());
-  int64_t bytes = 0;
-  for (size_t i = 0; i < buffers.size(); ++i) {
-    const FusionPlan::Output& output = plan.outputs[i];
-    if (output.root < 0) {
-      buffers[i] = plan.storage_for(output, graph);
-      arguments.pointers.push_back({buffers[i].unsafeGetStorageImpl(), nullptr, output.position, true});
-    } else {
-      add_destination(arguments, output.position, roots[output.root]);
-    }
-    bytes += output.bytes;
-  }
-  launch(kernel, plan.extents, arguments, device, policy);
-  if (process.reporting) {
-    report("fusion", kernel.name, bytes);
-  }
-  for (size_t i = 0; i < buffers.size(); ++i) {
-    if (buffers[i]) {
-      graph[plan.outputs[i].node].become_buffer(std::move(buffers[i]), plan.outputs[i].strides, 0);
-    }
-  }
-}
-
-void run(const FusionPlan& plan, const GraphKey& graph, const Roots& roots, const Policy& policy) {
-  // Storing one output drops the expressions that kept the others alive.
-  c10::SmallVector<NodePtr, 8> stored;
-  for (const FusionPlan::Output& output : plan.outputs) {
-    stored.push_back(NodePtr(&graph[output.node]));
-  }
+    const Demand& demand,
+    bool has_kernels,
+    const Policy& policy,
+    Batch& batch) {
   for (int number : plan.computed) {
     ++graph[number].times_computed;
   }
   // Autograd saves a ReLU's output, but the backward of the batch norm before it reads the norm's input
   // (`source`) anyway. Keep the ReLU's expression, so that backward can recompute it instead of reading it.
   Node* source = plan.relu_source >= 0 ? &graph[plan.relu_source] : nullptr;
-  NodePtr expression = source && source->holders > 0 ? make_twin(*stored[0]) : NodePtr();
-  if (const Kernel* kernel = kernel_of(plan.slot, policy)) {
-    launch_plan(plan, *kernel, graph, roots, policy);
+  Node& first = graph[plan.outputs[0].node];
+  NodePtr expression = source && source->holders > 0 ? make_twin(first) : NodePtr();
+  if (has_kernels) {
+    batch.add(plan, graph, demand, policy);
   } else {
     report_replay(
-        roots, plan.slot->is_final ? "it has no kernel that runs here" : "its kernel is still compiling");
-    run_plan_with_aten(plan, roots, stored);
+        demand.roots,
+        plan.parts[0].slot->is_final ? "it has no kernel that runs here" : "its kernel is still compiling");
+    run_plan_with_aten(plan, graph, demand);
+  }
+  if (expression || policy.backend(first.device) != Backend::Triton) {
+    batch.finish();
   }
   if (expression && source->holders > 0) {
-    stored[0]->remember_pending_form(std::move(expression), *source);
+    first.remember_pending_form(std::move(expression), *source);
   }
 }
 
-// Computes the roots with one kernel, or else returns the nodes that must be stored first.
-Roots attempt(const Demand& demand, const Roots& roots, const Policy& policy) {
+// Computes the roots with one kernel, and returns nothing. Or else returns the nodes that must be stored
+// first, if any, before another attempt.
+std::optional<Roots> attempt(const Demand& demand, const Policy& policy, Batch& batch) {
   GraphKey graph(demand, policy);
-  const std::shared_ptr<const FusionPlan> plan = find_plan(graph, demand, policy);
-  Roots prerequisites;
-  if (plan->prerequisites.empty()) {
-    run(*plan, graph, roots, policy);
-  } else if (plan->unplannable) {
-    report_replay(roots, "no kernel can compute it");
-    run_roots_with_aten(roots);
-  } else {
-    for (const FusionPlan::Prerequisite& each : plan->prerequisites) {
-      prerequisites.push_back({NodePtr(&graph[each.node]), each.strides});
-    }
+  if (batch.must_finish_before(graph, policy)) {
+    batch.finish();
+    return Roots();
   }
-  return prerequisites;
+  const std::shared_ptr<const FusionPlan> plan = find_plan(graph, demand, policy);
+  bool has_kernels = plan->prerequisites.empty();
+  for (const FusionPlan::Part& part : plan->parts) {
+    has_kernels &= kernel_of(part.slot, policy) != nullptr;
+  }
+  if (!has_kernels && batch.finish()) {
+    return Roots();
+  }
+  if (plan->unplannable) {
+    report_replay(demand.roots, "no kernel can compute it");
+    run_roots_with_aten(demand);
+    return std::nullopt;
+  }
+  Roots prerequisites;
+  for (const FusionPlan::Prerequisite& each : plan->prerequisites) {
+    prerequisites.push_back({NodePtr(&graph[each.node]), each.strides});
+  }
+  if (!prerequisites.empty() ||
+      (demand.are_pending_writes && clear_destinations(*plan, graph, demand, batch))) {
+    return prerequisites;
+  }
+  run(*plan, graph, demand, has_kernels, policy, batch);
+  return std::nullopt;
 }
 
 // Rematerialisation: below `node`, replaces each buffer that can be recomputed from one of `sources` by its
@@ -192,16 +205,23 @@ void lay_out(Node& node, IntArrayRef strides, const Policy& policy) {
 
 } // namespace
 
-void evaluate(const Demand& demand, const Policy& policy) {
+void evaluate(const Demand& demand, const Policy& policy, Batch& batch) {
   const c10::Device device = demand.roots[0].node->device;
   QueueScope on_queue(device);
+  if (!pending_writes.are_being_performed && pending_writes.are_urgent_on(device)) {
+    batch.finish();
+    perform_pending_writes();
+  }
   // Count each root as a use: one may lie below another, and an extern op must not absorb it.
   c10::SmallVector<Use, 6> wanted;
   for (const Root& root : demand.roots) {
     wanted.emplace_back(root.node);
   }
   for (const Root& root : demand.roots) {
-    run_extern_calls(*root.node, policy);
+    if (root.node->awaits_extern) {
+      batch.finish();
+      run_extern_calls(*root.node, policy);
+    }
   }
   if (!demand.read_again.empty() && !demand.read_again[0]->derived.empty()) {
     for (const Root& root : demand.roots) {
@@ -216,28 +236,37 @@ void evaluate(const Demand& demand, const Policy& policy) {
     if (roots.empty()) {
       return;
     }
+    Demand rest = demand;
+    rest.roots = roots;
     if (!policy.compiles(device)) {
+      batch.finish();
       report_replay(roots, "no kernels are compiled for this device");
-      return run_roots_with_aten(roots);
+      return run_roots_with_aten(rest);
     }
     Siblings siblings = waiting_siblings(*roots[0].node);
     for (const NodePtr& sibling : demand.siblings) {
       offer(siblings, sibling, *roots[0].node);
     }
-    Demand rest = demand;
-    rest.roots = roots;
     rest.siblings = siblings;
-    const Roots prerequisites = attempt(rest, roots, policy);
-    if (prerequisites.empty()) {
+    const std::optional<Roots> prerequisites = attempt(rest, policy, batch);
+    if (!prerequisites) {
       return;
     }
-    evaluate({.roots = prerequisites, .arguments = demand.arguments}, policy);
-    for (const Root& prerequisite : prerequisites) {
+    if (!prerequisites->empty()) {
+      evaluate({.roots = *prerequisites, .arguments = demand.arguments}, policy);
+    }
+    for (const Root& prerequisite : *prerequisites) {
       if (prerequisite.strides) {
         lay_out(*prerequisite.node, *prerequisite.strides, policy);
       }
     }
   }
+}
+
+void evaluate(const Demand& demand, const Policy& policy) {
+  Batch batch;
+  evaluate(demand, policy, batch);
+  batch.finish();
 }
 
 void evaluate(const NodePtr& node, std::optional<IntArrayRef> strides, const Policy& policy) {

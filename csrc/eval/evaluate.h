@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/policy.h"
+#include "eval/batch.h"
 #include "fusion/demand.h"
 #include "ir/operand.h"
 
@@ -10,6 +11,8 @@ namespace eagerlayout {
 
 void evaluate(const Demand& demand, const Policy& policy);
 void evaluate(const NodePtr& node, std::optional<IntArrayRef> strides, const Policy& policy);
+// The same, but the last launch may be left in `batch`.
+void evaluate(const Demand& demand, const Policy& policy, Batch& batch);
 
 // The node's location, if it is already in memory in the layout of `strides`.
 std::optional<Location> locate_as(Node& node, IntArrayRef strides);

@@ -12,8 +12,8 @@ using Pointer = KernelArguments::Pointer;
 
 bool can_queue(const Pointer& pointer) {
   return !pointer.borrowed ||
-      (pointer.is_written ? hook_for_queued_write(*pointer.destination, *pointer.borrowed)
-                          : can_protect(*pointer.borrowed, *pointer.storage));
+      (can_protect(*pointer.borrowed, *pointer.storage) &&
+       (!pointer.is_written || pointer.borrowed->read_hook));
 }
 
 void enqueue(const Kernel& kernel, Grid grid, const KernelArguments& arguments, Queue& queue) {
@@ -28,13 +28,8 @@ void enqueue(const Kernel& kernel, Grid grid, const KernelArguments& arguments, 
   queue.publish();
 }
 
-// The kernel may release the Lock, and another thread may then give a shared input's node other memory. So
-// this holds the storages until the kernel returns.
+// The kernel may release the Lock, so the caller must hold the storages.
 void run_on_cpu(const Kernel& kernel, Extents extents, KernelArguments& arguments, const Queue& queue) {
-  c10::SmallVector<c10::intrusive_ptr<c10::StorageImpl>, 16> in_use;
-  for (const Pointer& pointer : arguments.pointers) {
-    in_use.push_back(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(pointer.storage));
-  }
   resolve_pointers(arguments, c10::kCPU);
   const int64_t bytes = extents.x * extents.r * sizeof(float);
   queue.issue(LibraryCall{[&] { run_cpu_kernel(kernel, arguments.words); }, bytes});
@@ -57,27 +52,23 @@ void resolve_pointers(KernelArguments& arguments, c10::Device device) {
   arguments.pointers.clear();
 }
 
-void note_launch(const Kernel& kernel, const Arguments& words) {
+void launch(
+    const Kernel& kernel,
+    Extents extents,
+    Grid grid,
+    KernelArguments& arguments,
+    c10::Device device,
+    const Policy& policy) {
   TORCH_INTERNAL_ASSERT(
-      std::ssize(words) == kernel.parameters,
+      std::ssize(arguments.words) == kernel.parameters || kernel.reads_table,
       "eagerlayout: ",
       kernel.name,
       " takes ",
       kernel.parameters,
       " arguments, but got ",
-      words.size());
+      arguments.words.size());
   ++counters.launches;
   counters.fused_ops += kernel.ops;
-}
-
-void launch(
-    const Kernel& kernel,
-    Extents extents,
-    KernelArguments& arguments,
-    c10::Device device,
-    const Policy& policy) {
-  const Grid grid = choose_grid(kernel, extents, arguments.words, device);
-  note_launch(kernel, arguments.words);
   const ProfiledRange range(kernel.name);
   Queue& queue = Queue::of(device);
   if (queue.accepts_commands(policy) && std::ranges::all_of(arguments.pointers, can_queue)) {
@@ -88,6 +79,15 @@ void launch(
     resolve_pointers(arguments, device);
     queue.issue(kernel, grid, arguments.words);
   }
+}
+
+void launch(
+    const Kernel& kernel,
+    Extents extents,
+    KernelArguments& arguments,
+    c10::Device device,
+    const Policy& policy) {
+  launch(kernel, extents, choose_grid(kernel, extents, arguments.words, device), arguments, device, policy);
 }
 
 } // namespace eagerlayout

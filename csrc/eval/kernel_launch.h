@@ -14,10 +14,16 @@ void launch(
     c10::Device device,
     const Policy& policy);
 
+// The same on a grid that has been chosen already.
+void launch(
+    const Kernel& kernel,
+    Extents extents,
+    Grid grid,
+    KernelArguments& arguments,
+    c10::Device device,
+    const Policy& policy);
+
 // Turns each pointer's word into an address, once the commands that a launch could overtake are issued.
 void resolve_pointers(KernelArguments& arguments, c10::Device device);
-
-// Checks the number of arguments, and counts the launch.
-void note_launch(const Kernel& kernel, const Arguments& words);
 
 } // namespace eagerlayout

@@ -5,7 +5,7 @@
 #include "device/streams.h"
 #include "eval/evaluate.h"
 #include "fusion/demand.h"
-#include "fusion/kernel_graph.h"
+#include "fusion/plan.h"
 
 namespace eagerlayout {
 namespace {
@@ -42,84 +42,50 @@ class RefreshedWeight::Followers {
   }
 
   void add(const std::shared_ptr<RefreshedWeight>& weight) {
-    const auto is_it = [&](const Member& member) { return member.weight.lock() == weight; };
+    const auto is_it = [&](const std::weak_ptr<RefreshedWeight>& member) { return member.lock() == weight; };
     if (weight->launch_ && --weight->refusals_left_ < 0 && std::ranges::none_of(members_, is_it)) {
       weight->refusals_left_ = weight->surplus_ = 0;
-      members_.push_back({weight});
+      members_.push_back(weight);
     }
   }
 
-  void compute(Pass pass, const Policy& policy) {
+  // A weight on another device, or whose kernel is compiling, is left to be computed on demand.
+  void compute(Pass pass, c10::Device device, const Policy& policy) {
     // Hold the weights until the end, since a finalizer that drops them may run in between.
     std::vector<std::shared_ptr<RefreshedWeight>> weights;
     weights.reserve(members_.size());
-    std::erase_if(members_, [&](const Member& member) {
-      std::shared_ptr<RefreshedWeight> weight = member.weight.lock();
+    std::erase_if(members_, [&](const std::weak_ptr<RefreshedWeight>& member) {
+      std::shared_ptr<RefreshedWeight> weight = member.lock();
       if (weight && weight->surplus_ > kMaxSurplus) {
         weight->refusals_left_ = kRefusals;
       } else if (weight && weight->launch_ && !weight->has_moved()) {
         weights.push_back(std::move(weight));
         return false;
       }
-      is_grouped_ = false;
       return true;
     });
-    for (size_t member = 0; member < weights.size(); ++member) {
-      RefreshedWeight& weight = *weights[member];
-      if (weight.make_result_private()) {
-        weight.plan(policy);
+    std::erase_if(weights, [&](const std::shared_ptr<RefreshedWeight>& weight) {
+      if (weight->make_result_private()) {
+        weight->plan(policy);
       }
-      is_grouped_ &= std::exchange(members_[member].version, weight.version_) == weight.version_;
+      return weight->expression_->device != device || !weight->launch_ ||
+          !kernel_of(weight->launch_->slot, policy);
+    });
+    std::vector<Launch> launches;
+    launches.reserve(weights.size());
+    for (const std::shared_ptr<RefreshedWeight>& weight : weights) {
+      launches.push_back(*weight->launch_);
     }
-    if (!is_grouped_) {
-      regroup(weights, policy);
-      is_grouped_ = true;
-    }
-    for (Group& group : groups_) {
-      const QueueScope on_queue(weights[group.members[0]]->expression_->device);
-      if (group.batch.run(policy)) {
-        for (size_t member : group.members) {
-          weights[member]->computed_in_ = pass;
-          ++weights[member]->surplus_;
-        }
-      }
+    const QueueScope on_queue(device);
+    launch_together(launches, policy);
+    for (const std::shared_ptr<RefreshedWeight>& weight : weights) {
+      weight->computed_in_ = pass;
+      ++weight->surplus_;
     }
   }
 
  private:
-  struct Member {
-    std::weak_ptr<RefreshedWeight> weight;
-    int64_t version = -1;
-  };
-  struct Group {
-    BatchedLaunch batch;
-    std::vector<size_t> members;
-  };
-
-  // A weight that shares its kernel with no other is left to be computed on demand.
-  void regroup(const std::vector<std::shared_ptr<RefreshedWeight>>& weights, const Policy& policy) {
-    groups_.clear();
-    ska::flat_hash_map<const KernelSlot*, std::vector<size_t>> by_slot;
-    for (size_t member = 0; member < weights.size(); ++member) {
-      if (const std::optional<Launch>& launch = weights[member]->launch_) {
-        by_slot[launch->slot.get()].push_back(member);
-      }
-    }
-    for (auto& [slot, members] : by_slot) {
-      if (members.size() > 1) {
-        std::vector<Launch> launches;
-        for (size_t member : members) {
-          launches.push_back(*weights[member]->launch_);
-        }
-        groups_.push_back({BatchedLaunch(std::move(launches), policy), std::move(members)});
-      }
-    }
-  }
-
-  std::vector<Member> members_;
-  std::vector<Group> groups_;
-  // Whether `groups_` matches the members' current launches.
-  bool is_grouped_ = false;
+  std::vector<std::weak_ptr<RefreshedWeight>> members_;
 };
 
 RefreshedWeight::RefreshedWeight(Node& value, IntArrayRef strides)
@@ -132,10 +98,7 @@ bool RefreshedWeight::make_result_private() {
     return false;
   }
   const QueueScope on_queue(expression_->device);
-  Queue& queue = Queue::of(expression_->device);
-  c10::Storage memory = queue.allocate(expression_->bytes());
-  // A batched launch needs the address.
-  queue.resolve(*memory.unsafeGetStorageImpl());
+  c10::Storage memory = Queue::of(expression_->device).allocate(expression_->bytes());
   result_ = make_tensor(std::move(memory), expression_->dtype, {expression_->sizes, strides_}, 0);
   computed_in_ = 0;
   launch_.reset();
@@ -143,21 +106,34 @@ bool RefreshedWeight::make_result_private() {
 }
 
 void RefreshedWeight::plan(const Policy& policy) {
-  launch_ = plan_launch(expression_, result_, policy);
-  ++version_;
+  launch_.reset();
   operands_.clear();
-  for_each_buffer(
-      *expression_, [&](const Node& buffer) { operands_.emplace_back(&buffer, buffer.storage.data()); });
+  for_each_buffer(*expression_, [&](const Node& buffer) {
+    operands_.emplace_back(&buffer, buffer.storage.getWeakStorageImpl());
+  });
+  const Operand destination = private_operand(result_);
+  const Root root{expression_, std::nullopt, &destination};
+  const Demand demand{.roots = root};
+  GraphKey graph(demand, policy);
+  const std::shared_ptr<const FusionPlan> plan = find_plan(graph, demand, policy);
+  if (plan->parts.size() == 1 && plan->outputs.size() == 1) {
+    const FusionPlan::Part& part = plan->parts[0];
+    KernelArguments& arguments = launch_.emplace(part.slot, part.extents, expression_->bytes()).arguments;
+    part.bind(graph, arguments);
+    arguments.bind(part.output_positions[0], destination, /*is_written=*/true);
+  }
 }
 
 bool RefreshedWeight::has_moved() const {
-  return std::ranges::any_of(
-      operands_, [](const auto& each) { return each.first->storage.data() != each.second; });
+  return std::ranges::any_of(operands_, [](const auto& each) {
+    return each.first->storage.unsafeGetStorageImpl() != each.second._unsafe_get_target();
+  });
 }
 
 void RefreshedWeight::compute(const Policy& policy) {
   const bool is_new = make_result_private();
-  const Root root{GraphCopier().copy(*expression_), std::nullopt, &result_, /*is_private=*/true};
+  const Operand destination = private_operand(result_);
+  const Root root{GraphCopier().copy(*expression_), std::nullopt, &destination};
   evaluate({.roots = root}, policy);
   if (is_new || has_moved()) {
     plan(policy);
@@ -175,7 +151,7 @@ RefreshedWeight::use(const std::shared_ptr<RefreshedWeight>& self, Pass& pass, c
       self->followers_ = std::make_shared<Followers>();
     }
     Followers::of_pass(pass) = followers = self->followers_;
-    followers->compute(pass, policy);
+    followers->compute(pass, self->expression_->device, policy);
   }
   if (self->computed_in_ < pass) {
     self->compute(policy);

@@ -9,7 +9,7 @@
 // the Lock.
 #pragma once
 
-#include "eval/batched_launch.h"
+#include "eval/multi_tensor.h"
 
 namespace eagerlayout {
 
@@ -34,11 +34,10 @@ class RefreshedWeight {
   const NodePtr expression_;
   const Dims strides_;
   at::Tensor result_;
+  // Empty unless one kernel with one output does all the work.
   std::optional<Launch> launch_;
-  // The buffers that `launch_` reads, and their addresses.
-  c10::SmallVector<std::pair<const Node*, const void*>, 4> operands_;
-  // Changes whenever `launch_` does.
-  int64_t version_ = 0;
+  // The buffers that `launch_` reads, and their storages.
+  c10::SmallVector<std::pair<const Node*, c10::weak_intrusive_ptr<c10::StorageImpl>>, 4> operands_;
   Pass computed_in_ = 0, used_in_ = 0;
   // How many more times the weight was computed ahead than it was used, lately.
   int surplus_ = 0;

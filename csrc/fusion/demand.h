@@ -1,7 +1,7 @@
 // A demand: a request to evaluate some pending nodes, its roots.
 #pragma once
 
-#include "ir/node.h"
+#include "ir/operand.h"
 
 namespace eagerlayout {
 
@@ -10,11 +10,13 @@ struct Root {
   // The strides to store the node with; by default they follow its inputs' layout. They are ignored if the
   // node turns out to be a buffer already.
   std::optional<Dims> strides = std::nullopt;
-  // A plain tensor to write the value into, instead of a new buffer. The node then stays pending. A pending
-  // node may read this tensor only at the index that is being written.
-  const at::Tensor* destination = nullptr;
-  // Whether the destination is the runtime's own tensor, and not the program's.
-  bool is_private = false;
+  // Memory to write the value into, instead of a new buffer. The node then stays pending. A pending node may
+  // read this memory only at the index that is being written.
+  const Operand* destination = nullptr;
+  // If set, each element is instead added to the destination at this position along `dim`, as by
+  // `scatter_add_`. The index is as for make_gather().
+  NodePtr index = {};
+  int dim = 0;
 };
 
 struct Demand {
@@ -30,6 +32,9 @@ struct Demand {
   c10::ArrayRef<NodePtr> siblings = {};
   // Whether to store every intermediate that a lazy storage holds, however cheap it would be to recompute.
   bool store_live = false;
+  // Whether the roots are pending writes: see ir/pending_writes.h. They become their destinations' buffers,
+  // and any node may read the memory that they overwrite.
+  bool are_pending_writes = false;
 };
 
 } // namespace eagerlayout

@@ -22,12 +22,21 @@ int64_t misalignment(const void* memory, int64_t offset_bytes) {
 GraphKey::GraphKey(const Demand& demand, const Policy& policy) : identity_(++graphs_made) {
   const c10::Device device = demand.roots[0].node->device;
   const auto backend = static_cast<int64_t>(policy.backend(device));
-  add_each({device.is_cuda(), device.index(), backend, demand.store_live, std::ssize(demand.roots)});
+  add_each(
+      {device.is_cuda(),
+       device.index(),
+       backend,
+       demand.store_live + 2 * demand.are_pending_writes,
+       std::ssize(demand.roots)});
   for (const Root& root : demand.roots) {
     add_each({number_of(*root.node), root.destination ? 2 : root.strides ? 1 : 0});
     if (root.destination) {
-      add_each({address_of(*root.destination) % kVectorBytes, root.destination->dim()});
-      add_each(root.destination->strides());
+      add_each({root.destination->misalignment(kVectorBytes), std::ssize(root.destination->strides)});
+      add_each(root.destination->strides);
+      add(static_cast<bool>(root.index));
+      if (root.index) {
+        add_each({number_of(*root.index), root.dim, root.destination->sizes[root.dim]});
+      }
     } else if (root.strides) {
       add(root.strides->size());
       add_each(*root.strides);

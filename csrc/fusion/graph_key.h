@@ -19,6 +19,10 @@ class GraphKey {
     return *nodes_[number];
   }
 
+  c10::ArrayRef<Node*> nodes() const {
+    return nodes_;
+  }
+
   // Empty if the graph is too large to be worth describing.
   c10::SmallVector<int64_t, 256> key;
 

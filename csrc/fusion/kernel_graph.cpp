@@ -12,6 +12,42 @@ AxisStrides KernelGraph::address_strides(const Access& access, IntArrayRef strid
   return result;
 }
 
+Instruction KernelGraph::load_from(const Location& location, const Access& access, int guard) const {
+  const Dims& strides = location.strides;
+  Instruction load{
+      .op = Instruction::Op::Load,
+      .node = location.buffer,
+      .guard = guard,
+      .strides = address_strides(access, strides),
+      .offset = std::inner_product(strides.begin(), strides.end(), access.offsets.begin(), location.offset)};
+  load.layout = load.strides;
+  for (size_t dim = 0; dim < strides.size(); ++dim) {
+    if (access.indices[dim] >= 0 && strides[dim] != 0) {
+      load.inputs.push_back(access.indices[dim]);
+      load.index_strides.push_back(access.index_steps[dim] * strides[dim]);
+      for (size_t axis = 0; axis < axes.size(); ++axis) {
+        if (access.dims[axis] == static_cast<int>(dim) && access.steps[axis] == 0) {
+          load.layout[axis] = load.index_strides.back();
+        }
+      }
+    }
+  }
+  return load;
+}
+
+KernelGraph KernelGraph::for_piece(Node& piece, int64_t start) const {
+  KernelGraph part = *this;
+  part.axes[piecewise_axis].size = piece.sizes[piecewise->node->dims];
+  for (Instruction& instruction : part.instructions) {
+    instruction.offset += start * instruction.strides[piecewise_axis];
+  }
+  for (Store& store : part.stores) {
+    store.offset = start * address_strides(store.access, store.strides)[piecewise_axis];
+  }
+  part.instructions[piecewise->instruction] = load_from(*locate(piece), piecewise->access, -1);
+  return part;
+}
+
 int64_t KernelGraph::extent(bool reduced) const {
   int64_t product = 1;
   for (const Axis& axis : axes) {
@@ -23,7 +59,7 @@ int64_t KernelGraph::extent(bool reduced) const {
 int64_t KernelGraph::elements_read(const Instruction& load) const {
   int64_t elements = 1;
   for (size_t axis = 0; axis < axes.size(); ++axis) {
-    elements *= load.strides[axis] != 0 ? axes[axis].size : 1;
+    elements *= load.layout[axis] != 0 ? axes[axis].size : 1;
   }
   return elements;
 }
@@ -55,7 +91,7 @@ bool KernelGraph::covers(const Visit& visit) const {
       return false;
     }
   }
-  return visit.guard < 0 && (all_reduced || !any_reduced) &&
+  return visit.guard < 0 && !access.is_indirect() && (all_reduced || !any_reduced) &&
       c10::multiply_integers(axis_sizes) == visit.node->numel && is_dense(axis_sizes, axis_strides);
 }
 
@@ -75,8 +111,9 @@ Dims KernelGraph::natural_strides(const Node& node, const Access& access) const 
 }
 
 bool KernelGraph::is_stored(const Node* node) const {
-  return std::ranges::any_of(
-      stores, [&](const Store& store) { return store.node.get() == node && !store.destination; });
+  return std::ranges::any_of(stores, [&](const Store& store) {
+    return store.node.get() == node && (!store.destination || performs_pending_writes);
+  });
 }
 
 int KernelGraph::readers_of(const Node& node) const {

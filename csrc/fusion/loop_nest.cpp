@@ -1,5 +1,7 @@
 #include "fusion/loop_nest.h"
 
+#include <ATen/EmptyTensor.h>
+
 #include "base/tensors.h"
 
 namespace eagerlayout {
@@ -24,15 +26,15 @@ int64_t tile_width(int64_t size, const Tiling& tiling) {
 
 } // namespace
 
-KernelKind LoopNest::form_groups(const KernelGraph& kernel, c10::ArrayRef<Operand> operands) {
+KernelKind LoopNest::form_groups(const KernelGraph& kernel, c10::ArrayRef<Walk> operands) {
   Dims order = kernel.axis_order;
-  if (!kernel.reduces) {
+  if (!kernel.reduces && kernel.scatter_index < 0) {
     const AxisStrides& root = *operands[operands.size() - kernel.stores.size()].strides;
     sort_dimensions(order, [&](int64_t a, int64_t b) { return root[a] > root[b] ? 1 : -1; });
   }
   for (int64_t axis : order) {
     Group& group = kernel.axes[axis].reduced ? r_ : x_;
-    const auto continues = [&](const Operand& operand) {
+    const auto continues = [&](const Walk& operand) {
       return (*operand.strides)[axis] == (*operand.strides)[group.back().axis] * group.back().size;
     };
     if (!group.empty() && std::all_of(operands.begin(), operands.end(), continues)) {
@@ -46,7 +48,7 @@ KernelKind LoopNest::form_groups(const KernelGraph& kernel, c10::ArrayRef<Operan
   }
   // If an operand is contiguous along another axis than the output, use 2-D tiles, so that both are
   // coalesced.
-  for (const Operand& operand : operands) {
+  for (const Walk& operand : operands) {
     const AxisStrides& strides = *operand.strides;
     const auto inner =
         std::find_if(x_.begin(), x_.end(), [&](auto& loop) { return strides[loop.axis] == 1; });
@@ -67,12 +69,17 @@ KernelKind LoopNest::form_groups(const KernelGraph& kernel, c10::ArrayRef<Operan
   return KernelKind::Flat;
 }
 
-// Appends one word to the key: whether the operand is aligned and, for each loop, whether its stride is 0, 1
-// or something else. Only strides of the last kind become arguments.
-void LoopNest::add_address(const AxisStrides& strides, bool base_aligned) {
+// Appends one word to the key: whether the operand is aligned, how many indices it has and, for each loop,
+// whether its stride is 0, 1 or something else. Only strides of the last kind become arguments, and then
+// those of the indices. The indices' instructions follow the word.
+void LoopNest::add_address(
+    const AxisStrides& strides,
+    bool base_aligned,
+    c10::ArrayRef<int> indices,
+    IntArrayRef index_strides) {
   bool aligned = base_aligned;
-  int64_t code = 0;
-  int shift = 1;
+  int64_t code = indices.size() << 1;
+  int shift = 5;
   for (const Group* group : {&x_, &r_}) {
     // An operand that is dense over a whole group needs only the flat index, and so only the first stride.
     bool dense = true;
@@ -92,7 +99,12 @@ void LoopNest::add_address(const AxisStrides& strides, bool base_aligned) {
       }
     }
   }
+  for (const int64_t stride : index_strides) {
+    arguments.push_back(stride);
+    aligned &= stride % tiling_.vector == 0;
+  }
   key.push_back(code | aligned);
+  key.append(indices.begin(), indices.end());
 }
 
 void LoopNest::add_scalar(Node& node, int scalar, ScalarType type) {
@@ -110,8 +122,12 @@ void LoopNest::add_instruction(const Instruction& instruction) {
       key.append({static_cast<int64_t>(node->dtype), instruction.guard});
       bindings.push_back({node, -1, at::kLong, arguments.size()});
       arguments.push_back((instruction.offset - node->offset) * c10::elementSize(node->dtype));
-      add_address(instruction.strides, address % tiling_.vector_bytes == 0);
-      break;
+      add_address(
+          instruction.strides,
+          address % tiling_.vector_bytes == 0,
+          instruction.inputs,
+          instruction.index_strides);
+      return;
     }
     case Op::Iota:
       key.push_back(node != nullptr);
@@ -143,7 +159,7 @@ void LoopNest::add_instruction(const Instruction& instruction) {
 }
 
 LoopNest::LoopNest(const KernelGraph& kernel, const Tiling& tiling) : tiling_(tiling) {
-  c10::SmallVector<Operand, 24> operands;
+  c10::SmallVector<Walk, 24> operands;
   for (const Instruction& instruction : kernel.instructions) {
     if (instruction.op == Op::Load || instruction.op == Op::Iota) {
       operands.push_back({&instruction.strides, instruction.offset});
@@ -162,12 +178,20 @@ LoopNest::LoopNest(const KernelGraph& kernel, const Tiling& tiling) : tiling_(ti
     extents.x *= axis.size;
   }
   int64_t largest_index = extents.x;
-  for (const Operand& operand : operands) {
+  for (const Walk& operand : operands) {
     int64_t reach = 0;
     for (size_t axis = 0; axis < kernel.axes.size(); ++axis) {
       reach += (*operand.strides)[axis] * (kernel.axes[axis].size - 1);
     }
     largest_index = std::max(largest_index, reach + std::abs(operand.offset));
+  }
+  for (const Instruction& load : kernel.instructions) {
+    if (!load.index_strides.empty()) {
+      largest_index += at::detail::computeStorageNbytes(load.node->sizes, load.node->strides, 1);
+    }
+  }
+  if (const Store& root = kernel.stores[0]; root.index >= 0) {
+    largest_index += at::detail::computeStorageNbytes(root.destination->sizes, root.destination->strides, 1);
   }
   for (const Loop& loop : r_) {
     extents.r *= loop.size;
@@ -209,11 +233,18 @@ LoopNest::LoopNest(const KernelGraph& kernel, const Tiling& tiling) : tiling_(ti
   }
   for (size_t i = 0; i < kernel.stores.size(); ++i) {
     const Store& store = kernel.stores[i];
-    const at::Tensor* destination = store.destination;
+    const int64_t offset_bytes = store.offset * c10::elementSize(store.node->dtype);
+    const int64_t address =
+        offset_bytes + (store.destination ? store.destination->misalignment(kVectorBytes) : 0);
+    const size_t indices = store.index >= 0;
     key.append({static_cast<int64_t>(store.node->dtype), store.instruction});
     store_positions.push_back(arguments.size());
-    arguments.push_back(0);
-    add_address(store_strides[i], !destination || address_of(*destination) % tiling_.vector_bytes == 0);
+    arguments.push_back(offset_bytes);
+    add_address(
+        store_strides[i],
+        address % tiling_.vector_bytes == 0,
+        {&store.index, indices},
+        {&store.index_stride, indices});
   }
 }
 

@@ -30,13 +30,13 @@ class LoopNest {
   // The arguments, except those that launch() appends. Addresses and scalars are filled in at each launch.
   Arguments arguments;
   c10::SmallVector<Binding, 24> bindings;
-  // Where each store's address goes in `arguments`.
+  // Where each store's address is added in `arguments`.
   c10::SmallVector<size_t, 6> store_positions;
   Extents extents;
 
  private:
   // The strides of a Load, an Iota or a store along the kernel's axes.
-  struct Operand {
+  struct Walk {
     const AxisStrides* strides;
     int64_t offset;
   };
@@ -47,8 +47,12 @@ class LoopNest {
   // Innermost loop first.
   using Group = c10::SmallVector<Loop, 4>;
 
-  KernelKind form_groups(const KernelGraph& kernel, c10::ArrayRef<Operand> operands);
-  void add_address(const AxisStrides& strides, bool base_aligned);
+  KernelKind form_groups(const KernelGraph& kernel, c10::ArrayRef<Walk> operands);
+  void add_address(
+      const AxisStrides& strides,
+      bool base_aligned,
+      c10::ArrayRef<int> indices = {},
+      IntArrayRef index_strides = {});
   void add_scalar(Node& node, int scalar, ScalarType type);
   void add_instruction(const Instruction& instruction);
 

@@ -20,7 +20,7 @@ void order_axes(KernelGraph& kernel) {
   std::iota(kernel.axis_order.rbegin(), kernel.axis_order.rend(), 0);
   sort_dimensions(kernel.axis_order, [&](int64_t a, int64_t b) {
     for (const auto& [priority, load] : loads) {
-      const int64_t stride_a = load->strides[a], stride_b = load->strides[b];
+      const int64_t stride_a = load->layout[a], stride_b = load->layout[b];
       if (stride_a != 0 && stride_b != 0 && stride_a != stride_b) {
         return stride_a > stride_b ? 1 : -1;
       }

@@ -34,26 +34,55 @@ Node* source_of_relu(const KernelGraph& kernel) {
   return source;
 }
 
+bool depends_on(const KernelGraph& kernel, int instruction, int input) {
+  c10::SmallVector<bool, 64> depends(instruction + 1, false);
+  for (int each = input; each <= instruction; ++each) {
+    depends[each] = each == input ||
+        std::ranges::any_of(kernel.instructions[each].inputs, [&](int before) { return depends[before]; });
+  }
+  return depends[instruction];
+}
+
 void find_donors(FusionPlan& plan, const KernelGraph& kernel, GraphKey& graph) {
-  const Store& root = kernel.stores[0];
-  if (kernel.reduces || kernel.stores.size() > 1 || root.destination) {
+  const bool has_one_new_buffer = kernel.stores.size() == 1 && !kernel.stores[0].destination;
+  if (kernel.reduces || kernel.piecewise || !(has_one_new_buffer || kernel.performs_pending_writes)) {
     return;
   }
   const auto survivors = kernel.survivors();
   for (Node* node : kernel.computed) {
-    if (node != root.node.get() && !contains(survivors, node)) {
+    if (!kernel.is_stored(node) && !contains(survivors, node)) {
       plan.dying.push_back(graph.number_of(*node));
     }
   }
-  const AxisStrides written = kernel.address_strides(root.access, root.strides);
-  for (const Instruction& load : kernel.instructions) {
-    if (load.op == Instruction::Op::Load && load.guard < 0 && load.strides == written &&
-        load.offset == load.node->offset && !contains(survivors, load.node) &&
-        c10::elementSize(load.node->dtype) == c10::elementSize(root.node->dtype) &&
-        std::ranges::count(kernel.instructions, load.node, &Instruction::node) == 1) {
-      plan.donors.push_back({graph.number_of(*load.node), kernel.readers_of(*load.node)});
+  for (size_t output = 0; output < kernel.stores.size() && kernel.stores[output].root >= 0; ++output) {
+    const Store& store = kernel.stores[output];
+    const AxisStrides written = kernel.address_strides(store.access, store.strides);
+    for (const Instruction& load : kernel.instructions) {
+      if (load.op == Instruction::Op::Load && load.guard < 0 && load.inputs.empty() &&
+          load.strides == written && load.offset == load.node->offset && !contains(survivors, load.node) &&
+          c10::elementSize(load.node->dtype) == c10::elementSize(store.node->dtype) &&
+          std::ranges::count(kernel.instructions, load.node, &Instruction::node) == 1 &&
+          depends_on(kernel, store.instruction, &load - kernel.instructions.data())) {
+        plan.donors.push_back({graph.number_of(*load.node), output, kernel.readers_of(*load.node)});
+      }
     }
   }
+}
+
+FusionPlan::Part
+make_part(const KernelGraph& kernel, GraphKey& graph, c10::Device device, const Policy& policy) {
+  const LoopNest loops(kernel, policy.tiling(device));
+  FusionPlan::Part part{
+      find_kernel_slot(loops.key, device, policy),
+      loops.extents,
+      {loops.arguments.begin(), loops.arguments.end()},
+      {},
+      {loops.store_positions.begin(), loops.store_positions.end()}};
+  part.inputs.reserve(loops.bindings.size());
+  for (const Binding& binding : loops.bindings) {
+    part.inputs.push_back({graph.number_of(*binding.node), binding.scalar, binding.type, binding.position});
+  }
+  return part;
 }
 
 std::shared_ptr<const FusionPlan> make_plan(GraphKey& graph, const Demand& demand, const Policy& policy) {
@@ -68,21 +97,21 @@ std::shared_ptr<const FusionPlan> make_plan(GraphKey& graph, const Demand& deman
   if (!plan->prerequisites.empty()) {
     return plan;
   }
-  const LoopNest loops(kernel, policy.tiling(device));
-  plan->slot = find_kernel_slot(loops.key, device, policy);
-  plan->extents = loops.extents;
-  plan->arguments.assign(loops.arguments.begin(), loops.arguments.end());
-  plan->inputs.reserve(loops.bindings.size());
-  for (const Binding& binding : loops.bindings) {
-    plan->inputs.push_back({graph.number_of(*binding.node), binding.scalar, binding.type, binding.position});
+  if (kernel.piecewise) {
+    const Node& whole = *kernel.piecewise->node;
+    for (int64_t start = 0; const NodePtr& piece : whole.inputs) {
+      plan->parts.push_back(make_part(kernel.for_piece(*piece, start), graph, device, policy));
+      start += piece->sizes[whole.dims];
+    }
+  } else {
+    plan->parts.push_back(make_part(kernel, graph, device, policy));
   }
-  for (size_t i = 0; i < kernel.stores.size(); ++i) {
-    const Store& store = kernel.stores[i];
+  for (const Store& store : kernel.stores) {
     Node& node = *store.node;
     const int64_t bytes =
         at::detail::computeStorageNbytes(node.sizes, store.strides, c10::elementSize(node.dtype));
     const int root = store.destination ? store.root : -1;
-    plan->outputs.push_back({graph.number_of(node), store.strides, bytes, root, loops.store_positions[i]});
+    plan->outputs.push_back({graph.number_of(node), store.strides, bytes, root});
   }
   plan->computed.reserve(kernel.computed.size());
   for (Node* node : kernel.computed) {
@@ -97,8 +126,8 @@ std::shared_ptr<const FusionPlan> make_plan(GraphKey& graph, const Demand& deman
 
 } // namespace
 
-KernelArguments FusionPlan::bind(const GraphKey& graph) const {
-  KernelArguments bound{{arguments.begin(), arguments.end()}};
+void FusionPlan::Part::bind(const GraphKey& graph, KernelArguments& bound) const {
+  bound.words.assign(arguments.begin(), arguments.end());
   for (const Input& input : inputs) {
     const Node& node = graph[input.node];
     if (input.scalar >= 0) {
@@ -108,24 +137,30 @@ KernelArguments FusionPlan::bind(const GraphKey& graph) const {
       bound.pointers.push_back({node.storage.unsafeGetStorageImpl(), node.borrowed, input.position});
     }
   }
-  return bound;
 }
 
-c10::Storage FusionPlan::storage_for(const Output& output, const GraphKey& graph) const {
+bool FusionPlan::may_overwrite(const Node& buffer, size_t output, const GraphKey& graph) const {
+  const auto is_it = [&](const Donor& donor) {
+    return &graph[donor.node] == &buffer && donor.output == output && buffer.owners == donor.readers;
+  };
   // The plan counted only uses. Any other reference to a dying node would keep it alive, and able to read the
   // donor after the kernel has overwritten it.
   const auto dies = [&](int number) { return graph[number].owners == graph[number].uses; };
+  return std::ranges::any_of(donors, is_it) && std::ranges::all_of(dying, dies);
+}
+
+c10::Storage FusionPlan::storage_for(size_t output, const GraphKey& graph) const {
+  const int64_t bytes = outputs[output].bytes;
   for (const Donor& donor : donors) {
-    Node& buffer = graph[donor.node];
-    if (buffer.owners == donor.readers && buffer.is_private() && buffer.storage.use_count() == 1 &&
-        buffer.storage.resizable() && buffer.offset == 0 &&
-        static_cast<int64_t>(buffer.storage.nbytes()) == output.bytes &&
+    const Node& buffer = graph[donor.node];
+    if (buffer.is_private() && buffer.storage.use_count() == 1 && buffer.storage.resizable() &&
+        buffer.offset == 0 && static_cast<int64_t>(buffer.storage.nbytes()) == bytes &&
         reinterpret_cast<uintptr_t>(buffer.storage.data()) % kVectorBytes == 0 &&
-        std::ranges::all_of(dying, dies)) {
+        may_overwrite(buffer, output, graph)) {
       return buffer.storage;
     }
   }
-  return Queue::of(graph[output.node].device).allocate(output.bytes);
+  return Queue::of(graph[outputs[output].node].device).allocate(bytes);
 }
 
 std::shared_ptr<const FusionPlan> find_plan(GraphKey& graph, const Demand& demand, const Policy& policy) {

@@ -19,8 +19,6 @@ struct FusionPlan {
     int64_t bytes;
     // The index of the root whose destination receives the output, or -1 for a new buffer.
     int root;
-    // The position of the output's address among the arguments.
-    size_t position;
   };
   // A Binding, with the node's number.
   struct Input {
@@ -29,28 +27,40 @@ struct FusionPlan {
     size_t position;
   };
 
-  // An input buffer whose memory the kernel's single output may reuse. The kernel reads it only at the
-  // element that it writes, and no node that it leaves pending reads it.
+  // One launch of a kernel.
+  struct Part {
+    // Sets the kernel's arguments for this graph, except for the outputs' addresses.
+    void bind(const GraphKey& graph, KernelArguments& bound) const;
+
+    std::shared_ptr<KernelSlot> slot;
+    Extents extents;
+    std::vector<int64_t> arguments;
+    std::vector<Input> inputs;
+    // Where each output's address is added to the arguments.
+    c10::SmallVector<size_t, 4> output_positions;
+  };
+
+  // An input buffer whose memory an output may overwrite. The kernel reads it only to compute the element
+  // that it writes there, and no node that it leaves pending reads it.
   struct Donor {
     int node;
+    size_t output;
     // How many references to the buffer come from nodes that the kernel computes. If there are no others, the
     // buffer dies with those nodes.
     int readers;
   };
 
-  // The kernel's arguments for this graph, except for the outputs' addresses.
-  KernelArguments bind(const GraphKey& graph) const;
-  // Memory for an output: a donor's if nothing could read the donor afterwards, or else a new buffer.
-  c10::Storage storage_for(const Output& output, const GraphKey& graph) const;
+  // Whether `buffer` is a donor for the output, and nothing could read it after the kernel.
+  bool may_overwrite(const Node& buffer, size_t output, const GraphKey& graph) const;
+  // Memory for an output: a donor's, or else a new buffer.
+  c10::Storage storage_for(size_t output, const GraphKey& graph) const;
 
   // Values that must be stored first. If there are any, the fields after `unplannable` are not set.
   std::vector<Prerequisite> prerequisites;
   bool unplannable = false;
 
-  std::shared_ptr<KernelSlot> slot;
-  Extents extents;
-  std::vector<int64_t> arguments;
-  std::vector<Input> inputs;
+  // There is one, unless a concatenation is read piecewise.
+  c10::SmallVector<Part, 1> parts;
   // The roots come first.
   c10::SmallVector<Output, 1> outputs;
   // The pending nodes that the kernel evaluates.
@@ -59,7 +69,7 @@ struct FusionPlan {
   // can later be rematerialised from it: see Memo::pending_form.
   int relu_source = -1;
   c10::SmallVector<Donor, 2> donors;
-  // The computed nodes that have no use once the output is stored.
+  // The computed nodes that have no use once the outputs are stored.
   std::vector<int> dying;
 };
 

@@ -13,10 +13,6 @@ using Op = Instruction::Op;
 constexpr int64_t kCostlyElements = 1024;
 constexpr int64_t kCostlyRepeats = 8;
 
-int64_t address_offset(const Access& access, IntArrayRef strides) {
-  return std::inner_product(strides.begin(), strides.end(), access.offsets.begin(), int64_t{0});
-}
-
 // Renumbers the dimensions of an access. A dimension that `rename` maps to -1 is broadcast.
 template <class Rename>
 Access rename_dims(const Access& access, size_t rank, Rename rename) {
@@ -26,6 +22,8 @@ Access rename_dims(const Access& access, size_t rank, Rename rename) {
     names[dim] = rename(dim);
     if (names[dim] >= 0) {
       renamed.offsets[names[dim]] = access.offsets[dim];
+      renamed.indices[names[dim]] = access.indices[dim];
+      renamed.index_steps[names[dim]] = access.index_steps[dim];
     }
   }
   for (size_t axis = 0; axis < kMaxAxes; ++axis) {
@@ -68,6 +66,7 @@ bool RegionBuilder::walk(const Demand& demand) {
   visits.clear();
   root_instructions.clear();
   siblings.clear();
+  piecewise.reset();
   loads_ = 0;
   for (const Root& root : demand.roots) {
     root_instructions.push_back(visit(*root.node, Access(root_access), -1));
@@ -75,7 +74,27 @@ bool RegionBuilder::walk(const Demand& demand) {
       return false;
     }
   }
-  return visit_siblings(demand);
+  if (const Root& root = demand.roots[0]; root.index) {
+    scatter_index = visit_broadcast(*root.index, *root.node, Access(root_access), -1);
+    if (scatter_index == kStop) {
+      return false;
+    }
+    // A scatter's kernel is pointwise.
+    if (reduces) {
+      require(root.node->is_buffer() ? *root.index : *root.node);
+      return false;
+    }
+  }
+  if (!visit_siblings(demand)) {
+    return false;
+  }
+  // Each piece's launch must have results of its own.
+  if (piecewise &&
+      (axes[piecewise_axis].reduced || std::ranges::any_of(instructions, &Instruction::after_rows))) {
+    require(*piecewise->node);
+    return false;
+  }
+  return true;
 }
 
 // Cuts a region that is too large for one kernel: the node halfway down its deepest chain becomes a
@@ -155,37 +174,38 @@ int RegionBuilder::add(Instruction instruction) {
   return instructions.size() - 1;
 }
 
-int RegionBuilder::add_load(Node& buffer, const AxisStrides& strides, int64_t offset, int guard) {
+int RegionBuilder::add_load(Instruction load) {
+  const auto address = [](const Instruction& each) {
+    return std::tie(each.node, each.strides, each.offset, each.guard, each.inputs, each.index_strides);
+  };
   for (size_t i = 0; i < instructions.size(); ++i) {
-    const Instruction& instruction = instructions[i];
-    if (instruction.node == &buffer && instruction.strides == strides && instruction.offset == offset &&
-        instruction.guard == guard) {
+    if (address(instructions[i]) == address(load)) {
       return i;
     }
   }
   ++loads_;
-  return add({.op = Op::Load, .node = &buffer, .guard = guard, .strides = strides, .offset = offset});
+  return add(std::move(load));
 }
 
-// Whether the access is in bounds for every index, as that of a per-channel operand is under spatial padding.
-// It then needs no guard, so all the pieces of a concatenation can share it.
-bool RegionBuilder::stays_inside(const Node& node, const Access& access) const {
+// A mask of the dimensions along which the access is indirect, or out of bounds for some index. An access
+// with none, such as that of a per-channel operand under spatial padding, needs no guard, so all the pieces
+// of a concatenation can share it.
+uint32_t RegionBuilder::irregular_dims(const Node& node, const Access& access) const {
   std::array<int64_t, kMaxRank> last = access.offsets;
   for (size_t axis = 0; axis < axes.size(); ++axis) {
     if (access.dims[axis] >= 0) {
       last[access.dims[axis]] += access.steps[axis] * (axes[axis].size - 1);
     }
   }
+  uint32_t dims = 0;
   for (size_t dim = 0; dim < node.sizes.size(); ++dim) {
-    if (access.offsets[dim] < 0 || last[dim] >= node.sizes[dim]) {
-      return false;
-    }
+    dims |= (access.offsets[dim] < 0 || last[dim] >= node.sizes[dim] || access.indices[dim] >= 0) << dim;
   }
-  return true;
+  return dims;
 }
 
 int RegionBuilder::visit(Node& node, const Access& access, int guard) {
-  if (guard >= 0 && stays_inside(node, access)) {
+  if (guard >= 0 && irregular_dims(node, access) == 0) {
     guard = -1;
   }
   for (const Visit& earlier : visits) {
@@ -196,11 +216,7 @@ int RegionBuilder::visit(Node& node, const Access& access, int guard) {
   int instruction = kStop;
   switch (node.kind) {
     case Kind::Buffer:
-      instruction = add_load(
-          node,
-          address_strides(access, node.strides),
-          node.offset + address_offset(access, node.strides),
-          guard);
+      instruction = add_load(load_from({&node, node.strides, node.offset}, access, guard));
       break;
     case Kind::View:
       instruction = visit_view(node, access, guard);
@@ -214,15 +230,19 @@ int RegionBuilder::visit(Node& node, const Access& access, int guard) {
     case Kind::Concat:
       instruction = visit_concat(node, access, guard);
       break;
+    case Kind::Gather:
+      instruction = visit_gather(node, access, guard);
+      break;
     case Kind::Constant:
       instruction = add({.op = Op::Constant, .node = &node});
       break;
     case Kind::Iota:
-      instruction = add(
-          {.op = Op::Iota,
-           .node = &node,
-           .strides = address_strides(access, 1),
-           .offset = access.offsets[0]});
+      instruction = access.is_indirect() ? require(node)
+                                         : add(
+                                               {.op = Op::Iota,
+                                                .node = &node,
+                                                .strides = address_strides(access, 1),
+                                                .offset = access.offsets[0]});
       break;
     case Kind::Extern:
       TORCH_INTERNAL_ASSERT(false, "eagerlayout: an extern node was left for fusion");
@@ -231,6 +251,18 @@ int RegionBuilder::visit(Node& node, const Access& access, int guard) {
     visits.push_back({&node, access, guard, instruction});
   }
   return instruction;
+}
+
+// Visits an input that is broadcast to the shape of `node`, whose access is given.
+int RegionBuilder::visit_broadcast(Node& input, const Node& node, const Access& access, int guard) {
+  if (input.sizes == node.sizes) {
+    return visit(input, access, guard);
+  }
+  const int64_t lead = node.sizes.size() - input.sizes.size();
+  const auto broadcast = [&](int64_t dim) {
+    return dim < lead || input.sizes[dim - lead] == 1 ? -1 : dim - lead;
+  };
+  return visit(input, rename_dims(access, node.sizes.size(), broadcast), guard);
 }
 
 int RegionBuilder::visit_pointwise(Node& node, const Access& access, int guard) {
@@ -247,58 +279,12 @@ int RegionBuilder::visit_pointwise(Node& node, const Access& access, int guard) 
   }
   Instruction instruction{.op = Op::Apply, .node = &node};
   for (const NodePtr& input : node.inputs) {
-    const int64_t lead = node.sizes.size() - input->sizes.size();
-    const auto broadcast = [&](int64_t dim) {
-      return dim < lead || input->sizes[dim - lead] == 1 ? -1 : dim - lead;
-    };
-    instruction.inputs.push_back(
-        input->sizes == node.sizes ? visit(*input, access, guard)
-                                   : visit(*input, rename_dims(access, node.sizes.size(), broadcast), guard));
+    instruction.inputs.push_back(visit_broadcast(*input, node, access, guard));
     if (instruction.inputs.back() == kStop) {
       return kStop;
     }
   }
   return add(std::move(instruction));
-}
-
-int RegionBuilder::visit_view(Node& node, const Access& access, int guard) {
-  Node& base = *node.inputs[0];
-  const Strided dense_base{base.sizes, node.base_strides};
-  Placement placement;
-  // The best case: each of the view's dimensions lies within one of the base's, so any access carries over.
-  if (place({node.sizes, node.strides}, node.offset, dense_base, placement)) {
-    Access inner;
-    std::copy(placement.offsets.begin(), placement.offsets.end(), inner.offsets.begin());
-    for (size_t dim = 0; dim < node.sizes.size(); ++dim) {
-      if (placement.dims[dim] >= 0) {
-        inner.offsets[placement.dims[dim]] += access.offsets[dim] * placement.steps[dim];
-      }
-    }
-    for (size_t axis = 0; axis < axes.size(); ++axis) {
-      if (const int dim = access.dims[axis]; dim >= 0 && placement.dims[dim] >= 0) {
-        inner.dims[axis] = placement.dims[dim];
-        inner.steps[axis] = access.steps[axis] * placement.steps[dim];
-      }
-    }
-    return visit(base, inner, guard);
-  }
-  if (const std::optional<Location> location = locate(node)) {
-    const int64_t offset = location->offset + address_offset(access, location->strides);
-    return add_load(*location->buffer, address_strides(access, location->strides), offset, guard);
-  }
-  // The view merges dimensions of a pending base, so each kernel axis must lie within one of the base's
-  // dimensions instead. Splitting an axis may achieve that.
-  if (guard < 0) {
-    const int64_t offset = node.offset + address_offset(access, node.strides);
-    if (const auto placed =
-            place_axes(address_strides(access, node.strides), offset, dense_base, placement)) {
-      return visit(base, *placed, guard);
-    }
-    if (placement.split_dim >= 0 && split_axis(placement.split_dim, placement.split_size)) {
-      return kStop;
-    }
-  }
-  return require(base, node.base_strides);
 }
 
 int RegionBuilder::visit_reduction(Node& node, const Access& access, int guard) {
@@ -315,7 +301,7 @@ int RegionBuilder::visit_reduction(Node& node, const Access& access, int guard) 
     sums_rows &= axes[axis].reduced == (access.dims[axis] >= 0);
   }
   sums_rows &= !free_are_reduced;
-  if (guard >= 0 || (reduces && !free_are_reduced && !sums_rows)) {
+  if (guard >= 0 || access.is_indirect() || (reduces && !free_are_reduced && !sums_rows)) {
     return require(node);
   }
   if (!reduces && free_extent == 1 && axes.size() + std::popcount(node.dims) <= kMaxAxes) {
@@ -379,47 +365,6 @@ bool RegionBuilder::assign_free_axes(Node& reduction, Access& access) {
     left /= axes[axis].size;
   }
   return true;
-}
-
-int RegionBuilder::visit_concat(Node& node, const Access& access, int guard) {
-  const int dim = node.dims;
-  Instruction index{.op = Op::Iota};
-  int64_t reach = 0;
-  for (size_t axis = 0; axis < axes.size(); ++axis) {
-    if (access.dims[axis] == dim) {
-      index.strides[axis] = access.steps[axis];
-      reach += access.steps[axis] * (axes[axis].size - 1);
-    }
-  }
-  int iota = kStop, result = kStop;
-  // The bounds of each piece, relative to where the access starts.
-  int64_t high = -access.offsets[dim];
-  for (const NodePtr& piece : node.inputs) {
-    const int64_t low = std::exchange(high, high + piece->sizes[dim]);
-    if (high <= 0 || low > reach) {
-      continue;
-    }
-    Access inner = access;
-    inner.offsets[dim] = -low;
-    if (low <= 0 && high > reach) {
-      return visit(*piece, inner, guard);
-    }
-    if (iota == kStop && (iota = add(index)) == kStop) {
-      return kStop;
-    }
-    const int within = add({.op = Op::Within, .inputs = {iota}, .guard = guard, .low = low, .high = high});
-    const int instruction = within == kStop ? kStop : visit(*piece, inner, within);
-    if (instruction == kStop) {
-      return kStop;
-    }
-    result = result == kStop ? instruction : add({.op = Op::Select, .inputs = {within, instruction, result}});
-    if (result == kStop) {
-      return kStop;
-    }
-  }
-  // The access misses every piece only if an outer guard is always false, and the outer concatenation skips
-  // such pieces. Storing the node first is a safe default.
-  return result == kStop ? require(node) : result;
 }
 
 } // namespace eagerlayout

@@ -1,5 +1,5 @@
-// Walks down from a demand's roots, and turns views, broadcasts, reductions and concatenations into accesses
-// along a kernel's axes.
+// Walks down from a demand's roots, and turns views, broadcasts, reductions, gathers and concatenations into
+// accesses along a kernel's axes.
 #pragma once
 
 #include "fusion/kernel_graph.h"
@@ -18,19 +18,26 @@ class RegionBuilder : KernelGraph {
 
   bool walk(const Demand& demand);
   int visit(Node& node, const Access& access, int guard);
-  bool stays_inside(const Node& node, const Access& access) const;
+  uint32_t irregular_dims(const Node& node, const Access& access) const;
   std::optional<Access>
   place_axes(const AxisStrides& strides, int64_t offset, Strided dense, Placement& placement) const;
-  int visit_view(Node& node, const Access& access, int guard);
+  int visit_broadcast(Node& input, const Node& node, const Access& access, int guard);
   int visit_pointwise(Node& node, const Access& access, int guard);
   int visit_reduction(Node& node, const Access& access, int guard);
   bool assign_free_axes(Node& reduction, Access& access);
-  int visit_concat(Node& node, const Access& access, int guard);
   int add(Instruction instruction);
-  int add_load(Node& buffer, const AxisStrides& strides, int64_t offset, int guard);
+  int add_load(Instruction load);
   int require(Node& node, std::optional<Dims> strides = std::nullopt);
   bool split_axis(size_t axis, int64_t inner);
   void shrink(const Demand& demand);
+
+  // In region_addressing.cpp.
+  int visit_view(Node& node, const Access& access, int guard);
+  std::optional<Access>
+  through_view(const Node& view, const Access& access, uint32_t whole_dims, Placement& placement) const;
+  int visit_gather(Node& node, const Access& access, int guard);
+  int visit_concat(Node& node, const Access& access, int guard);
+  int visit_piecewise(Node& node, const Access& access, int guard);
 
   // In region_siblings.cpp.
   bool visit_siblings(const Demand& demand);

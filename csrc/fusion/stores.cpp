@@ -9,6 +9,9 @@ namespace {
 
 using Op = Instruction::Op;
 
+// A GPU reads about this many bytes in the time that it takes to draw one value.
+constexpr int64_t kBytesPerRandomValue = 4;
+
 void store(KernelGraph& kernel, const Visit& visit) {
   NodePtr owner = NodePtr(visit.node);
   kernel.stores.push_back(
@@ -47,10 +50,11 @@ void choose_stores(KernelGraph& kernel, const Demand& demand) {
       kernel.computed.push_back(visit.node);
     }
   }
+  kernel.performs_pending_writes = demand.are_pending_writes;
   for (size_t i = 0; i < demand.roots.size(); ++i) {
     const Root& root = demand.roots[i];
     if (root.destination || !kernel.is_stored(root.node.get())) {
-      Dims strides = root.destination ? Dims(root.destination->strides())
+      Dims strides = root.destination ? root.destination->strides
           : root.strides              ? *root.strides
                                       : kernel.natural_strides(*root.node, kernel.root_access);
       kernel.stores.push_back(
@@ -60,6 +64,11 @@ void choose_stores(KernelGraph& kernel, const Demand& demand) {
            std::move(strides),
            root.destination,
            static_cast<int>(i)});
+      if (root.index) {
+        Store& scatter = kernel.stores.back();
+        scatter.index = kernel.scatter_index;
+        scatter.index_stride = std::exchange(scatter.strides[root.dim], 0);
+      }
     }
   }
   for (const Visit& sibling : kernel.siblings) {
@@ -79,8 +88,14 @@ void choose_stores(KernelGraph& kernel, const Demand& demand) {
       const Instruction& instruction = kernel.instructions[sources.size()];
       uint64_t bits = 0;
       if (instruction.op == Op::Load) {
-        const int64_t elements = std::min(kernel.elements_read(instruction), instruction.node->numel);
-        bits = source(instruction.node, elements * c10::elementSize(instruction.node->dtype));
+        // A gather that stays pending keeps its whole table from changing.
+        const Node& buffer = *instruction.node;
+        const int64_t elements = instruction.inputs.empty()
+            ? std::min(kernel.elements_read(instruction), buffer.numel)
+            : buffer.numel;
+        bits = source(&buffer, elements * c10::elementSize(buffer.dtype));
+      } else if (instruction.op == Op::Apply && instruction.node->has_role(Primitive::Role::Random)) {
+        bits = source(instruction.node, kBytesPerRandomValue * instruction.node->numel);
       }
       for (int input : instruction.inputs) {
         bits |= sources[input];
@@ -98,7 +113,8 @@ void choose_stores(KernelGraph& kernel, const Demand& demand) {
   for (const Visit& visit : kernel.visits) {
     Node& node = *visit.node;
     trace_sources(visit.instruction + 1);
-    if (node.is_buffer() || node.inputs.empty() || is_root(&node) || kernel.is_stored(&node)) {
+    if (node.is_buffer() || node.inputs.empty() || is_root(&node) || kernel.is_stored(&node) ||
+        (kernel.piecewise && kernel.piecewise->node == &node)) {
       continue;
     }
     const int64_t other_users = node.uses - kernel.readers_of(node);

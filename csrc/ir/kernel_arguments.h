@@ -15,13 +15,16 @@ struct KernelArguments {
     // The word that holds the offset in bytes.
     size_t position;
     bool is_written = false;
-    // The program's tensor, if the kernel writes to one.
-    const at::Tensor* destination = nullptr;
   };
 
+  // Has the operand's address added to the word at `position`.
+  void bind(size_t position, const Operand& operand, bool is_written) {
+    pointers.push_back({operand.storage.unsafeGetStorageImpl(), operand.borrowed, position, is_written});
+    words[position] += operand.offset_bytes();
+  }
   void append(const Operand& operand, bool is_written = false) {
-    pointers.push_back({operand.storage.unsafeGetStorageImpl(), operand.borrowed, words.size(), is_written});
-    words.push_back(operand.offset_bytes());
+    words.push_back(0);
+    bind(words.size() - 1, operand, is_written);
   }
   void append(const KernelArguments& more) {
     for (Pointer pointer : more.pointers) {

@@ -6,6 +6,7 @@
 #include "device/read_hook.h"
 #include "device/streams.h"
 #include "device/write_hook.h"
+#include "ir/pending_writes.h"
 
 namespace eagerlayout {
 namespace {
@@ -96,6 +97,9 @@ void limit_loans() {
 }
 
 void drain_queues(const char* reason) {
+  if (!thread_state.is_launch_thread) {
+    perform_pending_writes();
+  }
   Queue::drain_all(reason);
   end_finished_loans();
 }

@@ -23,7 +23,8 @@ void end_finished_loans();
 // such loans keep little memory alive. Raises no error.
 void limit_loans();
 
-// Waits until all queued commands have been issued, and ends their loans. Takes the Lock.
+// Performs the pending writes, waits until all queued commands have been issued, and ends their loans. Takes
+// the Lock.
 void drain_queues(const char* reason);
 
 } // namespace eagerlayout

@@ -181,6 +181,16 @@ NodePtr make_concat(c10::ArrayRef<NodePtr> pieces, int64_t dim) {
   return node;
 }
 
+NodePtr make_gather(NodePtr table, int64_t dim, NodePtr index) {
+  Dims sizes = table->sizes;
+  sizes[dim] = index->sizes[dim];
+  auto node = make_node(Kind::Gather, sizes, table->dtype, table->device);
+  node->dims = dim;
+  node->add_input(std::move(table));
+  node->add_input(std::move(index));
+  return node;
+}
+
 NodePtr make_constant(Number value, IntArrayRef sizes, ScalarType dtype, c10::Device device) {
   auto node = make_node(Kind::Constant, sizes, dtype, device);
   node->scalars.push_back(value);
@@ -248,13 +258,15 @@ void stop_borrowing(Node& node) {
 }
 
 void disarm_if_unused(BorrowedStorage& borrowed, const c10::Storage& storage) {
-  if (borrowed.readers.empty() && !borrowed.loan && std::exchange(borrowed.armed_memory, nullptr)) {
+  if (borrowed.readers.empty() && !borrowed.loan && borrowed.pending_write < 0 &&
+      std::exchange(borrowed.armed_memory, nullptr)) {
     disarm(*storage.unsafeGetStorageImpl());
   }
 }
 
 int64_t count_tensors(const BorrowedStorage& borrowed, c10::StorageImpl& storage) {
-  return owners_of(storage) - std::ssize(borrowed.readers) - static_cast<bool>(borrowed.loan);
+  return owners_of(storage) - std::ssize(borrowed.readers) - static_cast<bool>(borrowed.loan) -
+      (borrowed.pending_write >= 0);
 }
 
 bool is_abandoned(const Node& node) {

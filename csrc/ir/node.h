@@ -139,6 +139,10 @@ struct History {
   Backoff backoff;
   // Whether a flush tried to compute the value and failed.
   bool failed = false;
+  // Whether the node is the value of a pending write, and so will become a borrowed buffer.
+  bool is_written_later = false;
+  // Whether a Batch holds the launch that stores the node.
+  bool is_batched = false;
 };
 
 // A tensor value. The value never changes, but its form may: a pending node becomes a buffer in place. The
@@ -151,6 +155,7 @@ struct Node final : Memo, Addressing, Expression, Buffer, History, Hints, Pooled
     Pointwise, // `primitive` of the broadcast inputs and `scalars`.
     Reduction, // `primitive` over the dimensions of inputs[0] in the mask `dims`, with or without keepdim.
     Concat, // The inputs joined along dimension `dims`.
+    Gather, // inputs[0] at the positions inputs[1] along dimension `dims`: see make_gather().
     Constant, // scalars[0] everywhere.
     Iota, // 0, 1, 2, ... along its one dimension.
     Extern, // `extern_op` of the inputs.
@@ -217,7 +222,8 @@ inline void Use::reset() {
 
 // The runtime's record of a plain tensor's storage that it has borrowed: see write_barrier.h.
 //
-// Invariant: between calls into the runtime, a storage is armed exactly while it has readers or is on loan.
+// Invariant: between calls into the runtime, a storage is armed exactly while it has readers, is on loan or
+// has a pending write.
 struct BorrowedStorage final : Pooled<BorrowedStorage, Threads::UnderLock> {
   explicit BorrowedStorage(const c10::Storage& original);
 
@@ -234,6 +240,8 @@ struct BorrowedStorage final : Pooled<BorrowedStorage, Threads::UnderLock> {
   c10::Storage loan;
   // The last such command, and the last that writes.
   Ticket last_use = 0, last_write = 0;
+  // The index of the storage's pending write, or -1: see pending_writes.h.
+  int pending_write = -1;
   // The hook of the tensor that the next command writes. Valid only until that is queued.
   ReadHook* read_hook = nullptr;
   // A private copy of a CPU weight that cannot be armed: see borrow_weight().
@@ -279,6 +287,9 @@ NodePtr make_reduction(
     bool keep_dims,
     c10::ArrayRef<Number> scalars);
 NodePtr make_concat(c10::ArrayRef<NodePtr> pieces, int64_t dim);
+// As `torch.gather`, but each other dimension of the int64 `index` has the table's size or is broadcast.
+// Every index must be in range.
+NodePtr make_gather(NodePtr table, int64_t dim, NodePtr index);
 NodePtr make_constant(Number value, IntArrayRef sizes, ScalarType dtype, c10::Device device);
 // The node has the dtype and the device of its first input.
 NodePtr make_extern(std::shared_ptr<const ExternOp> op, IntArrayRef sizes, c10::ArrayRef<NodePtr> inputs);

@@ -16,7 +16,8 @@ struct Primitive {
     c10::IValue value; // Of a Fixed argument.
   };
   // The ops that folding and fusion need to recognise. A FloatTotal is a sum that accumulates in float32.
-  enum class Role { Other, Cast, Sum, Relu, Hardtanh, FloatTotal, Rsqrt };
+  // A Random op maps positions to random values, and costs more than its inputs suggest.
+  enum class Role { Other, Cast, Sum, Relu, Hardtanh, FloatTotal, Rsqrt, Random };
 
   int64_t id;
   c10::OperatorHandle op;

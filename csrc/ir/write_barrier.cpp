@@ -1,12 +1,14 @@
 #include "ir/write_barrier.h"
 
 #include "base/extensions.h"
+#include "base/limits.h"
 #include "base/state.h"
 #include "device/queue.h"
 #include "device/read_hook.h"
 #include "device/streams.h"
 #include "device/write_hook.h"
 #include "ir/loans.h"
+#include "ir/pending_writes.h"
 #include "ir/weight_cache.h"
 
 namespace eagerlayout {
@@ -34,7 +36,7 @@ BorrowedStorage* find_record(c10::StorageImpl* storage) {
   return found == table.end() ? nullptr : found->second.get();
 }
 
-BorrowedStorage& record_of(const c10::Storage& storage) {
+BorrowedStorage& find_or_add_record(const c10::Storage& storage) {
   if (BorrowedStorage* borrowed = find_record(storage.unsafeGetStorageImpl())) {
     return *borrowed;
   }
@@ -45,6 +47,14 @@ BorrowedStorage& record_of(const c10::Storage& storage) {
   return *(
       borrowed_storages.by_storage[storage.unsafeGetStorageImpl()] =
           std::make_unique<BorrowedStorage>(storage));
+}
+
+void add_reader(BorrowedStorage& borrowed, Node& buffer) {
+  buffer.borrowed = &borrowed;
+  if (borrowed.readers.empty() && !borrowed.armed_memory) {
+    immortal<BorrowedStorages>().unprotected.push_back(&borrowed);
+  }
+  borrowed.readers.push_back(&buffer);
 }
 
 // A clone in which broadcast dimensions stay broadcast.
@@ -61,9 +71,21 @@ at::Tensor compact_copy(const at::Tensor& source) {
       .expand(source.sizes());
 }
 
+void snapshot(Node& reader, const char* reason) {
+  if (process.reporting) {
+    report("snapshot", reason, reader.bytes());
+  }
+  const at::Tensor copy = compact_copy(tensor_at(*locate(reader), reader.sizes));
+  stop_borrowing(reader);
+  reader.become_buffer(copy.storage(), copy.strides(), 0);
+}
+
 // Ends the borrowing of a storage: drops the cached weights made from it, and gives each reader that is still
 // needed a private copy, a "snapshot".
 void copy_for_readers(BorrowedStorage& borrowed, const char* reason) {
+  if (borrowed.pending_write >= 0) {
+    perform_pending_writes();
+  }
   end_loan(borrowed);
   const c10::SmallVector<Node*, 4> readers(borrowed.readers.begin(), borrowed.readers.end());
   c10::SmallVector<NodePtr, 4> alive;
@@ -75,12 +97,7 @@ void copy_for_readers(BorrowedStorage& borrowed, const char* reason) {
   }
   for (const NodePtr& reader : alive) {
     if (reader->owners > 1 && reader->borrowed) {
-      if (process.reporting) {
-        report("snapshot", reason, reader->bytes());
-      }
-      const at::Tensor copy = compact_copy(tensor_at(*locate(*reader), reader->sizes));
-      stop_borrowing(*reader);
-      reader->become_buffer(copy.storage(), copy.strides(), 0);
+      snapshot(*reader, reason);
     }
   }
 }
@@ -133,14 +150,38 @@ bool has_escaped(const BorrowedStorage& borrowed, const c10::StorageImpl& storag
       (immortal<BorrowedStorages>().gpu_memory_has_escaped && storage.device().is_cuda());
 }
 
+} // namespace
+
+void snapshot_readers(BorrowedStorage& borrowed, c10::function_ref<bool(const Node&)> is_chosen) {
+  c10::SmallVector<Node*, 4> chosen;
+  std::ranges::copy_if(
+      borrowed.readers, std::back_inserter(chosen), [&](const Node* reader) { return is_chosen(*reader); });
+  for (Node* reader : chosen) {
+    snapshot(*reader, "written in place");
+  }
+}
+
+void finish_write(BorrowedStorage& borrowed) {
+  PendingWrite& write = pending_writes.all[std::exchange(borrowed.pending_write, -1)];
+  const Use value = std::move(write.value);
+  const Operand written = std::exchange(write.destination, {});
+  value->is_written_later = false;
+  if (!value->is_buffer()) {
+    value->become_buffer(written.storage, written.strides, written.offset);
+    add_reader(borrowed, *value);
+  }
+  if (write.hook) {
+    write.hook->perform_write = nullptr;
+  }
+  disarm_if_unused(borrowed, written.storage);
+}
+
 void protect(BorrowedStorage& borrowed, c10::StorageImpl& storage) {
   if (!borrowed.armed_memory) {
     arm(storage, &before_write);
     borrowed.armed_memory = storage.data();
   }
 }
-
-} // namespace
 
 bool can_protect(const BorrowedStorage& borrowed, const c10::StorageImpl& storage) {
   if (borrowed.armed_memory) {
@@ -168,10 +209,10 @@ const char* why_unprotectable(const Node& reader) {
       : "an input's memory belongs to a file, numpy or another owner";
 }
 
-bool hook_for_queued_write(const at::Tensor& tensor, BorrowedStorage& borrowed) {
+bool hook_for_late_write(const at::Tensor& tensor, BorrowedStorage& borrowed) {
   c10::StorageImpl& storage = *tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
-  const bool sees_every_read =
-      can_protect(borrowed, storage) && count_tensors(borrowed, storage) == 1 && !extension_may_keep_addresses();
+  const bool sees_every_read = can_protect(borrowed, storage) && count_tensors(borrowed, storage) == 1 &&
+      !extension_may_keep_addresses();
   borrowed.read_hook = sees_every_read ? hook_reads(tensor) : nullptr;
   return borrowed.read_hook;
 }
@@ -193,27 +234,46 @@ void add_operand(
   }
 }
 
-bool is_borrowed(const at::Tensor& tensor) {
+bool has_pending_write(const at::Tensor& tensor) {
+  if (!pending_writes.any()) {
+    return false;
+  }
   const BorrowedStorage* borrowed =
       find_record(tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
-  return borrowed && !borrowed->readers.empty();
+  return borrowed && borrowed->pending_write >= 0;
 }
 
 Operand plain_operand(const at::Tensor& tensor) {
+  BorrowedStorage& borrowed = borrowed_storage_of(tensor);
   Operand operand = private_operand(tensor);
-  operand.borrowed = &borrowed_storage_of(tensor);
+  operand.borrowed = &borrowed;
   return operand;
 }
 
-BorrowedStorage& borrowed_storage_of(const at::Tensor& tensor) {
+BorrowedStorage& record_of(const at::Tensor& tensor) {
   const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
-  BorrowedStorage& borrowed = record_of(storage);
+  BorrowedStorage& borrowed = find_or_add_record(storage);
   check_memory(borrowed, storage);
   return borrowed;
 }
 
+BorrowedStorage& borrowed_storage_of(const at::Tensor& tensor) {
+  BorrowedStorage& borrowed = record_of(tensor);
+  if (borrowed.pending_write >= 0) {
+    perform_pending_writes();
+  }
+  return borrowed;
+}
+
 NodePtr borrow(const at::Tensor& tensor) {
-  BorrowedStorage& borrowed = borrowed_storage_of(tensor);
+  BorrowedStorage& borrowed = record_of(tensor);
+  if (const PendingWrite* write = pending_write_to(borrowed, tensor);
+      write && write->value->depth < limits.chain_depth) {
+    return write->value;
+  }
+  if (borrowed.pending_write >= 0) {
+    perform_pending_writes();
+  }
   const size_t searched = std::min(borrowed.readers.size(), kReadersSearched);
   for (Node* reader : c10::ArrayRef<Node*>(borrowed.readers).slice(0, searched)) {
     if (reader->offset == tensor.storage_offset() && reader->dtype == tensor.scalar_type() &&
@@ -222,11 +282,7 @@ NodePtr borrow(const at::Tensor& tensor) {
     }
   }
   NodePtr node = make_buffer(tensor);
-  node->borrowed = &borrowed;
-  if (borrowed.readers.empty() && !borrowed.armed_memory) {
-    immortal<BorrowedStorages>().unprotected.push_back(&borrowed);
-  }
-  borrowed.readers.push_back(node.get());
+  add_reader(borrowed, *node);
   return node;
 }
 
@@ -295,7 +351,7 @@ void release(const c10::Storage& storage, const char* reason) {
 void release_for_queued_write(const c10::Storage& storage) {
   const Lock lock;
   const BorrowedStorage* borrowed = find_record(storage.unsafeGetStorageImpl());
-  if (!borrowed || !borrowed->loan || !borrowed->readers.empty()) {
+  if (!borrowed || !borrowed->loan || !borrowed->readers.empty() || borrowed->pending_write >= 0) {
     release(storage, "written in place");
     storage.mutable_data();
   }
@@ -303,8 +359,8 @@ void release_for_queued_write(const c10::Storage& storage) {
 
 bool mark_escaped(const c10::Storage& storage) {
   const Lock lock;
-  BorrowedStorage& borrowed = record_of(storage);
-  if (!borrowed.readers.empty() || borrowed.loan) {
+  BorrowedStorage& borrowed = find_or_add_record(storage);
+  if (!borrowed.readers.empty() || borrowed.loan || borrowed.pending_write >= 0) {
     lock.make_exclusive();
     copy_for_readers(borrowed, kAddressWasTaken);
   }

@@ -7,19 +7,23 @@
 
 namespace eagerlayout {
 
-// A buffer node that borrows a plain tensor's storage. It is not protected from writes until
-// protect_borrowed() runs: most such nodes are consumed within the op that borrowed them, and so never pay
-// for arming. Needs the Lock.
+// A plain tensor's value: that of its pending write, or else a buffer node that borrows its storage. That is
+// not protected from writes until protect_borrowed() runs: most such nodes are consumed within the op that
+// borrowed them, and so never pay for arming. Needs the Lock.
 NodePtr borrow(const at::Tensor& tensor);
 
 // Like borrow(), for a weight. A dense CPU weight that cannot be armed is compared with a private copy, its
 // "mirror", instead. Unchanged contents then give the same node, and so hit the weight cache.
 NodePtr borrow_weight(const at::Tensor& tensor);
 
-// Whether a pending value or a cached weight reads the tensor's storage. Needs the Lock.
-bool is_borrowed(const at::Tensor& tensor);
+// Needs the Lock.
+bool has_pending_write(const at::Tensor& tensor);
 
-// The record of a plain tensor's storage, and the tensor as an operand. Both need the Lock.
+// The record of a plain tensor's storage, whose memory may be stale if it has a pending write. Needs the
+// Lock.
+BorrowedStorage& record_of(const at::Tensor& tensor);
+
+// The same once any such write has been performed, and the tensor as an operand. Both need the Lock.
 BorrowedStorage& borrowed_storage_of(const at::Tensor& tensor);
 Operand plain_operand(const at::Tensor& tensor);
 
@@ -30,8 +34,18 @@ bool can_protect(const BorrowedStorage& borrowed, const c10::StorageImpl& storag
 // The reason to report for a node of unprotectable_nodes().
 const char* why_unprotectable(const Node& reader);
 
-// Whether a queued command may write to a plain tensor. If so, the tensor has its read hook from now on.
-bool hook_for_queued_write(const at::Tensor& tensor, BorrowedStorage& borrowed);
+// Whether a write to a plain tensor may be pending or queued. If so, the tensor has its read hook from now
+// on.
+bool hook_for_late_write(const at::Tensor& tensor, BorrowedStorage& borrowed);
+
+// Arms a storage of which can_protect() holds.
+void protect(BorrowedStorage& borrowed, c10::StorageImpl& storage);
+
+// Gives the chosen readers of a storage private copies, ahead of its pending write.
+void snapshot_readers(BorrowedStorage& borrowed, c10::function_ref<bool(const Node&)> is_chosen);
+
+// Notes that the storage now holds the value of its pending write, which becomes one of its readers.
+void finish_write(BorrowedStorage& borrowed);
 
 // Has the queue's prepared command use a storage, whose address is added to the argument at `position`. The
 // storage is private, or else `borrowed` is its record and can_protect() holds.

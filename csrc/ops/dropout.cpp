@@ -2,7 +2,7 @@
 
 #include "base/tensors.h"
 #include "device/generator.h"
-#include "device/streams.h"
+#include "device/kernel.h"
 
 namespace eagerlayout {
 namespace {
@@ -11,6 +11,18 @@ namespace {
 PreparedCall::Values dropout(const at::Tensor& input, double probability, const at::Generator& generator) {
   auto [output, mask] = at::_fused_dropout(input, 1 - probability, generator);
   return {std::move(output), make_tensor(mask.storage(), at::kBool, {mask.sizes(), mask.strides()}, 0)};
+}
+
+// The ATen form of the primitive in eagerlayout/ops/dropout.py. It reads only the number of `positions`.
+at::Tensor
+dropout_mask(const at::Tensor& positions, int64_t seed, int64_t offset, double keep, int64_t vector) {
+  at::Generator generator = at::detail::getCUDAHooks().getNewGenerator(positions.device().index());
+  generator.set_current_seed(seed);
+  generator.set_offset(offset);
+  const ScalarType dtype = vector * sizeof(float) == kVectorBytes ? at::kFloat : at::kHalf;
+  const at::Tensor mask = std::get<1>(
+      at::_fused_dropout(at::empty(positions.sizes(), positions.options().dtype(dtype)), keep, generator));
+  return mask.view(at::kBool);
 }
 
 } // namespace
@@ -23,26 +35,8 @@ std::optional<CallResults> queue_dropout(const Operand& input, double probabilit
   return OwnCall{{std::bit_cast<int64_t>(probability)}, input, draw}.queue(device, policy, Seeded::Yes);
 }
 
-Operand dropout_mask(const at::Tensor& like, double probability, const Policy& policy) {
-  const c10::Device device = like.device();
-  const auto blank = [sizes = Dims(like.sizes()), strides = Dims(like.strides()), options = like.options()] {
-    return at::empty_strided(sizes, strides, options);
-  };
-  if (device.is_cuda()) {
-    Key key{std::bit_cast<int64_t>(probability), static_cast<int64_t>(like.scalar_type())};
-    key.append(like.sizes().begin(), like.sizes().end());
-    key.append(like.strides().begin(), like.strides().end());
-    const auto draw = [=, generator = private_generator(device)](Tensors) {
-      return PreparedCall::Values{dropout(blank(), probability, generator)[1]};
-    };
-    if (auto results = OwnCall{std::move(key), {}, draw}.queue(device, policy, Seeded::Yes)) {
-      return std::move((*results)[0].buffer);
-    }
-  }
-  const QueueScope on_queue(device);
-  return private_operand(Queue::of(device).issue(LibraryCall{[&] {
-    return std::get<1>(at::native_dropout(blank(), probability, true));
-  }}));
+TORCH_LIBRARY_FRAGMENT(eagerlayout, library) {
+  library.def("dropout_mask", &dropout_mask);
 }
 
 } // namespace eagerlayout

@@ -9,8 +9,4 @@ namespace eagerlayout {
 // the calling thread must run the op.
 std::optional<CallResults> queue_dropout(const Operand& input, double probability, const Policy& policy);
 
-// The mask that `native_dropout` draws for `like`. It depends on the layout, the dtype and the generator, but
-// not on the values.
-Operand dropout_mask(const at::Tensor& like, double probability, const Policy& policy);
-
 } // namespace eagerlayout

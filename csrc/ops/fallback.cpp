@@ -6,6 +6,7 @@
 #include "device/write_hook.h"
 #include "eval/cached_weights.h"
 #include "ir/loans.h"
+#include "ir/pending_writes.h"
 #include "ir/weight_cache.h"
 #include "ir/write_barrier.h"
 #include "ops/channels_last.h"
@@ -18,6 +19,9 @@ namespace eagerlayout {
 namespace {
 
 using Constraint = Rule::Constraint;
+
+// An op with more tensors than this takes lists of them.
+constexpr size_t kFewTensors = 8;
 
 // Not set for a plain tensor that the op can take as it is.
 Operand operand_for(const at::Tensor& tensor, const Rule& rule, bool channels_last) {
@@ -143,7 +147,8 @@ void escape_written(const Call& call, const Rule& rule, Which which) {
 
 // Code that is not torch's own may also use addresses that it has kept.
 void drain_for_foreign_op(const Call& call) {
-  if (process.has_launch_threads && !call.op.schema().name().starts_with("aten::")) {
+  if ((process.has_launch_threads || pending_writes.any()) &&
+      !call.op.schema().name().starts_with("aten::")) {
     drain_queues("a custom op or a collective ran");
   }
 }
@@ -205,6 +210,10 @@ void run_on_metadata(const Call& call) {
 
 void run_on_aliases(const Call& call, const Rule& rule) {
   note_own_kernel(call);
+  if (call.any_lazy && call.tensors.size() > kFewTensors && rule.constraint == Constraint::Eager) {
+    const OpScope scope(call, rule);
+    store_together(call.tensors);
+  }
   const bool may_queue = may_queue_op(call, rule);
   // A plain tensor's readers need no snapshot if they are this op's arguments, and so are computed first.
   if (!may_queue) {

@@ -4,14 +4,15 @@
 #include "base/state.h"
 #include "base/tensors.h"
 #include "device/profiler.h"
+#include "ops/borrowed_inputs.h"
 #include "ops/op_scope.h"
 #include "tensor/operands.h"
 
 namespace eagerlayout {
 namespace {
 
-// Each length of a tensor list needs its own cache entry, and longer lists are too long to fuse anyway.
-constexpr size_t kMaxTensors = 8;
+// Each length of a tensor list is traced anew.
+constexpr size_t kMaxTensors = 64;
 
 enum Tag : int64_t { kNone, kTensor, kBool, kInt, kFloat, kString, kList, kDevice };
 
@@ -122,27 +123,25 @@ const char* why_undescribable(const Call& call) {
   return "no fused kernel takes a complex number or a generator";
 }
 
+} // namespace
+
 // The paths through a lowering differ in their branches, so only the call's own path gets as far as a guard
 // with a reason.
 const char* why_none_applies(const Decision& decision, const Call& call, const Policy& policy) {
   for (const std::vector<Lowering>* paths : {&decision.lowerings, &decision.refusals}) {
     for (const Lowering& path : *paths) {
-      if (const char* reason = path.objection(call, policy)) {
-        return reason;
+      if (const Step* guard = path.objection(call, policy); guard && guard->reason) {
+        return guard->reason;
       }
     }
   }
   return "another thread changed an argument";
 }
 
-} // namespace
-
-bool run_lowerings(const Call& call, const Rule& rule) {
-  if (call.tensors.size() > kMaxTensors) {
-    call.why_unfused = "it has too many inputs for one kernel";
-    return false;
-  }
-  Key key{call.device.is_cuda(), static_cast<int64_t>(c10::get_default_dtype_as_scalartype())};
+bool describe_structure(const Call& call, const Rule& rule, Key& key) {
+  key = {
+      call.device.is_cuda() ? call.device.index() : -1,
+      static_cast<int64_t>(c10::get_default_dtype_as_scalartype())};
   for (size_t index = 0; index < call.count; ++index) {
     if (!has_bit(rule.unread, index) &&
         !add_structure(call, call.argument(index), has_bit(rule.structural, index), key)) {
@@ -150,12 +149,27 @@ bool run_lowerings(const Call& call, const Rule& rule) {
       return false;
     }
   }
+  return true;
+}
+
+void decide(const Call& call, const Rule& rule, IntArrayRef key) {
+  std::shared_ptr<const Decision> decision = ask_python(call, rule);
+  const Lock lock;
+  rule.decisions.remember(key, std::move(decision), limits.decisions_per_op);
+}
+
+bool run_lowerings(const Call& call, const Rule& rule) {
+  if (call.tensors.size() > kMaxTensors) {
+    call.why_unfused = "it has too many inputs for one kernel";
+    return false;
+  }
+  Key key;
+  if (!describe_structure(call, rule, key)) {
+    return false;
+  }
   c10::SmallVector<at::Tensor, 4> results;
-  for (std::shared_ptr<const Decision> fresh;; fresh = ask_python(call, rule)) {
-    OpScope scope(call, rule);
-    if (fresh) {
-      rule.decisions.remember(key, fresh, limits.decisions_per_op);
-    }
+  for (;; decide(call, rule, key)) {
+    OpScope scope(call, rule, OpScope::Lowers::Yes);
     const auto* found = rule.decisions.find(key);
     if (!found) {
       continue;
@@ -165,6 +179,7 @@ bool run_lowerings(const Call& call, const Rule& rule) {
     const Decision& decision = *held;
     const auto applies = [&](const Lowering& lowering) { return lowering.run(call, *rule.policy, results); };
     if (std::any_of(decision.lowerings.begin(), decision.lowerings.end(), applies)) {
+      settle_borrowed_inputs(results, call.device, *rule.policy);
       scope.commit(results);
       return true;
     }

@@ -14,6 +14,15 @@ struct Decision {
   std::vector<Lowering> refusals;
 };
 
+// Sets the key of the call's decision. Returns false for arguments that no lowering takes.
+bool describe_structure(const Call& call, const Rule& rule, Key& key);
+
+// Traces the op's lowerings for the call, and caches them under `key`. Call it without the Lock.
+void decide(const Call& call, const Rule& rule, IntArrayRef key);
+
+// For a report. Needs an OpScope.
+const char* why_none_applies(const Decision& decision, const Call& call, const Policy& policy);
+
 // Returns false, with nothing done, if no lowering applies. While reporting, it then sets `call.why_unfused`.
 bool run_lowerings(const Call& call, const Rule& rule);
 

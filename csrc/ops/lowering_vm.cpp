@@ -1,12 +1,11 @@
 #include "ops/lowering_vm.h"
 
 #include "base/tensors.h"
-#include "device/queue.h"
-#include "device/streams.h"
+#include "device/generator.h"
 #include "eval/evaluate.h"
-#include "eval/library_call.h"
+#include "eval/writes.h"
 #include "ir/write_barrier.h"
-#include "ops/dropout.h"
+#include "ops/indexing.h"
 #include "ops/visible_strides.h"
 #include "tensor/lazy_tensor.h"
 #include "tensor/operands.h"
@@ -35,25 +34,10 @@ const Node* whole_value(const at::Tensor& tensor) {
   return lazy && covers_storage(tensor, *lazy) ? lazy->node.get() : nullptr;
 }
 
-// Whether each of a CPU tensor's int64 elements is below `limit` and not negative, or else is `ignored`.
-bool is_in_range(const at::Tensor& indices, int64_t limit, int64_t ignored) {
-  const at::Tensor dense = to_tensor(read_visible(indices)).contiguous();
-  return std::ranges::all_of(std::span(dense.const_data_ptr<int64_t>(), dense.numel()), [=](int64_t index) {
-    return (index >= 0 && index < limit) || index == ignored;
-  });
-}
-
-void assert_on_device(const NodePtr& condition, const Policy& policy) {
-  const QueueScope on_queue(condition->device);
-  const auto check = [](Tensors holds) {
-    at::_assert_async(holds[0], "a target is out of range");
-    return PreparedCall::Values();
-  };
-  const Operand holds = read_node_as(condition, {}, policy);
-  // The CPU's kernel, which tests reach, raises the error itself.
-  if (!condition->device.is_cuda() || !OwnCall{{}, holds, check}.queue(condition->device, policy)) {
-    Queue::of(condition->device).issue(LibraryCall{[&] { check(to_tensor(holds)); }});
-  }
+// Whether eager's tensor would start at an address that allows the widest loads. A lazy one has no memory
+// yet.
+bool starts_aligned(const at::Tensor& tensor) {
+  return address_of(tensor) % kVectorBytes == 0;
 }
 
 // The registers for one run of a lowering.
@@ -77,61 +61,7 @@ class Machine {
     return true;
   }
 
-  // A result must not stay pending on borrowed memory whose writes the barrier cannot see. Evaluates the
-  // results, or copies such inputs if they are much smaller.
-  void resolve_unprotectable_inputs() {
-    constexpr int64_t kSmallShare = 8;
-    if (const auto unprotectable = unprotectable_nodes(); !unprotectable.empty()) {
-      int64_t bytes = 0;
-      for (const NodePtr& node : unprotectable) {
-        bytes += node->bytes();
-      }
-      if (results_[0].defined() && kSmallShare * bytes <= static_cast<int64_t>(results_[0].nbytes())) {
-        copy_together(unprotectable);
-      } else {
-        if (process.reporting) {
-          report("flush", why_unprotectable(*unprotectable[0]), bytes);
-        }
-        evaluate_results();
-      }
-    }
-  }
-
  private:
-  void evaluate_results() const {
-    for (const at::Tensor& result : results_) {
-      if (const LazyStorage* lazy = result.defined() ? lazy_storage_of(result) : nullptr) {
-        evaluate(lazy->node, std::nullopt, policy_);
-      }
-    }
-  }
-
-  // Copies all of a norm's vectors in one launch. If this declines, protect_borrowed() copies them with a
-  // launch for each.
-  void copy_together(c10::ArrayRef<NodePtr> borrowed) const {
-    const auto is_alike = [&](const NodePtr& node) {
-      return node->device.is_cuda() && node->device == call_.device && node->sizes == borrowed[0]->sizes &&
-          is_dense(node->sizes, node->strides);
-    };
-    if (!policy_.compiles(call_.device) || !std::ranges::all_of(borrowed, is_alike)) {
-      return;
-    }
-    c10::SmallVector<Root, 4> copies;
-    for (const NodePtr& node : borrowed) {
-      if (process.reporting) {
-        report("snapshot", why_unprotectable(*node), node->bytes());
-      }
-      copies.push_back({make_copy(node)});
-    }
-    evaluate({.roots = copies}, policy_);
-    for (size_t i = 0; i < copies.size(); ++i) {
-      if (borrowed[i]->borrowed) {
-        stop_borrowing(*borrowed[i]);
-        borrowed[i]->become(*copies[i].node);
-      }
-    }
-  }
-
   const at::Tensor& tensor(size_t operand) const {
     return *call_.tensors[operands_[operand]];
   }
@@ -199,6 +129,10 @@ class Machine {
         return set_number(at::native::_local_scalar_dense_cpu(tensor(0)));
       case Op::Size:
         return set_number(tensor(0).sizes()[operands_[1]]);
+      case Op::Stride:
+        return set_number(tensor(0).strides()[operands_[1]]);
+      case Op::IsDeterministic:
+        return set_number(at::globalContext().deterministicAlgorithms());
       case Op::Numel:
         return set_number(tensor(0).numel());
       case Op::NeedsGrad:
@@ -233,8 +167,10 @@ class Machine {
         return set_number(is_pending(tensor(0)));
       case Op::IsLazy:
         return set_number(lazy_storage_of(tensor(0)) != nullptr);
-      case Op::IsBorrowed:
-        return set_number(is_borrowed(tensor(0)));
+      case Op::CanDeferWrite:
+        return set_number(!lazy_storage_of(tensor(0)) && can_defer_write(tensor(0)));
+      case Op::IsAligned:
+        return set_number(starts_aligned(tensor(0)));
       case Op::IsFoldable: {
         const Node* whole = whole_value(tensor(0));
         return set_number(whole && whole->foldable);
@@ -258,7 +194,7 @@ class Machine {
       case Op::Disjoint:
         return set_number(!share_storage(tensor(0), tensor(1)));
       case Op::InRange:
-        return set_number(is_in_range(tensor(0), number(1).integer, number(2).integer));
+        return set_number(is_in_range(tensor(0), number(1).integer, number(2).integer, number(3).integer));
       case Op::Require:
         return number(0).integer != 0;
 
@@ -280,13 +216,13 @@ class Machine {
             make_view(node(0), row_major_strides(node(0)->sizes), {sizes, strides}, number(1).integer));
       }
       case Op::Concat:
-        return set_node(make_concat(nodes(1, count), operands_[0]));
+        return set_node(concatenate(nodes(1, count), operands_[0]));
+      case Op::Gather:
+        return set_node(make_gather(node(1), operands_[0], node(2)));
       case Op::Constant:
         return set_node(make_constant(number(0), integers(1, count), step.dtype, call_.device));
       case Op::Iota:
         return set_node(make_node(Node::Kind::Iota, integers(0, 1), at::kLong, call_.device));
-      case Op::DropoutMask:
-        return set_node(make_buffer(dropout_mask(tensor(0), number(1).real, policy_)));
 
       // Effects, which follow every guard.
       case Op::Escape:
@@ -295,11 +231,22 @@ class Machine {
       case Op::Evaluate:
         evaluate_together();
         return true;
-      case Op::Rebind:
-        lazy_storage_of(tensor(0))->write(node(1), tensor(0).strides(), policy_);
+      case Op::PrepareToAssign:
+        prepare_to_assign(tensor(0));
         return true;
+      case Op::Assign:
+        assign(tensor(0), node(1), policy_);
+        return true;
+      case Op::Scatter:
+        scatter_add(results_.back(), operands_[0], node(1), node(2), policy_);
+        return true;
+      case Op::ReserveDraws: {
+        const auto [seed, offset] = reserve_draws(call_.device, number(0).integer);
+        numbers_[operands_[1]] = Number::of(seed);
+        return set_number(offset);
+      }
       case Op::Assert:
-        assert_on_device(node(0), policy_);
+        assert_on_device(node(0), step.reason, policy_);
         return true;
 
       // Results.
@@ -341,6 +288,20 @@ class Machine {
     return make_pointwise(primitive, sizes, inputs, numbers(input_count));
   }
 
+  // A kernel reads many pieces only from memory.
+  NodePtr concatenate(c10::ArrayRef<NodePtr> pieces, int64_t dim) const {
+    if (pieces.size() > kMaxSelectedPieces) {
+      Batch batch;
+      for (const NodePtr& piece : pieces) {
+        if (!piece->is_batched && !locate(*piece)) {
+          evaluate({.roots = Root{piece}}, policy_, batch);
+        }
+      }
+      batch.finish();
+    }
+    return make_concat(pieces, dim);
+  }
+
   void evaluate_together() {
     const size_t stored = operands_[0], written = operands_[1];
     c10::SmallVector<Root, 6> roots;
@@ -349,8 +310,11 @@ class Machine {
     for (; roots.size() < stored; ++next) {
       roots.push_back({node(next)});
     }
-    for (; roots.size() < stored + written; next += 2) {
-      roots.push_back({node(next), std::nullopt, &tensor(next + 1)});
+    c10::SmallVector<Operand, 2> destinations(written);
+    for (Operand& destination : destinations) {
+      destination = destination_for(tensor(next + 1), policy_);
+      roots.push_back({node(next), std::nullopt, &destination});
+      next += 2;
     }
     for (; next < operands_.size(); ++next) {
       read_again.push_back(node(next).get());
@@ -399,6 +363,8 @@ Lowering::Lowering(py::handle steps) {
       step.primitive = payload.cast<const Primitive*>();
     } else if (step.op == Step::Op::Require) {
       step.reason = payload.is_none() ? nullptr : intern(payload.attr("value").cast<std::string>());
+    } else if (step.op == Step::Op::Assert) {
+      step.reason = intern(payload.cast<std::string>());
     } else if (!payload.is_none()) {
       step.dtype = payload.cast<ScalarType>();
     }
@@ -414,11 +380,10 @@ bool Lowering::run(const Call& call, const Policy& policy, c10::SmallVectorImpl<
       return false;
     }
   }
-  machine.resolve_unprotectable_inputs();
   return true;
 }
 
-const char* Lowering::objection(const Call& call, const Policy& policy) const {
+const Step* Lowering::objection(const Call& call, const Policy& policy) const {
   c10::SmallVector<at::Tensor, 1> no_results;
   Machine machine(call, policy, registers_, no_results);
   // The steps up to the last guard have no effects.
@@ -426,7 +391,7 @@ const char* Lowering::objection(const Call& call, const Policy& policy) const {
   const auto end = std::find_if(steps_.rbegin(), steps_.rend(), is_guard).base();
   const auto failed =
       std::find_if_not(steps_.begin(), end, [&](const Step& step) { return machine.execute(step); });
-  return failed == end ? nullptr : failed->reason;
+  return failed == end ? nullptr : &*failed;
 }
 
 } // namespace eagerlayout

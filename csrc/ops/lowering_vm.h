@@ -10,12 +10,13 @@ namespace eagerlayout {
 
 // clang-format off
 #define EAGERLAYOUT_STEPS(_)                                                                                \
-  _(Literal) _(Argument) _(Item) _(HostValue) _(Size) _(Numel) _(NeedsGrad)                                 \
+  _(Literal) _(Argument) _(Item) _(HostValue) _(Size) _(Stride) _(Numel) _(NeedsGrad) _(IsDeterministic)    \
   _(Add) _(Subtract) _(Multiply) _(Divide) _(FloorDivide) _(Equal) _(Less) _(LessEqual) _(And) _(Or) _(Not) \
-  _(IsHidden) _(IsPending) _(IsFoldable) _(IsLazy) _(IsRebindable) _(IsDense) _(IsContiguous)               \
-  _(IsChannelsLast) _(IsBorrowed) _(Broadcast) _(BroadcastTo) _(Separate) _(Disjoint) _(InRange) _(Require)                          \
-  _(Escape) _(Value) _(Weight) _(Apply) _(Reduce) _(Reshape) _(View) _(Concat) _(Constant) _(Iota)          \
-  _(Evaluate) _(Rebind) _(DropoutMask) _(Assert)                                                            \
+  _(IsHidden) _(IsPending) _(IsFoldable) _(IsLazy) _(IsRebindable) _(CanDeferWrite) _(IsDense)              \
+  _(IsContiguous) _(IsChannelsLast) _(IsAligned) _(Broadcast) _(BroadcastTo) _(Separate) _(Disjoint)        \
+  _(InRange) _(Require)                                                                                     \
+  _(Value) _(Weight) _(Apply) _(Reduce) _(Reshape) _(View) _(Concat) _(Gather) _(Constant) _(Iota)          \
+  _(Escape) _(Evaluate) _(PrepareToAssign) _(Assign) _(Scatter) _(ReserveDraws) _(Assert)                   \
   _(Return) _(ReturnArgument) _(ReturnNothing) _(ReturnEmpty)
 // clang-format on
 
@@ -33,7 +34,8 @@ struct Step {
   Number literal;
   const Primitive* primitive = nullptr;
   ScalarType dtype = ScalarType::Undefined;
-  // What to report if this guard fails. Null for one that only chooses between an op's lowerings.
+  // What to report if this guard or assertion fails. Null for a guard that only chooses between an op's
+  // lowerings.
   const char* reason = nullptr;
 };
 
@@ -42,10 +44,11 @@ class Lowering {
   // Needs the GIL.
   explicit Lowering(py::handle steps);
 
-  // False, with nothing done, if a guard fails. Needs an OpScope.
+  // These need an OpScope. run() returns false, with nothing done, if a guard fails. Otherwise it appends to
+  // `results`, and settle_borrowed_inputs() must follow.
   bool run(const Call& call, const Policy& policy, c10::SmallVectorImpl<at::Tensor>& results) const;
-  // The reason of the first guard that fails, if any. Does nothing else. Needs an OpScope.
-  const char* objection(const Call& call, const Policy& policy) const;
+  // The first guard that fails, if any. Does nothing else.
+  const Step* objection(const Call& call, const Policy& policy) const;
 
  private:
   std::vector<Step> steps_;

@@ -3,6 +3,7 @@
 #include "device/write_hook.h"
 #include "eval/evaluate.h"
 #include "ir/loans.h"
+#include "ir/pending_writes.h"
 #include "ir/write_barrier.h"
 #include "tensor/lazy_tensor.h"
 #include "tensor/memory_pressure.h"
@@ -13,8 +14,11 @@ namespace eagerlayout {
 // Each check reads a cache line that the launch thread keeps writing.
 constexpr int64_t kOpsPerLoanCheck = 8;
 
-OpScope::OpScope(const Call& call, const Rule& rule) : call_(call), rule_(rule) {
+OpScope::OpScope(const Call& call, const Rule& rule, Lowers lowers) : call_(call), rule_(rule) {
   lock();
+  if (lowers == Lowers::No && pending_writes.are_urgent_on(call.device)) {
+    perform_pending_writes();
+  }
 }
 
 void OpScope::lock() {

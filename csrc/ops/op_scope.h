@@ -14,7 +14,9 @@ class OpScope {
  public:
   // Takes the Lock. If a CPU argument is shared with another thread, makes the Lock exclusive and takes the
   // argument over; otherwise allows pauses. See base/lock.h.
-  OpScope(const Call& call, const Rule& rule);
+  // Unless the op is a lowering, which may build on them, performs the device's pending writes.
+  enum class Lowers { No, Yes };
+  OpScope(const Call& call, const Rule& rule, Lowers lowers = Lowers::No);
 
   // Declares that the op issues device work now, and so evaluates the waiting sums. Call it after reading the
   // arguments, whose kernels those sums may join.

@@ -19,19 +19,22 @@ struct Rule {
     Reads,
     Convolution,
     ConvolutionBackward,
-    Matmul
+    Matmul,
+    Foreach
   };
   enum class Constraint { Eager, Follows, ChannelsLast, Dense, Contiguous };
   // Whether the launch thread may run the op: see eagerlayout/ops/queued.py.
   enum class Queues { Never, AsItIs, WithAGenerator, AsDropout };
   // Whether the host waits for the GPU in the op.
   enum class Waits { Never, Always, InBlockingTransfer, WithAMask };
+  // The other ops that may take the op's place: see dispatch/decompositions.h.
+  enum class Decomposition { None, PaddedBmm, Unscale };
 
   // Whether the op computes its results from its arguments' data, in a way that we know.
   bool computes() const {
     const Kind now = kind;
     return now == Kind::Reads || now == Kind::Convolution || now == Kind::ConvolutionBackward ||
-        now == Kind::Matmul;
+        now == Kind::Matmul || now == Kind::Foreach;
   }
 
   const Policy* policy;
@@ -47,6 +50,7 @@ struct Rule {
   Queues queues;
   // A mask of the arguments that make the op draw random numbers unless they are zero.
   uint64_t dropout;
+  Decomposition decomposition;
   // The op's lowerings, keyed by the structure of the arguments. Needs the Lock.
   mutable KeyMap<std::shared_ptr<const Decision>> decisions = {};
   // The same op's rule under another policy, or from an earlier generation.

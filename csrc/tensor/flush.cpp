@@ -1,6 +1,8 @@
 #include "tensor/flush.h"
 
+#include "eval/writes.h"
 #include "ir/loans.h"
+#include "ir/pending_writes.h"
 #include "tensor/memory_pressure.h"
 
 namespace eagerlayout {
@@ -9,6 +11,9 @@ void flush(const char* reason, Whose whose) {
   const Lock lock;
   whose == Whose::AllThreads ? lock.make_exclusive() : lock.allow_pauses();
   reset_recent_peak();
+  if (pending_writes.any()) {
+    perform_writes(/*store_live=*/true);
+  }
   std::exception_ptr error;
   if (lazy_storages.pending) {
     error = evaluate_each(find_pending([](const LazyStorage&) { return true; }, 0, whose), reason);

@@ -192,7 +192,7 @@ c10::intrusive_ptr<c10::BackendMeta> LazyStorage::clone(
 }
 
 void LazyStorage::bind(NodePtr value, IntArrayRef value_strides) {
-  if (value->borrowed) {
+  if (value->borrowed || value->is_written_later) {
     value = make_copy(std::move(value));
   }
   strides = Dims(value_strides);
@@ -212,6 +212,7 @@ void LazyStorage::write(NodePtr value, IntArrayRef value_strides, const Policy& 
   policy = &writer;
   bind(std::move(value), value_strides);
   written_at = synchronisations.count;
+  backward_passes = process.backward_passes.load(std::memory_order_relaxed);
 }
 
 void LazyStorage::settle() {
@@ -347,6 +348,18 @@ void escape_for_queued_write(const at::Tensor& tensor) {
 
 bool is_in_other_layout(const Node& buffer, const LazyStorage& lazy) {
   return !same_layout(buffer.sizes, buffer.strides, lazy.strides);
+}
+
+void store_together(c10::ArrayRef<const at::Tensor*> tensors) {
+  Batch batch;
+  for (const at::Tensor* tensor : tensors) {
+    const LazyStorage* lazy = has_lazy_storage(*tensor) ? lazy_impl(*tensor)->lazy.get() : nullptr;
+    if (lazy && !lazy->node->is_batched && !lazy->node->awaits_extern && !locate(*lazy->node) &&
+        lazy->policy->compiles(lazy->node->device)) {
+      evaluate({.roots = Root{lazy->node, lazy->strides}}, *lazy->policy, batch);
+    }
+  }
+  batch.finish();
 }
 
 Location store_as(LazyStorage& lazy, IntArrayRef strides) {

@@ -45,6 +45,8 @@ struct LazyStorage final : ReadHook, ValueHolder, Pooled<LazyStorage> {
   int64_t bound_at = 0;
   // The count of `synchronisations` at the last write().
   int64_t written_at = 0;
+  // `process.backward_passes` at the last write().
+  int64_t backward_passes = 0;
 
  private:
   // Returns the count of `synchronisations` when the data was last moved. Needs the Lock.
@@ -94,6 +96,10 @@ void escape_for_queued_write(const at::Tensor& tensor);
 
 // Whether a buffer of the storage's value is in a layout other than the visible one.
 bool is_in_other_layout(const Node& buffer, const LazyStorage& lazy);
+
+// Computes the tensors' pending values in their visible layouts, in as few launches as possible. Needs the
+// Lock.
+void store_together(c10::ArrayRef<const at::Tensor*> tensors);
 
 // Puts the value in a private buffer with `strides`. The storage stays lazy. Needs the Lock.
 Location store_as(LazyStorage& lazy, IntArrayRef strides);

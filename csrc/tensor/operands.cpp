@@ -1,10 +1,13 @@
 #include "tensor/operands.h"
 
+#include <torch/csrc/autograd/graph_task.h>
+
 #include "base/limits.h"
 #include "base/report.h"
 #include "base/state.h"
 #include "base/tensors.h"
 #include "eval/evaluate.h"
+#include "eval/writes.h"
 #include "ir/write_barrier.h"
 
 namespace eagerlayout {
@@ -81,7 +84,7 @@ bool is_hidden(const at::Tensor& tensor) {
 
 bool is_pending(const at::Tensor& tensor) {
   const LazyStorage* lazy = lazy_storage_of(tensor);
-  return lazy && !locate(*lazy->node);
+  return lazy ? !locate(*lazy->node) : has_pending_write(tensor);
 }
 
 Operand read_visible(const at::Tensor& tensor) {
@@ -109,13 +112,43 @@ Operand write_visible(const at::Tensor& tensor, const Policy& policy) {
     lazy->write(std::move(next), strides, policy);
   } else {
     escape_for_queued_write(tensor);
-    if (!hook_for_queued_write(tensor, borrowed_storage_of(tensor))) {
+    if (!hook_for_late_write(tensor, borrowed_storage_of(tensor))) {
       return {};
     }
   }
   Operand operand = read_visible(tensor);
   operand.is_written = true;
   return operand;
+}
+
+Operand destination_for(const at::Tensor& tensor, const Policy& policy) {
+  BorrowedStorage& borrowed = borrowed_storage_of(tensor);
+  borrowed.read_hook = nullptr;
+  if (policy.has_launch_thread && (tensor.is_cuda() || process.queues_on_cpu)) {
+    hook_for_late_write(tensor, borrowed);
+  }
+  return plain_operand(tensor);
+}
+
+void prepare_to_assign(const at::Tensor& tensor) {
+  LazyStorage* lazy = lazy_storage_of(tensor);
+  // A value from before the last backward pass that is updated after it is a parameter, or an optimizer's
+  // state. As a plain tensor it is written in place, and many such tensors in one launch.
+  const auto is_state = [&] {
+    return lazy->backward_passes < process.backward_passes &&
+        torch::autograd::get_current_graph_task_id() < 0 && lazy->policy->compiles(tensor.device());
+  };
+  if (lazy && (!covers_storage(tensor, *lazy) || is_state())) {
+    lazy->materialise("written in place");
+  }
+}
+
+void assign(const at::Tensor& tensor, NodePtr value, const Policy& policy) {
+  if (LazyStorage* lazy = lazy_storage_of(tensor)) {
+    lazy->write(std::move(value), tensor.strides(), policy);
+  } else {
+    defer_write(tensor, std::move(value), policy);
+  }
 }
 
 NodePtr value_as(const at::Tensor& tensor, IntArrayRef strides, const Policy& policy) {

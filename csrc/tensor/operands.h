@@ -36,6 +36,14 @@ Operand read_dense(const at::Tensor& tensor, const Policy& policy);
 // buffer of its own in the visible layout. Not set for a plain tensor that cannot be protected.
 Operand write_visible(const at::Tensor& tensor, const Policy& policy);
 
+// The operand through which a kernel may write a plain tensor that has escaped for a queued write.
+Operand destination_for(const at::Tensor& tensor, const Policy& policy);
+
+// Gives a dense tensor a new value, for which prepare_to_assign() must have run before any of its nodes was
+// made. Then call perform_due_writes().
+void prepare_to_assign(const at::Tensor& tensor);
+void assign(const at::Tensor& tensor, NodePtr value, const Policy& policy);
+
 // The tensor's value as a node that is in memory with `strides`.
 NodePtr value_as(const at::Tensor& tensor, IntArrayRef strides, const Policy& policy);
 

@@ -52,9 +52,11 @@ find_pending(c10::function_ref<bool(const LazyStorage&)> wanted, int64_t since, 
 
 std::exception_ptr evaluate_each(c10::ArrayRef<Pending> values, std::optional<const char*> flush_reason) {
   std::exception_ptr first_error;
+  const auto note_error = [&] { first_error = first_error ? first_error : std::current_exception(); };
+  Batch batch;
   for (; !values.empty(); values = values.slice(1)) {
     const Pending& value = values[0];
-    if (value.node->failed || is_settled(*value.node)) {
+    if (value.node->failed || value.node->is_batched || is_settled(*value.node)) {
       continue;
     }
     if (process.reporting && flush_reason) {
@@ -65,11 +67,17 @@ std::exception_ptr evaluate_each(c10::ArrayRef<Pending> values, std::optional<co
           {.roots = Root{value.node},
            .siblings = neighbours_of(values),
            .store_live = flush_reason.has_value()},
-          *value.policy);
+          *value.policy,
+          batch);
     } catch (const c10::Error&) {
       value.node->failed = true;
-      first_error = first_error ? first_error : std::current_exception();
+      note_error();
     }
+  }
+  try {
+    batch.finish();
+  } catch (const c10::Error&) {
+    note_error();
   }
   return first_error;
 }

@@ -16,7 +16,7 @@ import torch
 
 from ..codegen.cpp import loops as cpp_loops
 from ..codegen.source import Binary, KernelSource
-from ..codegen.triton import conv_dense, conv_depthwise, loops, tuning, weight_refresh
+from ..codegen.triton import conv_dense, conv_depthwise, loops, multi_tensor, tuning
 from ..config.limits import LIMITS
 from ..config.targets import Backend
 from ..ir.convolution import decode as decode_convolution
@@ -163,7 +163,7 @@ class KernelService:
         self, key: Sequence[int], on_gpu: bool, launch: tuning.Launch | None = None
     ) -> loops.Generated:
         if key[0] == Kind.BATCH:
-            return weight_refresh.generate(self._generate(key[1:], on_gpu, launch))
+            return multi_tensor.generate(self._generate(key[1:], on_gpu, launch))
         if key[0] == Kind.CONVOLUTION:
             conv = decode_convolution(key, self._primitives)
             launch = launch or tuning.for_convolution(conv)
@@ -189,6 +189,7 @@ class KernelService:
                 programs_per_multiprocessor=launch.programs_per_multiprocessor,
                 sums_rows=generated.sums_rows,
                 partials=generated.partials,
+                reads_table=generated.reads_table,
                 ops=generated.ops,
                 parameters=len(source.parameters),
             )

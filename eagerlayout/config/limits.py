@@ -25,6 +25,8 @@ class Limits:
     # A sum over outer dimensions, such as a bias's gradient, stays pending in the hope of joining a kernel
     # that reads the same input. It is computed before the next op that runs at once, or after this many ops.
     waiting_ops: int = 48
+    # In-place ops on plain tensors stay pending until other work runs, or until this many tensors have one.
+    pending_writes: int = 8192
 
     # A cache that reaches its limit is emptied, except the weight cache, which stops taking entries.
     decisions_per_op: int = 1024

@@ -60,8 +60,7 @@ class Result(IntEnum):
 class TritonConv:
     result: Result
     dtype: torch.dtype
-    # A convolution that is not depthwise has one group, and is called dense.
-    depthwise: bool
+    groups: int
     has_bias: bool
     # Of the image that the kernel reads and of the one that it makes, so swapped for the input's gradient.
     in_channels: int
@@ -71,6 +70,20 @@ class TritonConv:
     padding: tuple[int, int]
     # The pointwise ops after it. Instruction 0 is the convolution's result.
     epilogue: Program
+
+    @property
+    def depthwise(self) -> bool:
+        """Any other convolution is called dense."""
+        return 1 < self.groups == self.in_channels == self.out_channels
+
+    @property
+    def in_width(self) -> int:
+        """The channels that a thread block may read: those of one group, unless it is depthwise."""
+        return self.in_channels if self.depthwise else self.in_channels // self.groups
+
+    @property
+    def out_width(self) -> int:
+        return self.out_channels if self.depthwise else self.out_channels // self.groups
 
     @property
     def reads_vectors(self) -> bool:
@@ -83,7 +96,7 @@ def decode(key: Sequence[int], primitives: Sequence[Primitive]) -> TritonConv:
     """The epilogue runs to the end of the key, so a key that is cut between two of its ops is still valid."""
     reader = KeyReader(key, primitives)
     kind, result = reader.member(Kind), reader.member(Result)
-    dtype, depthwise, has_bias = reader.dtype(), reader.flag(), reader.flag()
+    dtype, groups, has_bias = reader.dtype(), reader.word(), reader.flag()
     in_channels, out_channels = reader.word(), reader.word()
     kernel, stride, padding = ((reader.word(), reader.word()) for _ in range(3))
     instructions: list[Instruction] = [Given(dtype)]
@@ -99,5 +112,5 @@ def decode(key: Sequence[int], primitives: Sequence[Primitive]) -> TritonConv:
     pixels, channels = Group(1, vector=False), Group(1, vector=True)
     epilogue = Program(kind, False, False, 0, pixels, channels, tuple(instructions), (store,))
     return TritonConv(
-        result, dtype, depthwise, has_bias, in_channels, out_channels, kernel, stride, padding, epilogue
+        result, dtype, groups, has_bias, in_channels, out_channels, kernel, stride, padding, epilogue
     )

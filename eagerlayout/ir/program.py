@@ -114,6 +114,8 @@ class Address:
     r: tuple[Stride, ...]
     # Whether the base and every stride that varies allow the widest loads.
     aligned: bool
+    # For a gather or a scatter: the instructions whose values, each times a stride, are added to the address.
+    indices: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -184,6 +186,8 @@ Instruction = Load | Iota | Constant | Given | Apply | Reduce | Within | Select 
 
 @dataclass(frozen=True)
 class Store:
+    """An atomic addition if its address has an index."""
+
     dtype: torch.dtype
     value: int
     address: Address
@@ -239,8 +243,8 @@ def inputs_of(instruction: Instruction) -> tuple[int, ...]:
             return (condition, chosen, otherwise)
         case Within(guard=guard, index=index):
             return (index,) if guard is None else (index, guard)
-        case Load(guard=int(guard)):
-            return (guard,)
+        case Load(guard=guard, address=address):
+            return address.indices if guard is None else (guard, *address.indices)
     return ()
 
 
@@ -295,20 +299,21 @@ def decode(key: Sequence[int], primitives: Sequence[Primitive]) -> Program:
     instruction_count, store_count = reader.word(), reader.word()
     instructions = tuple(_read_instruction(reader, x, r) for _ in range(instruction_count))
     stores = tuple(
-        Store(reader.dtype(), reader.word(), _read_address(reader.word(), x, r)) for _ in range(store_count)
+        Store(reader.dtype(), reader.word(), _read_address(reader, x, r)) for _ in range(store_count)
     )
     reader.finish()
     return Program(kind, split, wide, width, x, r, instructions, stores)
 
 
-def _read_address(code: int, x: Group, r: Group) -> Address:
-    aligned, code = bool(code & 1), code >> 1
+def _read_address(reader: KeyReader, x: Group, r: Group) -> Address:
+    code = reader.word()
+    aligned, indices, code = bool(code & 1), code >> 1 & 15, code >> 5
     strides = []
     for group in (x, r):
         count, code = min(group.loops, 1) if code & 1 else group.loops, code >> 1
         strides.append(tuple(Stride(code >> 2 * loop & 3) for loop in range(count)))
         code >>= 2 * count
-    return Address(strides[0], strides[1], aligned)
+    return Address(strides[0], strides[1], aligned, tuple(reader.word() for _ in range(indices)))
 
 
 def _read_instruction(reader: KeyReader, x: Group, r: Group) -> Instruction:
@@ -319,9 +324,9 @@ def _read_instruction(reader: KeyReader, x: Group, r: Group) -> Instruction:
     # With no default case, mypy reports an opcode that is not handled.
     match reader.member(Opcode):
         case Opcode.LOAD:
-            return Load(reader.dtype(), guard(), _read_address(reader.word(), x, r))
+            return Load(reader.dtype(), guard(), _read_address(reader, x, r))
         case Opcode.IOTA:
-            return Iota(reader.flag(), _read_address(reader.word(), x, r))
+            return Iota(reader.flag(), _read_address(reader, x, r))
         case Opcode.CONSTANT:
             return Constant(reader.dtype())
         case Opcode.APPLY:

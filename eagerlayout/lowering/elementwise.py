@@ -28,6 +28,9 @@ NUMBERS = FLOATS | INTEGERS
 BITS = INTEGERS | {torch.bool}
 ALL = NUMBERS | {torch.bool}
 
+# While a write's kernel compiles, ATen computes it out of place. A larger tensor may leave no room for that.
+MAX_UPDATED_ELEMENTS = 1 << 26
+
 # Arguments that stay boolean whatever the op computes in.
 _CONDITIONS = ("condition", "mask")
 
@@ -254,7 +257,7 @@ def require_gain(trace: Trace, tensors: Sequence[Tensor]) -> None:
         )
 
 
-def _evaluate(trace: Trace, row: Pointwise, arguments: Mapping[str, Any]) -> Value:
+def value_of_call(trace: Trace, row: Pointwise, arguments: Mapping[str, Any]) -> Value:
     """A node for one of the program's own calls."""
     in_cpp = trace.target.in_cpp
     is_exact = row.exact and not (in_cpp and row.varies_on_cpu)
@@ -294,21 +297,20 @@ def write(trace: Trace, destination: Tensor, sources: Sequence[Tensor], make: Ca
     if others:
         trace.require(destination.receives(others), reason=Reason.SHAPES)
         trace.require(*(destination.is_separate_from(other) for other in others), reason=Reason.OVERLAP)
-    if destination.is_rebindable():
-        trace.rebind(destination, cast(trace, make(), destination.dtype))
-    else:
+    if not destination.is_rebindable():
         trace.require_kernels(exact=True)
-        trace.insist(bool(others), Reason.IN_PLACE)
-        trace.require_any((other.is_pending() | other.is_hidden() for other in others), Reason.IN_PLACE)
+        gains = [other.is_pending() | other.is_hidden() for other in others]
+        if len(others) < len(sources):
+            # It may begin a chain of updates, as in an optimizer.
+            gains.append(destination.can_defer_write() & (destination.numel <= MAX_UPDATED_ELEMENTS))
+        trace.insist(bool(gains), Reason.IN_PLACE)
+        trace.require_any(gains, Reason.IN_PLACE)
         trace.require(destination.is_dense(), reason=Reason.STRIDED_WRITE)
-        # If the sources read the destination, they would first need a snapshot of it.
-        trace.require(~destination.is_borrowed(), reason=Reason.STILL_READ)
-        trace.escape(destination)
-        trace.evaluate(writes=[(cast(trace, make(), destination.dtype), destination)])
+    trace.assign(destination, lambda: cast(trace, make(), destination.dtype))
     trace.give_back(destination)
 
 
-def _functional(row: Pointwise, trace: Trace, /, **arguments: Any) -> None:
+def functional(row: Pointwise, trace: Trace, /, **arguments: Any) -> None:
     tensors = _device_tensors(arguments)
     trace.insist(bool(tensors), Reason.HOST_SCALAR)
     first, *rest = tensors
@@ -317,7 +319,7 @@ def _functional(row: Pointwise, trace: Trace, /, **arguments: Any) -> None:
         trace.require(first.broadcasts_with(rest), reason=Reason.SHAPES)
     names = row.order or [name for name, each in arguments.items() if isinstance(each, Tensor)]
     like = [each if isinstance(each := arguments[name], Tensor) else None for name in names]
-    trace.give(_evaluate(trace, row, arguments), row.strides, *like)
+    trace.give(value_of_call(trace, row, arguments), row.strides, *like)
 
 
 def _in_place(row: Pointwise, trace: Trace, /, **arguments: Any) -> None:
@@ -325,7 +327,7 @@ def _in_place(row: Pointwise, trace: Trace, /, **arguments: Any) -> None:
     # Some GPU kernels, such as the maximum's, narrow their operands to an integer destination's dtype first.
     if not (dtype := arguments["self"].dtype).is_floating_point:
         trace.insist(probe(trace, row.op, arguments).dtype in (dtype, torch.bool), Reason.DTYPE)
-    write(trace, arguments["self"], _device_tensors(arguments), lambda: _evaluate(trace, row, arguments))
+    write(trace, arguments["self"], _device_tensors(arguments), lambda: value_of_call(trace, row, arguments))
 
 
 def _out(row: Pointwise, trace: Trace, /, out: Tensor, **arguments: Any) -> None:
@@ -336,7 +338,7 @@ def _out(row: Pointwise, trace: Trace, /, out: Tensor, **arguments: Any) -> None
     trace.insist(probe(trace, row.op, arguments).dtype == out.dtype, Reason.DTYPE)
     probe(trace, trace.op, {**arguments, "out": out})
     trace.require_any((tensor.numel == out.numel for tensor in whole), Reason.RESIZES)
-    write(trace, out, tensors, lambda: _evaluate(trace, row, arguments))
+    write(trace, out, tensors, lambda: value_of_call(trace, row, arguments))
 
 
 def pointwise(ops: table.Op | Sequence[table.Op], formula: Formula, **fields: Any) -> None:
@@ -344,7 +346,7 @@ def pointwise(ops: table.Op | Sequence[table.Op], formula: Formula, **fields: An
     for op in ops if isinstance(ops, Sequence) else [ops]:
         row = POINTWISE[op] = Pointwise(op, formula, **fields)
         for variant, lowering in (
-            (op, _functional),
+            (op, functional),
             (in_place_variant(op), _in_place),
             (out_variant(op), _out),
         ):

@@ -40,6 +40,8 @@ class Role(enum.IntEnum):
     # A reduction that adds in float32.
     FLOAT_TOTAL = 5
     RSQRT = 6
+    # It maps positions to random values.
+    RANDOM = 7
 
 
 @dataclass(frozen=True)

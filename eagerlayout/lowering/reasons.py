@@ -7,7 +7,6 @@ class Reason(enum.Enum):
     # The op.
     NO_LOWERING = "the op has no fused form"
     CUSTOM_OP = "it is a custom op"
-    FOREACH = "each _foreach op is a separate pass over its tensors"
     SKIPPED = "the op is skipped"
     OWN_KERNEL = "the program has its own kernel for the op"
     REPLACED = "the program has its own kernel for an op that this one would be made of"
@@ -49,20 +48,21 @@ class Reason(enum.Enum):
     WINDOW = "its window is too large for a fused kernel"
     WINDOW_OVERHANGS = "its window is larger than its input"
     OVERLAPPING_WINDOWS = "its windows overlap, leave gaps or are padded"
-    CLASS_WEIGHTS = "it has class weights"
+    SCATTERED_INDICES = "its indexed dimensions are not adjacent"
+    DETERMINISTIC = "torch is asked to be deterministic"
+    UNKNOWN_RANDOM = "this version of torch may draw its mask in another way"
+    UNALIGNED = "its input's size or address is not a multiple of 16 bytes"
     EVAL_BACKWARD = "it is the backward pass of a norm in eval mode"
 
     # What it writes.
     OVERLAP = "it writes memory that it also reads"
     IN_PLACE = "it writes in place, with no pending input to fuse"
     STRIDED_WRITE = "it writes into a tensor that is not dense"
-    STILL_READ = "a pending value still reads the tensor that it writes"
     RESIZES = "it must resize its out= tensor"
 
     # Fusing it would not pay.
     NO_GAIN = "there is nothing to fuse it with"
     NOT_HIDDEN = "it is fused only to keep a hidden layout, and its input has none"
-    PARTIAL_INPUT = "its input is only part of a tensor"
     STORED_INDICES = "its forward pass was not fused, or its indices have been read"
     TOO_SMALL = "its input is too small to repay fusing"
     LARGE_FACTORY = "a new tensor that is large or empty is made at once"

@@ -125,6 +125,10 @@ class Tensor:
         return [self.size(dim) for dim in range(self.rank)]
 
     @property
+    def strides(self) -> list[Number]:
+        return [self.trace.compute("Stride", (self.index, dim), int) for dim in range(self.rank)]
+
+    @property
     def numel(self) -> Number:
         return self.trace.compute("Numel", (self.index,), int)
 
@@ -140,9 +144,9 @@ class Tensor:
     def is_lazy(self) -> Number:
         return self._fact("IsLazy")
 
-    def is_borrowed(self) -> Number:
-        """Whether it is plain, and a pending value or a cached weight reads it."""
-        return self._fact("IsBorrowed")
+    def can_defer_write(self) -> Number:
+        """Whether it is plain, and a write to it could stay pending."""
+        return self._fact("CanDeferWrite")
 
     def is_foldable(self) -> Number:
         """Whether it is a convolution that has not run, or an affine function of one."""
@@ -157,6 +161,10 @@ class Tensor:
 
     def is_contiguous(self) -> Number:
         return self._fact("IsContiguous")
+
+    def is_aligned(self) -> Number:
+        """Whether eager's would start at a multiple of 16 bytes."""
+        return self._fact("IsAligned")
 
     def suggests_channels_last(self) -> Number:
         return self._fact("IsChannelsLast")
@@ -176,9 +184,9 @@ class Tensor:
         """Whether the two have different storages, or are the very same elements."""
         return self._fact("Separate", [other])
 
-    def is_in_range(self, limit: Scalar, ignored: Scalar) -> Number:
-        """Whether each index in it is below `limit` and not negative, or is `ignored`. Reads a CPU tensor."""
-        numbers = (self.trace.number(each).register for each in (limit, ignored))
+    def is_in_range(self, low: Scalar, high: Scalar, ignored: Scalar) -> Number:
+        """Whether each index in it is at least `low` and below `high`, or is `ignored`. Reads a CPU tensor."""
+        numbers = (self.trace.number(each).register for each in (low, high, ignored))
         return self.trace.compute("InRange", (self.index, *numbers), bool)
 
     def is_disjoint_from(self, other: Tensor) -> Number:

@@ -144,6 +144,9 @@ class Trace:
     def needs_grad(self) -> Number:
         return self.compute("NeedsGrad", (), bool)
 
+    def is_deterministic(self) -> Number:
+        return self.compute("IsDeterministic", (), bool)
+
     def host_value(self, tensor: Tensor) -> Number:
         kind = bool if tensor.dtype == torch.bool else float if tensor.dtype.is_floating_point else int
         register = self.compute("HostValue", (tensor.index,), kind).register
@@ -272,9 +275,12 @@ class Trace:
     def arange(self, size: Scalar) -> Value:
         return self._node("Iota", [size], (torch.int64, 1))
 
-    def dropout_mask(self, tensor: Tensor, probability: Number) -> Value:
-        """The mask that `native_dropout` draws for `tensor`, drawn now."""
-        return self._node("DropoutMask", [probability], (torch.bool, tensor.rank), before=[tensor.index])
+    def gather(self, table: Value, dim: int, index: Value) -> Value:
+        """As `torch.gather`, but each other dimension of `index` has the table's size or is broadcast.
+
+        The indices are int64, and every one must be in range.
+        """
+        return self._node("Gather", [table, index], (table.dtype, table.rank), before=[dim])
 
     # Effects.
 
@@ -290,11 +296,25 @@ class Trace:
         pairs: list[Value | int] = [each for value, tensor in writes for each in (value, tensor.index)]
         self._act("Evaluate", [len(values), len(writes), *values, *pairs, *read_again])
 
-    def rebind(self, tensor: Tensor, value: Value) -> None:
-        self._act("Rebind", [tensor.index, value])
+    def assign(self, tensor: Tensor, make: Callable[[], Value]) -> None:
+        """Gives a dense tensor the value that `make` builds. It comes before any `value`."""
+        assert not self._values
+        self._act("PrepareToAssign", [tensor.index])
+        self._act("Assign", [tensor.index, make()])
 
-    def assert_on_device(self, condition: Value) -> None:
-        self._act("Assert", [condition])
+    def scatter_into_result(self, dim: int, index: Value, source: Value) -> None:
+        """Adds to the last result, now, as `scatter_add_` does. The index is as for `gather`."""
+        self._act("Scatter", [dim, index, source])
+
+    def reserve_draws(self, count: Number) -> tuple[Number, Number]:
+        """Moves the GPU's generator on. Gives its seed and its offset before that, for use as scalars only."""
+        seed, offset = (Number(self, len(self._numbers) + each, int) for each in range(2))
+        self._numbers.update({object(): seed, object(): offset})
+        self._body.append(Step("ReserveDraws", offset.register, (count.register, seed.register)))
+        return seed, offset
+
+    def assert_on_device(self, condition: Value, message: str) -> None:
+        self._act("Assert", [condition], message)
 
     # Results, in order.
 

@@ -92,6 +92,7 @@ class Extension(Protocol):
         programs_per_multiprocessor: int,
         sums_rows: bool,
         partials: int,
+        reads_table: bool,
         ops: int,
         parameters: int,
     ) -> object: ...

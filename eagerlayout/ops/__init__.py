@@ -1,13 +1,32 @@
 """What the runtime knows about each op. Importing a family enters its rows in `table.ROWS`."""
 
-from . import activations, copies, factories, gates, losses, norms, pointwise, pooling, reductions, softmax
+from . import (
+    activations,
+    copies,
+    dropout,
+    factories,
+    foreach,
+    gates,
+    indexing,
+    losses,
+    movement,
+    norms,
+    pointwise,
+    pooling,
+    reductions,
+    softmax,
+)
 
 __all__ = [
     "activations",
     "copies",
+    "dropout",
     "factories",
+    "foreach",
     "gates",
+    "indexing",
     "losses",
+    "movement",
     "norms",
     "pointwise",
     "pooling",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -43,6 +44,10 @@ def reduction(
             op, (*first, keepdim, (Source.FIXED, 0, None if dtype == source else dtype)), role=role
         )
     return Primitive(kind, None, (dtype,), (widened(dtype),) if kind == "var" else (), dtype), replay
+
+
+def row_major_strides(sizes: Sequence[Scalar]) -> list[Scalar]:
+    return [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]  # type: ignore[misc]
 
 
 class Algebra:
@@ -101,11 +106,15 @@ class Algebra:
         replay = Replay(aten.where.self, tuple((Source.INPUT, position, None) for position in range(3)))
         return self.trace.apply(primitive, replay, [condition, a, otherwise], [])
 
-    def pick(self, condition: Value, a: Value) -> Value:
-        """Zero where the condition fails. Unlike with `where`, code generation can see that it is zero."""
-        arguments = ((Source.INPUT, 0, None), (Source.INPUT, 1, None), (Source.FIXED, 0, 0))
-        primitive = Primitive("pick", Function.WHERE(FIRST, SECOND, 0), (torch.bool, a.dtype), (), a.dtype)
-        return self.trace.apply(primitive, Replay(aten.where.ScalarOther, arguments), [condition, a], [])
+    def narrow(self, value: Value, sizes: Sequence[Scalar], dim: int, start: Scalar, length: Scalar) -> Value:
+        strides = row_major_strides(sizes)
+        return self.trace.view(
+            value, [*sizes[:dim], length, *sizes[dim + 1 :]], strides, strides[dim] * start
+        )
+
+    def along(self, vector: Value, size: Scalar, dim: int, rank: int) -> Value:
+        """Shapes a vector to broadcast along one dimension."""
+        return self.trace.reshape(vector, [size if each == dim else 1 for each in range(rank)])
 
     def reduce(
         self, kind: str, value: Value, dims: Sequence[int], *, keep: bool = False, correction: Scalar = 0

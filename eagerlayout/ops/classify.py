@@ -36,6 +36,16 @@ class Kind(enum.IntEnum):
     CONVOLUTION_BACKWARD = 7
     # Like READS, but its matrices may get rows that are padded to the alignment of tensor cores.
     MATMUL = 8
+    # Like READS, but its lowerings are for one element of its lists.
+    FOREACH = 9
+
+
+class Decomposition(enum.IntEnum):
+    """The other ops that may take an op's place: see csrc/dispatch/decompositions.cpp."""
+
+    NONE = 0
+    PADDED_BMM = 1
+    UNSCALE = 2
 
 
 class Waits(enum.IntEnum):
@@ -64,6 +74,7 @@ class Rule:
     # A mask of the arguments that make the op draw random numbers unless they are zero.
     dropout: int = 0
     waits: Waits = Waits.NEVER
+    decomposition: Decomposition = Decomposition.NONE
 
 
 _VIEWS = frozenset(
@@ -92,6 +103,10 @@ _WEIGHTS = {"mm": ("mat2",), "addmm": ("self", "mat2"), "_addmm_activation": ("s
 # Empty after our own forward pass, and no node can hold an empty tensor.
 _UNREAD = {"cudnn_batch_norm_backward": "reserveSpace"}
 _CONVOLUTIONS = {"convolution": Kind.CONVOLUTION, "convolution_backward": Kind.CONVOLUTION_BACKWARD}
+_DECOMPOSITIONS = {
+    ("aten::bmm", ""): Decomposition.PADDED_BMM,
+    ("aten::_amp_foreach_non_finite_check_and_unscale_", ""): Decomposition.UNSCALE,
+}
 
 
 def _is_written(argument: torch.Argument) -> bool:
@@ -155,8 +170,9 @@ def _classify(op: table.Op, name: str, overload: str, settings: Settings) -> Rul
     if not written and short in _CONVOLUTIONS:
         return Rule(_CONVOLUTIONS[short])
     keeps_weights = settings.folding and not written
+    is_matmul = rearranges and not written and short in ("mm", "addmm")
     return Rule(
-        Kind.MATMUL if rearranges and not written and short in ("mm", "addmm") else Kind.READS,
+        Kind.MATMUL if is_matmul else Kind.FOREACH if short.startswith("_foreach_") else Kind.READS,
         layouts.built_in(name) if rearranges and not written else Constraint.EAGER,
         written=written | table.mask(op, lambda argument: argument.name in _SECRETLY_WRITTEN),
         structural=table.mask(op, _is_structural),
@@ -165,4 +181,7 @@ def _classify(op: table.Op, name: str, overload: str, settings: Settings) -> Rul
         has_lowerings=(name, overload) in table.ROWS,
         queues=queued.how_it_queues(op),
         dropout=table.mask(op, lambda argument: queued.draws_for(op, argument)),
+        decomposition=_DECOMPOSITIONS.get((name, overload), Decomposition.NONE)
+        if rearranges
+        else Decomposition.NONE,
     )

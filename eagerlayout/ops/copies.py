@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import torch
 
-from ..ir.program import widened
 from ..lowering.elementwise import cast, require_gain, require_representable, write
 from ..lowering.reasons import Reason
 from ..lowering.strides import Strides
@@ -15,8 +14,10 @@ from .algebra import Algebra
 
 aten = torch.ops.aten
 
-# A kernel computes every piece of a fused `cat` for every element, so many pieces are left to ATen.
-MAX_FUSED_PIECES = 4
+# kMaxSelectedPieces in csrc/fusion/kernel_graph.h. With more, each piece has a launch, or a row of a table, of its
+# own. That pays if they have this many elements on average.
+MAX_SELECTED_PIECES = 4
+MIN_PIECE_ELEMENTS = 1 << 15
 
 _CHANNELS_LAST_RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
@@ -64,14 +65,37 @@ def fill(trace: Trace, self: Tensor, value: Scalar = 0) -> None:
     write(trace, self, [], lambda: trace.constant(value, self.sizes, self.dtype))
 
 
+def _require_pieces(trace: Trace, tensors: list[Tensor]) -> None:
+    trace.require_kernels(exact=True)
+    trace.insist(all(tensor.dtype == tensors[0].dtype for tensor in tensors), Reason.DTYPE)
+    trace.require_any((tensor.is_lazy() for tensor in tensors), Reason.NO_GAIN)
+    if len(tensors) > MAX_SELECTED_PIECES and not trace.target.settings.force:
+        elements = sum((tensor.numel for tensor in tensors[1:]), tensors[0].numel)
+        trace.require(elements >= MIN_PIECE_ELEMENTS * len(tensors), reason=Reason.TOO_SMALL)
+
+
+@lowering("copy", aten.stack.default)
+def stack(trace: Trace, tensors: list[Tensor], dim: int) -> None:
+    _require_pieces(trace, tensors)
+    first = tensors[0]
+    dim = wrap_dim(trace, dim, first.rank + 1)
+    for tensor in tensors:
+        trace.require_sizes(tensor, first.sizes)
+    # Other inputs may make eager's result channels-last.
+    if first.rank in (3, 4):
+        trace.require(
+            *(tensor.is_contiguous() & ~tensor.suggests_channels_last() for tensor in tensors),
+            reason=Reason.NOT_ROW_MAJOR,
+        )
+    sizes: list[Scalar] = [*first.sizes[:dim], 1, *first.sizes[dim:]]
+    trace.give(trace.concat([trace.reshape(trace.value(tensor), sizes) for tensor in tensors], dim))
+
+
 @lowering("copy", aten.cat.default)
 def cat(trace: Trace, tensors: list[Tensor], dim: int) -> None:
-    trace.require_kernels(exact=True)
+    _require_pieces(trace, tensors)
     first = tensors[0]
-    trace.insist(len(tensors) <= MAX_FUSED_PIECES, Reason.TOO_MANY_INPUTS)
-    trace.insist(all(tensor.dtype == first.dtype for tensor in tensors), Reason.DTYPE)
     dim = wrap_dim(trace, dim, first.rank)
-    trace.require_any((tensor.is_lazy() for tensor in tensors), Reason.NO_GAIN)
     for tensor in tensors:
         trace.insist(tensor.rank == first.rank, Reason.SHAPES)
         trace.require_sizes(tensor, [*first.sizes[:dim], tensor.size(dim), *first.sizes[dim + 1 :]])
@@ -160,20 +184,3 @@ def select_backward(
     trace.require_sizes(grad_output, input_sizes[:dim] + input_sizes[dim + 1 :])
     piece = trace.reshape(trace.value(grad_output), [*input_sizes[:dim], 1, *input_sizes[dim + 1 :]])
     trace.give(Algebra(trace).pad(piece, input_sizes, dim, index, size - index - 1, 0))
-
-
-@lowering("copy", aten.native_dropout.default)
-def dropout(trace: Trace, input: Tensor, p: Number, train: bool | None) -> None:
-    """Eager's kernel draws the mask, from an empty tensor in eager's layout. The multiply is deferred."""
-    trace.insist(trace.target.on_gpu, Reason.GPU_ONLY)
-    trace.insist(train is not False, Reason.OPTION)
-    trace.insist(input.dtype.is_floating_point, Reason.DTYPE)
-    trace.require(input.is_hidden(), reason=Reason.NOT_HIDDEN)
-    trace.require(input.is_rebindable(), reason=Reason.PARTIAL_INPUT)
-    trace.require(p > 0, p < 1, reason=Reason.NUMBER)
-    math = Algebra(trace)
-    x = math.widen(input)
-    mask = trace.dropout_mask(input, p)
-    scale = math.apply(aten.reciprocal.default, trace.constant(1 - p, [], widened(input.dtype)))
-    trace.give(math.cast(math.mul(x, mask, scale), input.dtype), Strides.PRESERVED, input)
-    trace.give(mask, Strides.PRESERVED, input)

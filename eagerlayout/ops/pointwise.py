@@ -45,7 +45,7 @@ def of_both(function: F) -> Formula:
 
 def fix_if_one(name: str) -> Callable[[Trace, dict[str, Any]], None]:
     def special(trace: Trace, arguments: dict[str, Any]) -> None:
-        if arguments[name] == 1:
+        if isinstance(arguments[name], Number) and arguments[name] == 1:
             arguments[name] = arguments[name].type(1)
 
     return special

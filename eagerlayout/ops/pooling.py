@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
+from ..config.limits import LIMITS
 from ..lowering.elementwise import FLOATS
 from ..lowering.reasons import Reason
 from ..lowering.strides import Strides
@@ -19,7 +20,8 @@ from .algebra import Algebra
 
 aten = torch.ops.aten
 
-MAX_TAPS = 9
+# Each tap is a load. An average over a larger window, if windows do not overlap, is a reduction instead.
+MAX_TAPS = 16
 # Below this, building the graph takes the host longer than ATen's kernel takes the GPU.
 MIN_ELEMENTS = 1 << 22
 
@@ -44,7 +46,6 @@ class _Windows:
         self.kernel, self.stride, self.padding = ((each[0], each[-1]) for each in options)
         valid = all(k > 0 and s > 0 and 0 <= 2 * p <= k for k, s, p in self._by_dim())
         trace.insist(valid, Reason.INVALID)
-        trace.insist(math.prod(self.kernel) <= MAX_TAPS, Reason.WINDOW)
         if not trace.target.settings.force and not any_size:
             trace.require(input.numel >= MIN_ELEMENTS, reason=Reason.TOO_SMALL)
         trace.require(input.has_plain_format(), reason=Reason.FORMAT)
@@ -100,6 +101,7 @@ class _Windows:
 
     def taps(self, value: Value, fill: float) -> list[Value]:
         """What each position of the window sees, in the output's shape."""
+        self.trace.insist(math.prod(self.kernel) <= MAX_TAPS, Reason.WINDOW)
         return self._shifts(
             value,
             self.input_sizes,
@@ -123,7 +125,7 @@ class _Windows:
         """The outputs whose windows touch each cell, shaped to broadcast over `cell_shape`."""
         rows, columns = self.cell_counts()
         reaches = self._reaches()
-        self.trace.insist(len(reaches[0]) * len(reaches[1]) <= MAX_TAPS, Reason.WINDOW)
+        self.trace.insist(2 * len(reaches[0]) * len(reaches[1]) <= LIMITS.kernel_operands, Reason.WINDOW)
         margins = [0 if k == s and not p else k + 1 for k, s, p in self._by_dim()]
         starts = list(itertools.product(reaches[0], reaches[1]))
         shifted = self._shifts(value, self.output_sizes, margins, fill, starts, (1, 1), [rows, columns])
@@ -258,9 +260,14 @@ def average_pool(trace: Trace, **arguments: Tensor) -> None:
     windows = _average_windows(trace, **arguments)  # type: ignore[arg-type]
     trace.insist(windows.tile, Reason.OVERLAPPING_WINDOWS)
     algebra = windows.algebra
-    taps = windows.taps(algebra.widen(input), 0)
-    mean = algebra.mul(functools.reduce(algebra.add, taps), 1 / len(taps))
-    trace.give(algebra.cast(mean, input.dtype), Strides.SUGGESTED, input)
+    if math.prod(windows.kernel) <= MAX_TAPS:
+        taps = windows.taps(algebra.widen(input), 0)
+        mean = algebra.cast(algebra.mul(functools.reduce(algebra.add, taps), 1 / len(taps)), input.dtype)
+    else:
+        cells = trace.reshape(algebra.widen(input), [*input.sizes[:2], *windows.cell_shape()])
+        mean = algebra.cast(algebra.reduce("mean", cells, [3, 5]), input.dtype)
+        trace.evaluate(mean)
+    trace.give(mean, Strides.SUGGESTED, input)
 
 
 @lowering("pooling", aten.avg_pool2d_backward.default)

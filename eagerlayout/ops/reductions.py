@@ -84,23 +84,29 @@ def variance(
     _give(trace, self, dims, *(algebra.cast(result, self.dtype) for result in results))
 
 
+def norm_of(
+    trace: Trace, self: Tensor, ord: Number, dims: Sequence[int], keep: bool, dtype: torch.dtype | None
+) -> Value:
+    trace.insist(self.dtype in FLOATS and dtype in (None, self.dtype, widened(self.dtype)), Reason.DTYPE)
+    algebra = Algebra(trace)
+    x = algebra.widen(self)
+    # The norm of one element is its absolute value in eager, even if its square overflows.
+    if (ord == 2) & (trace.number(math.prod(self.size(each) for each in dims)) > 1):
+        norm = algebra.apply(aten.sqrt.default, algebra.reduce("sum", algebra.mul(x, x), dims, keep=keep))
+    else:
+        trace.require((ord == 1) | (ord == 2) | (ord == math.inf), reason=Reason.OPTION)
+        norm = algebra.reduce(
+            "sum" if ord == 1 else "max", algebra.apply(aten.abs.default, x), dims, keep=keep
+        )
+    return algebra.cast(norm, dtype or self.dtype)
+
+
 @lowering("reduction", aten.linalg_vector_norm.default)
 def vector_norm(
     trace: Trace, self: Tensor, ord: Number, dim: list[int] | None, keepdim: bool, dtype: torch.dtype | None
 ) -> None:
     dims = _dims(trace, self, dim)
-    trace.insist(self.dtype in FLOATS and dtype in (None, self.dtype, widened(self.dtype)), Reason.DTYPE)
-    # The norm of one element is its absolute value in eager, even if its square overflows.
-    trace.require(trace.number(math.prod(self.size(each) for each in dims)) > 1, reason=Reason.SHAPES)
-    algebra = Algebra(trace)
-    x = algebra.widen(self)
-    if ord == 2:
-        norm = algebra.apply(aten.sqrt.default, algebra.reduce("sum", algebra.mul(x, x), dims, keep=keepdim))
-    else:
-        trace.require((ord == 1) | (ord == math.inf), reason=Reason.OPTION)
-        kind = "sum" if ord == 1 else "max"
-        norm = algebra.reduce(kind, algebra.apply(aten.abs.default, x), dims, keep=keepdim)
-    _give(trace, self, dims, algebra.cast(norm, dtype or self.dtype))
+    _give(trace, self, dims, norm_of(trace, self, ord, dims, keepdim, dtype))
 
 
 @lowering("reduction", aten.logsumexp.default)

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 _PYTHON_KERNEL = re.compile(r"aten/(\w+)[.\w]*/(?:CPU|CUDA|BackendSelect|Composite\w+)")
-_BACKEND_KEYS = r"CPU|CUDA|Composite\w+\[alias\]"
+_BACKEND_KEYS = r"CPU|CUDA|BackendSelect|Composite\w+\[alias\]"
 _AUTOGRAD_KEYS = r"Autograd(?:CPU|CUDA|\[alias\])|ADInplaceOrView"
 # Torch has kernels in Python for these, and no op that the launch thread runs calls them.
 _LEAVES = ("bmm", "linalg_", "_foreach_")
@@ -56,8 +56,7 @@ def has_python_kernel(name: str) -> bool:
 
 def any_op_may_call_python() -> bool:
     """Whether there is a kernel in Python for an op that other ops' kernels may dispatch."""
-    keys = f"{_BACKEND_KEYS}|BackendSelect"
-    return any(not short.startswith(_LEAVES) or _has_foreign_kernel(short, keys) for short in _python_kernels)
+    return any(not short.startswith(_LEAVES) or _has_foreign_kernel(short) for short in _python_kernels)
 
 
 def has_changed() -> bool:
@@ -97,4 +96,9 @@ def _has_foreign_kernel(short: str, keys: str = _BACKEND_KEYS) -> bool:
 def _is_torchs(path: str) -> bool:
     # `torch.library`'s helpers register in their own name on the program's behalf.
     in_package = path.startswith(_TORCH) and not path.endswith("library.py")
-    return in_package or "aten/src/ATen/" in path or "torch/csrc/" in path
+    return (
+        in_package
+        or path.endswith("csrc/dispatch/op_guards.cpp")
+        or "aten/src/ATen/" in path
+        or "torch/csrc/" in path
+    )

@@ -70,4 +70,4 @@ def reason_for(name: str, overload: str, target: Target) -> str:
         return (Reason.TOO_SMALL if target.compiles else target.why_no_kernels).value
     if not name.startswith("aten::") and layouts.registered(name, overload) is None:
         return Reason.CUSTOM_OP.value
-    return (Reason.FOREACH if name.startswith("aten::_foreach_") else Reason.NO_LOWERING).value
+    return Reason.NO_LOWERING.value

@@ -29,6 +29,7 @@ _FAMILIES = {
     "norm": "Norms",
     "activation": "Gated activations",
     "loss": "Losses",
+    "foreach": "Multi-tensor ops",
 }
 _CONSTRAINTS = {
     Constraint.FOLLOWS: "These run channels-last when an input is, and their results stay so:",
@@ -51,7 +52,7 @@ def page() -> str:
         _listed(classify._CONVOLUTIONS),
         "## Matrix products",
         "Large ones are padded to the alignment of tensor cores. Without gradients, cast weights are kept:",
-        _listed(classify._WEIGHTS),
+        _listed([*classify._WEIGHTS, "bmm"]),
         "## Fused ops",
         "### Pointwise",
         "Exact ops are bit-identical to eager, and stay fused under `exact=True`. "

@@ -4,16 +4,15 @@ It needs a process of its own: the runtime asks only once for each kernel slot's
 """
 
 import functools
-import os
 import pickle
 import sys
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
 import eagerlayout
+from eagerlayout.ir.program import Kind
 from eagerlayout.lowering.trace import Target
 from eagerlayout.runtime import process
 
@@ -89,16 +88,9 @@ def convolution_with_epilogue(channels, dtype=torch.float16):
     return F.silu(F.conv2d(x, weight, bias, padding=1) * bias.view(-1, 1, 1) + residual)
 
 
-@torch.no_grad()
-def cached_weights():
-    """The second pass lays both weights out in one launch."""
-    x, weights = (
-        leaf(1, 32, 8, 8, dtype=torch.float32),
-        [leaf(32, 32, 5, 5, dtype=torch.float32) for _ in range(2)],
-    )
-    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"), eagerlayout.enable():
-        for _ in range(2):
-            F.conv2d(F.conv2d(x, weights[0], padding=2), weights[1], padding=2).tolist()
+def message_passing():
+    x, index = leaf(64, 128, dtype=torch.float32), torch.randint(64, (512,))
+    backward(torch.zeros(64, 128).index_add_(0, index, x.index_select(0, index) * 2))
 
 
 PROGRAMS = {
@@ -119,7 +111,8 @@ PROGRAMS = {
         ("dense_strided", convolution, (128, 3), {"stride": 2}),
         ("dense_narrow", convolution, (64, 3), {}),
         ("dense_with_epilogue", convolution_with_epilogue, (128,), {}),
-        ("cached_weights", cached_weights, (), {}),
+        ("grouped", convolution, (72, 3), {"groups": 3}),
+        ("message_passing", message_passing, (), {}),
         ("depthwise", convolution, (64, 7, torch.float32), {"groups": 64}),
     ]
 }
@@ -140,6 +133,7 @@ def main(path):
         with eagerlayout.enable():
             result = program()
         del result
+    keys["multi_tensor"] = [[Kind.BATCH.value, *key] for key in keys["transposes"] + keys["split_columns"]]
     path.write_bytes(pickle.dumps((keys, list(started.primitives.by_id))))
 
 

@@ -284,7 +284,7 @@ def outer_product(column):
 @pytest.fixture
 def column(device):
     column = plain(device, (SIDE, 1))
-    eagerlayout.enable(lambda: outer_product(column)[-1].flip(0))()
+    eagerlayout.enable(lambda: outer_product(column)[-1].roll(1))()
     return column
 
 
@@ -293,13 +293,13 @@ def test_value_survives_running_out_of_memory(device, column):
         shortage.enter_context(little_memory(device))
         with out_of_memory(device), eagerlayout.enable():
             product = outer_product(column)
-            row = product[-1].flip(0)
+            row = product[-1].roll(1)
         assert eagerlayout.stats().queued
         # Only what needs the value raises again.
         assert_same(eagerlayout.enable(chain)(x := square(device)), chain(x))
         with out_of_memory(device):
             row.tolist()
-    assert_same(row, (column[:, 0] * column[-1]).flip(0), **EXACT)
+    assert_same(row, (column[:, 0] * column[-1]).roll(1), **EXACT)
     assert product[0, 0] == column[0, 0] ** 2
 
 
@@ -336,7 +336,7 @@ def settle_a_waiting_sum(x):
 def use_another_thread(x):
     time.sleep(0.3)
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(eagerlayout.enable(lambda: (x + 1).flip(0))).result()
+        pool.submit(eagerlayout.enable(lambda: (x + 1).roll(1))).result()
 
 
 @pytest.mark.parametrize("meanwhile", [settle_a_waiting_sum, use_another_thread])

@@ -11,7 +11,7 @@ from tests.support import CLOSE, check, on_every_backend
 
 def address(tensor):
     """Where a value is stored, which leaves it lazy."""
-    tensor.flip(0)
+    tensor.roll(1)
     return process.start().extension.peek(tensor).data_ptr()
 
 
@@ -48,7 +48,7 @@ def test_memory_that_is_still_needed_is_left_alone(name, device):
 
     def program():
         first, *others = STILL_NEEDED[name](a @ a)
-        first.flip(0)
+        first.roll(1)
         return first, others
 
     check(program, expect="launches", tolerance=CLOSE)

@@ -78,10 +78,10 @@ def test_a_value_that_stays_pending_keeps_its_reductions(device):
     x = torch.randn(40, 64, device=device)
     with eagerlayout.enable():
         saved = x.softmax(1)
-        (saved * 2).flip(0)
+        (saved * 2).roll(1)
         assert state_of(saved) == "pending"
         with eagerlayout.explain() as report:
-            saved.flip(0)
+            saved.roll(1)
     assert list(report.kernels) == ["fused_sub_exp_reciprocal_mul"]
     torch.testing.assert_close(saved, x.softmax(1))
 
@@ -117,7 +117,7 @@ def test_a_value_larger_than_its_inputs_is_recomputed_for_longer(dtype, stored_b
         normal = F.layer_norm(x.float(), (64,))
         results, states = [], []
         for shift in range(1, 7):
-            results.append((normal + shift).flip(0))
+            results.append((normal + shift).roll(1))
             states.append(state_of(normal))
         if "stored" in states:
             kernels.append(states.index("stored") + 1)
@@ -133,7 +133,7 @@ def test_a_broadcast_value_that_many_kernels_read_is_stored(device):
 
     def program():
         cosine = angle.cos()
-        results = [(x * cosine).flip(0) for _ in range(5)]
+        results = [(x * cosine).roll(1) for _ in range(5)]
         states.append(state_of(cosine))
         return results
 
@@ -146,7 +146,7 @@ def test_a_reduction_that_was_read_in_parts_still_fuses(device):
 
     def program():
         sums = (x * weight).view(1024, 8).sum(-1) * 2
-        return (sums[:8] + 1).flip(0), (sums[8:16] + 1).flip(0), sums.flip(0)
+        return (sums[:8] + 1).roll(1), (sums[8:16] + 1).roll(1), sums.roll(1)
 
     check(program, expect={"launches": bool, "replays": 0}, tolerance=CLOSE)
 
@@ -225,9 +225,9 @@ def test_a_remembered_launch_takes_new_addresses_and_scalars(device):
         target, results = plain(device, (4200,)), []
         for offset in (0, 8, 1, 16, 2, 3, 1):
             a, b = source[:, offset : offset + 4096]
-            results.append((a * offset + b).flip(0))
-            results.append((a * offset + a).flip(0))
-            results.append((source * 2)[1, offset : offset + 4096].neg().flip(0))
+            results.append((a * offset + b).roll(1))
+            results.append((a * offset + a).roll(1))
+            results.append((source * 2)[1, offset : offset + 4096].neg().roll(1))
             target[offset : offset + 4096].add_(a * 0.5)
         return results, target
 
@@ -267,7 +267,7 @@ def test_data_dependent_sizes_share_a_kernel(device):
             mask = masks[count]
             # In a process that has used a side stream, each of these would flush what is pending.
             masked, indexed = x[mask], y[mask.nonzero()[:, 0]]
-            results.append((masked * 2 + indexed).flip(0))
+            results.append((masked * 2 + indexed).roll(1))
         return results
 
     masks = {count: torch.randperm(1001, device=device) < count for count in (101, 333, 997)}
@@ -281,7 +281,7 @@ def test_a_value_is_the_same_stored_or_recomputed(device):
     x = torch.randn(64, 64, device=device).bfloat16()
 
     def program():
-        stored = gelu(x).flip(0).flip(0)
+        stored = gelu(x).roll(1).roll(-1)
         return (gelu(x) - stored).abs().max()
 
     check(program, expect="launches", tolerance=HALF | {"atol": 0})
@@ -292,9 +292,9 @@ def test_more_than_two_to_the_31_elements(forced):
     x = torch.ones(2**15 + 1, 2**16, dtype=torch.int8, device="cuda")
     x[-1, -3:] = 5
     column = torch.arange(x.size(0), device="cuda").to(torch.int8)[:, None]
-    want = (x * 2 + column).flip(0)[:2].clone(), int(x[-1].sum()) + 2**31
+    want = (x * 2 + column).roll(1)[:2].clone(), int(x[-1].sum()) + 2**31
     with eagerlayout.enable():
-        got = (x * 2 + column).flip(0)[:2].clone(), int(x.sum())
+        got = (x * 2 + column).roll(1)[:2].clone(), int(x.sum())
     assert torch.equal(got[0], want[0]) and got[1] == want[1]
     assert eagerlayout.stats().launches >= 2
 

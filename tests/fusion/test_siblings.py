@@ -20,7 +20,7 @@ def layer_norm(x, weight, bias):
 
 def read(tensor):
     """As a matmul would."""
-    return tensor.flip(0)
+    return tensor.roll(1)
 
 
 def backward_of(norm, x, parameters, upstream):

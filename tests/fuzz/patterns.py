@@ -137,14 +137,14 @@ def siblings(draft):
 
 def dying_input(draft):
     """A stored value that only pending ones read, some of which outlive the first to be computed."""
-    source = draft.let(f"{_rows(draft)}.flip(0)")
+    source = draft.let(f"{_rows(draft)}.roll(1)")
     cut = draft.randint(0, len(draft.tensor(source)))
     parts = [f"{source}[:{cut}]", f"{source}[{cut}:]"] if draft.chance(0.6) else [source]
     pieces = [draft.let(f"{part} * 2" if draft.chance(0.7) else f"{part}.relu()") for part in parts]
     joined = _pointwise(draft, draft.let(f"torch.cat([{', '.join(pieces)}])"))
     for name in (source, *(piece for piece in pieces if draft.chance(0.6))):
         draft.emit(f"del {name}")
-    draft.let(f"{joined}.flip(0)")
+    draft.let(f"{joined}.roll(1)")
 
 
 def softmax(draft):

@@ -68,8 +68,8 @@ def check_passes(device, name, passes):
 def computed(tensor):
     """Runs what is pending below the tensor, with no call that synchronises."""
     # As an extension's call would, this has the launch thread issue all its commands.
-    result = tensor.flip(0)
-    native_address(result.flip(0))
+    result = tensor.roll(1)
+    native_address(result.roll(1))
     return result
 
 
@@ -166,8 +166,8 @@ def test_a_head_after_a_recurrent_layer_is_not_computed_at_each_of_its_steps(dev
         return head(y)
 
     kernels = kernels_of(program, HALF, repeats=3, hidden_convs=0)
-    # The input, and the head's two weights and two biases, are cast on demand.
-    assert kernels.count("cast") == 5
+    # The input, and the head's two weights and two biases, are cast once. The cell's two are cast at each step.
+    assert (kernels.count("cast"), kernels.count("cast_batch")) == (5 + 2 * 60, 0)
 
 
 @contextlib.contextmanager

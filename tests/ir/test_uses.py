@@ -24,7 +24,7 @@ def chain(device, keep):
 def kernels_and_bytes(program):
     with eagerlayout.explain() as report, eagerlayout.enable():
         result, kept = program()
-        result.flip(0)
+        result.roll(1)
         del kept
     return [(entry.detail, entry.count, entry.bytes) for entry in report.entries if entry.kind == "fusion"]
 
@@ -44,7 +44,7 @@ def test_a_use_prevents_a_fold_but_a_reference_does_not(forced, keep, folds):
         convolved = net[0](x)
         kept, result = keep(convolved), net[1](convolved)
         del convolved
-        result.flip(0)
+        result.roll(1)
         assert eagerlayout.stats().folds == folds
         torch.testing.assert_close(kept() if callable(kept) else kept, net[0](x), **CLOSE)
     torch.testing.assert_close(result, net[1](net[0](x)), **CLOSE)
@@ -56,7 +56,7 @@ def test_the_input_of_a_referenced_node_is_not_overwritten(device):
         activation = F.gelu(a @ a)
         compute, result = reference_to(activation), activation * a
         del activation
-        result.flip(0)
+        result.roll(1)
         assert eagerlayout.stats().launches == 1
         torch.testing.assert_close(compute(), F.gelu(a @ a), **CLOSE)
     torch.testing.assert_close(result, F.gelu(a @ a) * a, **CLOSE)

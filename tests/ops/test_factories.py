@@ -17,7 +17,7 @@ def device(device, request):
 
 def on(device):
     """Factories are left alone until a GPU has had deferred work."""
-    return {"device": pending(device).flip(0).device.type}
+    return {"device": pending(device).roll(1).device.type}
 
 
 DEFERRED = [

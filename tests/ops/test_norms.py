@@ -110,7 +110,7 @@ def test_cross_entropy(reduction, classes, device):
 def test_cross_entropy_as_written_for_the_gpu(reduction, classes, gpu_lowerings):
     with eagerlayout.explain() as report:
         check_cross_entropy(reduction, classes, "cpu")
-    assert classes == 10 or any("if r_extent > 0" in source for source in report.kernels.values())
+    assert any("index0_stride" in source for source in report.kernels.values())
 
 
 def check_cross_entropy(reduction, classes, device):

@@ -94,7 +94,7 @@ def test_variance_survives_a_large_mean(shape, dim, device):
 def test_split_reduction_is_reproducible(device):
     x = torch.randn(20000 if device == "cuda" else 2000, 64, device=device)
     check(
-        lambda: [torch.equal(x.sum(0).flip(0), x.sum(0).flip(0)) for _ in range(5)], expect={"launches": 10}
+        lambda: [torch.equal(x.sum(0).roll(1), x.sum(0).roll(1)) for _ in range(5)], expect={"launches": 10}
     )
 
 
@@ -110,6 +110,7 @@ def test_vector_norm(order, dtype, device):
     check(across, expect={"launches": 1}, tolerance=CLOSE, repeats=1)
 
 
-def test_norms_that_eager_computes_in_its_own_way_are_left_to_it(forced):
+def test_norms_that_eager_computes_in_its_own_way(forced):
     huge, x = torch.full((8, 1), -1e30), torch.randn(8, 8)
-    check(lambda: (huge.norm(dim=1), x.norm(3), x.norm(0)), expect={"replays": 0}, tolerance=EXACT)
+    check(lambda: huge.norm(dim=1), expect="replays", tolerance=EXACT)
+    check(lambda: (x.norm(3), x.norm(0)), expect={"replays": 0}, tolerance=EXACT)

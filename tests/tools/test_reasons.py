@@ -46,14 +46,14 @@ def test_lists_each_op_that_cuts_a_chain_by_bytes():
         x.sin().sort().values.cos()
         x.sin().cumsum(0).cos()
         x.sin().norm(3).cos()
-        x.sin()[index].cos()
+        x.sin().take(index).cos()
 
     report = explained(program)
     assert [(entry.op, entry.bytes) for entry in of_kind(report, "fallback")] == [
         ("aten::sort", 4 * x.nbytes),
         ("aten::cumsum", 2 * x.nbytes),
         ("aten::linalg_vector_norm", x.nbytes + 4),
-        ("aten::index.Tensor", 2 * x[index].nbytes),
+        ("aten::take", 2 * x.take(index).nbytes),
     ]
     assert "4 fallbacks" in str(report)
 
@@ -92,7 +92,12 @@ def test_a_matmul_takes_its_fast_path_while_it_is_explained(cpu_kernels, monkeyp
 
 CASES = [
     ("cumsum", Reason.NO_LOWERING, lambda x: x.cumsum(0)),
-    ("_foreach_add", Reason.FOREACH, lambda x: torch._foreach_add([x], 1)),
+    (
+        "_foreach_add",
+        "its tensors differ in dtype, device or layout",
+        lambda x: torch._foreach_add([x, x.double()], 1),
+    ),
+    ("_foreach_add_", "it writes into parts of larger tensors", lambda x: torch._foreach_add_(x.unbind(), 1)),
     ("var", Reason.TOO_FEW, lambda x: x[:1].var(0)),
     ("constant_pad_nd", Reason.CROPS, lambda x: F.pad(x, (-1, 1))),
     ("constant_pad_nd", Reason.INTEGER_FILL, lambda x: F.pad(x.long(), (0, 1), value=-100)),
@@ -180,7 +185,7 @@ def test_an_input_whose_address_was_taken_is_read_at_once():
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
 def test_an_optimizer_that_could_be_fused(options):
     weight = plain("cpu").requires_grad_()
-    weight.grad = plain("cpu")
+    weight.grad, _alias = plain("cpu"), weight.detach()
     optimizer = torch.optim.AdamW([weight], **options)
     entries = of_kind(explained(lambda: optimizer.step(lambda: weight.cumsum(0))), "fallback")
     remedy = "" if "fused" in options else "Create the optimizer with fused=True."
@@ -289,7 +294,7 @@ class Model(nn.Module):
 
 
 def test_names_the_module():
-    report = explained(lambda: Model()(plain("cpu")).values.flip(0))
+    report = explained(lambda: Model()(plain("cpu")).values.roll(1))
     assert {(entry.op, entry.module) for entry in of_kind(report, "fallback")} >= {
         ("aten::cumsum", "Model.blocks.0.1"),
         ("aten::cumsum", "Model.blocks.1.1"),

@@ -49,7 +49,7 @@ def overwrite_an_input(wait, is_read_first):
     wait()
     stall()
     if is_read_first:
-        y.flip(0)
+        y.roll(1)
     with cupy.cuda.Stream(non_blocking=True) as stream:
         cupy.cuda.runtime.memsetAsync(x.data_ptr(), 0, x.nbytes, stream.ptr)
         stream.synchronize()

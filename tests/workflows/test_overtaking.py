@@ -44,8 +44,8 @@ def by_a_library(x):
 
 
 def by_a_kernel(x):
-    """`flip` has the kernel queued."""
-    return (x * 2 + 1).flip(0)
+    """A flat `roll` has the kernel queued."""
+    return (x * 2 + 1).roll(1)
 
 
 each_reader = pytest.mark.parametrize("compute", [by_a_library, by_a_kernel])
@@ -239,8 +239,10 @@ def test_extension_reads_through_a_const_pointer(device, extension, make):
 
 @pytest.mark.parametrize("make", [written_in_place, written_by_a_kernel])
 def test_writes_in_place_are_queued(device, make):
-    stats = same_when_queued(lambda: make(device).mul_(2).sub_(1))
-    assert (stats.queued, stats.waits) == (4, 1)
+    stats = same_when_queued(
+        lambda: make(device).mul_(2).addmm_(plain(device, SQUARE), plain(device, SQUARE))
+    )
+    assert (stats.queued, stats.waits) == (3, 1)
 
 
 @pytest.mark.parametrize("share", [torch.clone, lambda x: x + 1, lambda x: x.T.contiguous().T, by_a_library])

@@ -136,7 +136,7 @@ def test_transfer_to_a_side_stream_is_not_given_memory_that_a_deferred_read_need
             del x
             with torch.cuda.device(1):
                 torch.cuda._sleep(200_000_000)
-            reader.flip(0)
+            reader.roll(1)
             with torch.cuda.stream(side):
                 source.to("cuda:1")
         assert reader.max().item() == 1

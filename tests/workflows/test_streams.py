@@ -276,7 +276,7 @@ def test_side_stream_waits_for_a_read_that_was_launched_late(writer):
             reader = expect_state(x + 1, "pending")
             wait_generic_event(side)
             stall()
-            reader.flip(0)
+            reader.roll(1)
             with torch.cuda.stream(side):
                 if writer == "a graph":
                     graph.replay()

@@ -104,10 +104,10 @@ def test_first_pass_makes_no_call_that_the_sync_debug_mode_rejects(forced, dtype
     torch.cuda.set_sync_debug_mode("error")
     try:
         with eagerlayout.enable():
-            results = [net(x).flip(0) for _ in range(3)]
+            results = [net(x).roll(1) for _ in range(3)]
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert_same(results, [net(x).flip(0) for _ in range(3)], **HALF)
+    assert_same(results, [net(x).roll(1) for _ in range(3)], **HALF)
     assert eagerlayout.stats().folds == 3
 
 
@@ -122,7 +122,7 @@ def test_memory_pool_gets_just_what_is_made_in_it(forced):
         earlier = [pending("cuda"), hidden("cuda")]
         with torch.cuda.use_mem_pool(pool):
             inside = [earlier[0].clone(), earlier[1].bfloat16(), earlier[1] * 2]
-            (earlier[0] * 2).flip(0)
+            (earlier[0] * 2).roll(1)
         return [is_in_pool(tensor) for tensor in (*earlier, *inside, pending("cuda"))]
 
     assert program() == [False, False, True, True, True, False]

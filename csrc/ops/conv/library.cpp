@@ -10,10 +10,11 @@ namespace {
 
 constexpr char kAsMatmul[] = "convolution_as_matmul";
 
-// While our depthwise kernel compiles, the fallback is eager's contiguous kernel. For channels-last, cuDNN
-// would compile a kernel for each new shape while the program waits.
+// While our kernel for a grouped convolution compiles, the fallback is eager's contiguous kernel. For
+// channels-last, cuDNN would launch once for each group, or compile a kernel for each new shape while the
+// program waits.
 struct BackendLayout {
-  explicit BackendLayout(const ConvolutionCall& call) : contiguous(call.is_generated_depthwise()) {}
+  explicit BackendLayout(const ConvolutionCall& call) : contiguous(call.generated && call.groups > 1) {}
 
   at::Tensor enter(const at::Tensor& operand) const {
     return contiguous ? operand.clone(at::MemoryFormat::Contiguous) : operand;

@@ -65,12 +65,14 @@ struct ConvolutionCall : std::enable_shared_from_this<ConvolutionCall> {
   // Whether to run it as a matrix product now.
   bool is_matmul() const;
   bool is_generated_depthwise() const {
-    return generated && groups > 1;
+    return generated && is_depthwise;
   }
 
   Dims stride, padding, dilation, output_padding;
   bool transposed;
   int64_t groups;
+  // Whether there are several groups, each with one channel in and out.
+  bool is_depthwise;
   // Whether the call needs a gradient, or is itself a backward op.
   bool trains;
   ConvolutionFlags flags;

@@ -224,6 +224,7 @@ bool complete(
   conv.plan = find_conv_plan(policy, conv, *backend, input, weight);
   conv.channels_last = conv.plan->channels_last;
   // Not in deterministic mode: the library is the fallback while a kernel compiles, and rounds differently.
+  conv.is_depthwise = conv.groups > 1 && weight.size(0) == conv.groups && weight.size(1) == 1;
   conv.generated = conv.plan->generated && !conv.flags.deterministic &&
       TritonConv{conv, input.sizes(), weight.sizes(), input.scalar_type()}.fits_kernel();
   conv.hidden = conv.channels_last && conv.visible_format == at::MemoryFormat::Contiguous;

@@ -52,8 +52,8 @@ bool TritonConv::fits_kernel() const {
   const int64_t outputs = c10::multiply_integers(call.output_sizes);
   const bool fills_strips = 2 * call.output_sizes[2] >= kStripRows || outputs <= kMaxElementsInShortStrips;
   const int64_t weights = c10::multiply_integers(weight);
-  const bool fits = call.groups == 1 ? weights <= kMaxElements && !multiplies_mostly_zeros(*this)
-                                     : weights <= kMaxDepthwiseWeights && weight[2] <= kMaxKernelHeight &&
+  const bool fits = !call.is_depthwise ? weights <= kMaxElements && !multiplies_mostly_zeros(*this)
+                                       : weights <= kMaxDepthwiseWeights && weight[2] <= kMaxKernelHeight &&
           weight[3] <= kMaxKernelWidth && kStripRows % call.stride[0] == 0 && fills_strips;
   return fits && fits_padded(image) && fits_padded(call.output_sizes);
 }
@@ -80,7 +80,7 @@ Key TritonConv::key(Result result, bool has_bias) const {
       static_cast<int64_t>(KernelKind::Convolution),
       static_cast<int64_t>(as_ordinary(call, result)),
       static_cast<int64_t>(dtype),
-      call.groups > 1,
+      call.groups,
       has_bias,
       goes_back ? out_channels : in_channels,
       goes_back ? in_channels : out_channels,
@@ -105,7 +105,7 @@ Operand TritonConv::run(const Kernel& kernel, Result result, const Operands& ope
   const IntArrayRef windows = result == Result::InputGradient || swaps ? image : call.output_sizes;
   // A position is one pixel. In a depthwise kernel it is a strip. In a dense kernel's strided input gradient
   // it is a tile of stride x stride pixels, one for each phase (offset modulo the stride).
-  const bool is_depthwise = call.groups > 1;
+  const bool is_depthwise = call.is_depthwise;
   const bool is_phased = !is_depthwise && as_ordinary(call, result) == Result::InputGradient;
   const int64_t down = is_phased ? call.stride[0] : 1, across = is_phased ? call.stride[1] : 1;
   const int64_t positions =
@@ -133,7 +133,9 @@ Operand TritonConv::run(const Kernel& kernel, Result result, const Operands& ope
   }
   arguments.words.append({source.sizes[2], source.sizes[3], windows[2], windows[3]});
 
-  int64_t thread_blocks = divide_up(channels, sums ? kernel.x_block : kernel.r_block);
+  // A dense kernel's tiles do not cross groups.
+  const int64_t groups = is_depthwise ? 1 : call.groups;
+  int64_t thread_blocks = groups * divide_up(channels / groups, sums ? kernel.x_block : kernel.r_block);
   if (!sums) {
     thread_blocks *= divide_up(positions, kernel.x_block) * down * across;
   } else {

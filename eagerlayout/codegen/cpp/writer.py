@@ -43,6 +43,8 @@ class _Place:
     offset: str
     stride: str
     loops: Loops
+    # For a gather whose indices differ from lane to lane: a vector to add to the lanes' offsets.
+    moves: str = ""
 
 
 class Writer:
@@ -174,7 +176,19 @@ class Writer:
                 terms.append(index if kind == Stride.UNIT else f"{index} * {stride}")
                 loops |= moved
                 lane_stride = stride if (group, loop) == (self.along, 0) else lane_stride
-        return _Place(" + ".join(terms) or "0", lane_stride, Loops(loops))
+        moves = []
+        for position, number in enumerate(address.indices):
+            index, stride = (
+                self._operand(number, torch.int64),
+                self._parameter(f"{name}_index{position}_stride"),
+            )
+            loops |= self.varies[number]
+            if f"{self.along}0" in self.varies[number]:
+                self._make_room_for([torch.int64], self.varies[number])
+                moves.append(f"{index} * {stride}")
+            else:
+                terms.append(f"{index}[0] * {stride}")
+        return _Place(" + ".join(terms) or "0", lane_stride, Loops(loops), " + ".join(moves))
 
     def _buffer(self, name: str, dtype: torch.dtype, address: Address) -> _Place:
         self._parameter(name, expressions.buffer_type(dtype))
@@ -208,7 +222,11 @@ class Writer:
             case Load(dtype, guard, address):
                 place = self._buffer(f"in{number}", dtype, address)
                 loops |= place.loops
-                verb = "load_guarded" if guard is not None and place.stride == "1" else "load"
+                verb = (
+                    "load_guarded"
+                    if guard is not None and place.stride == "1" and not place.moves
+                    else "load"
+                )
                 expression = f"in{number}.{_access(verb, place, self._lanes(loops, guard))}"
                 self._make_room_for([dtype], loops)
             case Iota(_, address):
@@ -245,6 +263,8 @@ class Writer:
 
 def _access(verb: str, place: _Place, *arguments: str) -> str:
     """A call of the method of `Buffer` that suits the stride between lanes."""
+    if place.moves:
+        return f"{verb}_gathered({', '.join([place.offset, place.stride, place.moves, *arguments])})"
     if place.stride in ("0", "1"):
         return f"{verb}{'_one' * (place.stride == '0')}({', '.join([place.offset, *arguments])})"
     return f"{verb}_strided({', '.join([place.offset, place.stride, *arguments])})"

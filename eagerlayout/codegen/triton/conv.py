@@ -32,7 +32,7 @@ def _vector(channels: int) -> int:
 
 def _declare_operands(writer: Writer, conv: TritonConv, other: str) -> None:
     writer.pointer("image", conv.dtype)
-    writer.multiple("depth", _vector(conv.in_channels))
+    writer.multiple("depth", _vector(conv.in_width))
     writer.pointer(other, conv.dtype)
     if conv.has_bias:
         writer.pointer("bias", conv.dtype)
@@ -42,18 +42,27 @@ def _declare_operands(writer: Writer, conv: TritonConv, other: str) -> None:
 
 def start_tile(conv: TritonConv, launch: Launch, position: str, phases: int = 1) -> Writer:
     """Writes the tile's indices: `position`, r with its mask and, if `phases` is above one, `phase`."""
-    writer = Writer(conv.epilogue, _vector(conv.out_channels))
+    writer = Writer(conv.epilogue, _vector(conv.out_width))
     _declare_operands(writer, conv, "weight")
     # Neighbouring thread blocks read the same pixels, and so find them in the cache.
-    writer.line(f"r_tiles = tl.cdiv(r_extent, {launch.r_block})")
+    is_grouped, group_tiles = conv.out_width < conv.out_channels, -(-conv.out_width // launch.r_block)
+    writer.line(
+        f"r_tiles = {conv.groups * group_tiles if is_grouped else f'tl.cdiv(r_extent, {launch.r_block})'}"
+    )
     x_lanes, r_lanes = writer.lanes(launch.x_block), writer.lanes(launch.r_block)
     tile = "tl.program_id(0) // r_tiles"
     if phases > 1:
         writer.line(f"phase = {tile} % {phases}")
         tile += f" // {phases}"
     writer.line(f"{position} = {tile} * {launch.x_block} + {x_lanes}[:, None]")
-    writer.line(f"r = tl.program_id(0) % r_tiles * {launch.r_block} + {r_lanes}[None, :]")
-    writer.split_index("r")
+    if is_grouped:
+        writer.line(f"group = tl.program_id(0) % r_tiles // {group_tiles}")
+        writer.line(f"r_in_group = tl.program_id(0) % {group_tiles} * {launch.r_block} + {r_lanes}[None, :]")
+        writer.line(f"r = group * {conv.out_width} + r_in_group")
+        writer.line(f"r_mask = r_in_group < {conv.out_width}")
+    else:
+        writer.line(f"r = tl.program_id(0) % r_tiles * {launch.r_block} + {r_lanes}[None, :]")
+        writer.split_index("r")
     return writer
 
 
@@ -61,7 +70,7 @@ def start_weight_gradient(conv: TritonConv, is_split: bool) -> Writer:
     """The output's channels lie along x and its positions along r, which split-K cuts into chunks."""
     channels, positions = Group(1, vector=True), Group(1, vector=False)
     program = replace(conv.epilogue, x=channels, r=positions, instructions=(), stores=())
-    writer = Writer(program, _vector(conv.out_channels))
+    writer = Writer(program, _vector(conv.out_width))
     writer.pointer("out", conv.dtype)
     _declare_operands(writer, conv, "grad")
     if is_split:

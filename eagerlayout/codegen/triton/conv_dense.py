@@ -1,6 +1,6 @@
-"""Writes the kernels of an ungrouped convolution and of its two gradients, each as an implicit GEMM.
+"""Writes the kernels of a dense convolution and of its two gradients, each as an implicit GEMM.
 
-An iteration of the K loop takes a block of channels under one filter tap or, for the weight's gradient, a
+A thread block works within one group. An iteration of the K loop takes a block of channels under one filter tap or, for the weight's gradient, a
 block of pixels.
 """
 
@@ -56,6 +56,11 @@ def _is_pointwise(conv: TritonConv) -> bool:
     return conv.kernel == conv.stride == (1, 1) and conv.padding == (0, 0)
 
 
+def _span(conv: TritonConv) -> str:
+    """How many of a pixel's channels a thread block reads."""
+    return str(conv.in_width) if conv.groups > 1 else "depth"
+
+
 def _within(row: str, column: str) -> str:
     return f"({row} >= 0) & ({row} < height) & ({column} >= 0) & ({column} < width)"
 
@@ -66,13 +71,17 @@ def _add_products(
     """Accumulates the channels `k` of the pixels at `start`, times one tap's weights."""
     lanes = writer.lanes(depth_block(conv))
     writer.line(f"k = {k} + {lanes}" if k else f"k = {lanes}")
-    outer, inner, length = (
-        ("r", "k[:, None]", "depth") if conv.result == Result.OUTPUT else ("k[:, None]", "r", "r_extent")
-    )
+    span, first, filters, columns = _span(conv), "", "k[:, None]", ("r", "r_extent")
+    if conv.groups > 1:
+        first = f"group * {span} + "
+        filters, columns = f"({first}{filters})", ("r_in_group", str(conv.out_width))
+    outer, inner, length = ("r", "k[:, None]", span) if conv.result == Result.OUTPUT else (filters, *columns)
     row = f"({outer} * {math.prod(conv.kernel)} + {tap})" if tap else outer
-    writer.line(f"pixels = tl.load(image + ({start} + k[None, :]), {inside} & (k[None, :] < depth), 0.0)")
     writer.line(
-        f"weights = tl.load(weight + ({row} * {length} + {inner}), r_mask & (k[:, None] < depth), 0.0)"
+        f"pixels = tl.load(image + ({start} + {first}k[None, :]), {inside} & (k[None, :] < {span}), 0.0)"
+    )
+    writer.line(
+        f"weights = tl.load(weight + ({row} * {length} + {inner}), r_mask & (k[:, None] < {span}), 0.0)"
     )
     factors = (
         "tl.trans(weights), tl.trans(pixels)" if _has_channels_in_rows(conv, launch) else "pixels, weights"
@@ -91,7 +100,7 @@ def _multiply(writer: Writer, conv: TritonConv, launch: Launch) -> None:
         writer.line("start = ((x // out_width // out_height * height + row) * width + column) * depth")
     block, taps, columns = depth_block(conv), math.prod(conv.kernel), conv.kernel[1]
     if taps > 1:
-        with writer.loop("turn", "0", f"{taps} * tl.cdiv(depth, {block})", 1, launch.stages):
+        with writer.loop("turn", "0", f"{taps} * tl.cdiv({_span(conv)}, {block})", 1, launch.stages):
             writer.line(f"tap = turn % {taps}")
             writer.line(f"i, j = tap // {columns}, tap % {columns}")
             inside = f"x_mask & {_within(f'row {onward} i', f'column {onward} j')}"
@@ -100,10 +109,10 @@ def _multiply(writer: Writer, conv: TritonConv, launch: Launch) -> None:
         return
     writer.line("inside = x_mask" + ("" if _is_pointwise(conv) else f" & {_within('row', 'column')}"))
     # For a loop of one iteration, Triton would still reserve shared memory for three stages.
-    if conv.in_channels <= block:
+    if conv.in_width <= block:
         _add_products(writer, conv, launch, "", "start", "inside")
     else:
-        with writer.loop("k_start", "0", "depth", block, launch.stages):
+        with writer.loop("k_start", "0", _span(conv), block, launch.stages):
             _add_products(writer, conv, launch, "k_start", "start", "inside")
 
 
@@ -124,7 +133,7 @@ def _multiply_phase(writer: Writer, conv: TritonConv, launch: Launch) -> None:
         writer.line(f"first_{side} = (phase {part} {across} + {padding}) % {stride}")
         writer.line(f"{side}s = ({taps + stride - 1} - first_{side}) // {stride}")
     writer.line("start = ((sample * height + row) * width + column) * depth")
-    writer.line(f"turns = rows * columns * tl.cdiv(depth, {block})")
+    writer.line(f"turns = rows * columns * tl.cdiv({_span(conv)}, {block})")
     # A pipelined loop computes its first addresses even if it has no iterations.
     writer.line("rows, columns = tl.maximum(rows, 1), tl.maximum(columns, 1)")
     with writer.loop("turn", "0", "turns", 1, launch.stages):
@@ -142,9 +151,16 @@ def _weight_gradient(conv: TritonConv, launch: Launch) -> Generated:
     writer = start_weight_gradient(conv, is_split)
     writer.line(f"tap, square = tl.program_id(0) % {taps}, tl.program_id(0) // {taps}")
     writer.line(f"lanes = {writer.lanes(side)}")
-    writer.line(f"x = square // tl.cdiv(depth, {side}) * {side} + lanes[:, None]")
-    writer.line(f"k = square % tl.cdiv(depth, {side}) * {side} + lanes[None, :]")
-    writer.split_index("x")
+    span, first = _span(conv), ""
+    if conv.groups > 1:
+        squares, first = -(-conv.in_width // side) * -(-conv.out_width // side), f"group * {span} + "
+        writer.line(f"group, square = square // {squares}, square % {squares}")
+    writer.line(f"x = square // tl.cdiv({span}, {side}) * {side} + lanes[:, None]")
+    writer.line(f"k = square % tl.cdiv({span}, {side}) * {side} + lanes[None, :]")
+    if conv.groups > 1:
+        writer.line(f"x, x_mask = group * {conv.out_width} + x, x < {conv.out_width}")
+    else:
+        writer.split_index("x")
     writer.line(f"total = tl.zeros([{side}, {side}], tl.float32)")
     if is_split:
         writer.line("start = tl.program_id(1) * r_chunk")
@@ -165,13 +181,13 @@ def _weight_gradient(conv: TritonConv, launch: Launch) -> Generated:
             writer.line("pixel = (sample * height + row) * width + column")
         writer.line("grads = tl.load(grad + (r[None, :] * x_extent + x), x_mask & r_mask[None, :], 0.0)")
         writer.line(
-            f"pixels = tl.load(image + ({pixel}[:, None] * depth + k), {inside}[:, None] & (k < depth), 0.0)"
+            f"pixels = tl.load(image + ({pixel}[:, None] * depth + {first}k), {inside}[:, None] & (k < {span}), 0.0)"
         )
         writer.line("total = tl.dot(grads, pixels, total)")
 
     def store(total: str) -> None:
         value = casts.to_store(total, conv.dtype)
-        writer.line(f"tl.store(out + ((x * {taps} + tap) * depth + k), {value}, x_mask & (k < depth))")
+        writer.line(f"tl.store(out + ((x * {taps} + tap) * {span} + k), {value}, x_mask & (k < {span}))")
 
     if not is_split:
         store("total")
@@ -186,7 +202,7 @@ def _weight_gradient(conv: TritonConv, launch: Launch) -> Generated:
     with writer.block("if rt.is_last(counters + tl.program_id(0), chunks):"):
         writer.line(f"merged = tl.zeros([{side}, {side}], tl.float32)")
         # Each load would otherwise wait for the one before it.
-        unroll = 8 if side == 64 else 1
+        unroll = 8 if side <= 64 else 1
         with writer.block(f"for chunk in tl.range(0, chunks, loop_unroll_factor={unroll}):"):
             writer.line(f'merged += tl.load(slots + chunk * {side * side}, cache_modifier=".cg")')
         store("merged")

@@ -24,6 +24,7 @@ class Generated:
     sums_rows: bool
     partials: int
     ops: int
+    reads_table: bool = False
 
 
 def generate(program: Program, launch: Launch) -> Generated:
@@ -37,6 +38,9 @@ def generate(program: Program, launch: Launch) -> Generated:
         row_sums.write(writer, launch, sums, lambda: _write_passes(writer, launch, reducers))
     elif program.kind == Kind.FLAT:
         _write_indices(writer, launch)
+        # A load could not move ahead of a store, which may have the same address.
+        for store in program.stores:
+            writer.value(store.value)
         for number in range(len(program.stores)):
             writer.store(number)
     else:
@@ -125,8 +129,8 @@ def _write_passes(writer: Writer, launch: Launch, reducers: Sequence[Reducer]) -
                 writer.store(number)
             for reducer in active:
                 reducer.persistent()
-        elif (looping := [reducer for reducer in active if reducer.loops]) or stores:
-            _write_loop(writer, launch, looping, stores)
+        elif active or stores:
+            _write_loop(writer, launch, active, stores)
         if program.split:
             _leave_partials(writer, active)
             with writer.block("if rt.is_last(counters + tl.program_id(0), chunks):"):

@@ -18,8 +18,6 @@ class Reducer:
     """A sum, a mean, a maximum or a minimum. It leaves one partial result for each chunk of r."""
 
     fields: tuple[str, ...] = ("total",)
-    # Whether it needs a loop over r, where the reduction is not persistent.
-    loops = True
 
     def __init__(self, writer: Writer, launch: Launch, number: int, instruction: Reduce) -> None:
         self.number = number

@@ -148,6 +148,32 @@ def coarse_erf(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def dropout_keeps(
+    position: tl.tensor,
+    seed: tl.tensor,
+    offset: tl.tensor,
+    keep: tl.tensor,
+    vector: tl.constexpr,
+    threads: tl.constexpr,
+) -> tl.tensor:
+    """Each thread of ATen's kernel has a Philox subsequence, and each draw from that serves four elements.
+
+    Triton sees that four neighbouring positions share a draw, and computes it once.
+    """
+    index = position.to(tl.int32)
+    draw = index // 4
+    load = draw // (vector // 4)
+    counter = offset // 4 + (load // threads * (vector // 4) + draw % (vector // 4))
+    thread = load % threads
+    first, second, third, fourth = tl.philox(
+        seed, counter.to(tl.int32), (counter >> 32).to(tl.int32), thread, thread * 0
+    )
+    is_even = (index & 1) == 0
+    bits = tl.where((index & 2) == 0, tl.where(is_even, first, second), tl.where(is_even, third, fourth))
+    return tl.fma(bits.to(tl.float32), 2.0**-32, 2.0**-33) < keep
+
+
+@triton.jit
 def fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """The remainder that has the dividend's sign. An integer divisor must not be 0 or -1."""
     dividend, divisor = _match(a, b)

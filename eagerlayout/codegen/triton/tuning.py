@@ -16,7 +16,7 @@ UNLIMITED = 1 << 20
 # Pipelined loads are staged in shared memory. Triton takes more besides, which `step_down` allows for.
 STAGES = 3
 MAX_STAGED_BYTES = 48 << 10
-# For an ungrouped convolution's weight gradient: the elements of each operand that one iteration reads, and
+# For a dense convolution's weight gradient: the elements of each operand that one iteration reads, and
 # the fewest iterations in a split-K chunk.
 ITERATION_ELEMENTS = 1 << 13
 CHUNK_ITERATIONS = 8
@@ -102,12 +102,12 @@ def for_convolution(conv: TritonConv) -> Launch:
     if conv.result != Result.WEIGHT_GRADIENT:
         return replace(launch, smallest_tile=(MIN_SIDE, MIN_SIDE))
     # Each tile along x takes a counter from the workspace, and a dense kernel's chunks are whole iterations.
-    smallest = (launch.x_block, MIN_SIDE) if conv.depthwise else (64, launch.r_block)
+    smallest = (launch.x_block, MIN_SIDE) if conv.depthwise else (min(launch.x_block, 64), launch.r_block)
     return replace(launch, smallest_tile=smallest)
 
 
 def _for_triton_conv(conv: TritonConv) -> Launch:
-    channels = conv.out_channels
+    channels = conv.out_width
     if conv.depthwise:
         width = 8 if channels <= 8 else 32 if 3 * (-channels % 32) <= channels else 16
         if conv.result == Result.WEIGHT_GRADIENT:
@@ -118,7 +118,7 @@ def _for_triton_conv(conv: TritonConv) -> Launch:
     if conv.result == Result.WEIGHT_GRADIENT:
         return _for_dense_weight_gradient(conv)
     depth = depth_block(conv)
-    iterations = -(-conv.in_channels // depth) * math.prod(conv.kernel)
+    iterations = -(-conv.in_width // depth) * math.prod(conv.kernel)
     # With one iteration the stores dominate, and a tile's unused columns cost as much as the rest. With more
     # the loads dominate, and each further tile of channels repeats them.
     if channels <= (64 if iterations == 1 else 128):
@@ -132,21 +132,23 @@ def _for_triton_conv(conv: TritonConv) -> Launch:
 
 def _for_dense_weight_gradient(conv: TritonConv) -> Launch:
     def weights(side: int) -> int:
-        squares = -(-conv.in_channels // side) * -(-conv.out_channels // side) * math.prod(conv.kernel)
-        return squares * side * side
+        squares = -(-conv.in_width // side) * -(-conv.out_width // side) * math.prod(conv.kernel)
+        return conv.groups * squares * side * side
 
     # Large tiles of weights load less, but leave more partial sums to merge. That is too costly for a layer
     # with few tiles, each split into many chunks, and for a small 1x1 layer of stride 1.
     is_short = conv.kernel == conv.stride == (1, 1) and weights(64) <= MAX_SPLIT_WEIGHTS
-    fills = conv.in_channels % 128 == conv.out_channels % 128 == 0 and weights(128) >= 8 * 128 * 128
+    fills = conv.in_width % 128 == conv.out_width % 128 == 0 and weights(128) >= 8 * 128 * 128
     side = 128 if fills and not is_short else 64
+    if conv.groups > 1 and max(conv.in_width, conv.out_width) <= TILE_CHANNELS:
+        side = TILE_CHANNELS
     programs = 2 if weights(side) <= MAX_SPLIT_WEIGHTS else 0
-    return Launch(side, CHUNK_ITERATIONS * ITERATION_ELEMENTS // side, side // 16, programs, STAGES)
+    return Launch(side, CHUNK_ITERATIONS * ITERATION_ELEMENTS // side, max(side // 16, 4), programs, STAGES)
 
 
 def depth_block(conv: TritonConv) -> int:
     """How many input channels a dense convolution takes in each iteration."""
-    return 32 if conv.in_channels <= 32 or 64 < conv.in_channels <= 96 else ITERATION_CHANNELS
+    return 32 if conv.in_width <= 32 or 64 < conv.in_width <= 96 else ITERATION_CHANNELS
 
 
 def for_interpreter(launch: Launch, program: Program) -> Launch:

@@ -148,7 +148,13 @@ class Writer:
         address, varying = self._targets[number]
         groups = varying | self.groups[store.value] | {"r" if self.after_rows[store.value] else "x"}
         value = casts.to_store(self.value(store.value), store.dtype)
-        self.line(f"tl.store({_spread(address, groups - varying)}, {value}, {_mask(groups, None)})")
+        call = "tl.store({}, {}, {})"
+        for index in store.address.indices:
+            self.value(index)
+            # Every element is added, even where they are all alike.
+            groups |= set("xr" if self.program.r.loops else "x")
+            call = 'tl.atomic_add({}, {}, {}, sem="relaxed")'
+        self.line(call.format(_spread(address, groups - varying), value, _mask(groups, None)))
 
     def _offset(self, name: str, address: Address) -> tuple[list[str], frozenset[str]]:
         terms, groups = [], set()
@@ -160,6 +166,10 @@ class Writer:
                 if stride != Stride.ZERO:
                     terms.append(index)
                     groups.add(group)
+        for position, number in enumerate(address.indices):
+            stride_name = self.integer(f"{name}_index{position}_stride", address.aligned)
+            terms.append(f"v{number}{'' if self.program.wide else '.to(tl.int32)'} * {stride_name}")
+            groups |= self.groups[number]
         return terms, frozenset(groups)
 
     def _pointer(self, name: str, dtype: torch.dtype, address: Address) -> tuple[str, frozenset[str]]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ...config.settings import Settings
+from ...ir.program import HALVES
 
 # Smaller inputs take less time to convolve than to plan and convert.
 MIN_CPU_ELEMENTS = 1 << 12
@@ -24,6 +25,10 @@ GROUP_WIDTHS = (4, 8, 16, 32, 64)
 MIN_LOOPED_GROUP_WIDTH = 128
 # cuDNN's float32 depthwise backward kernels are fast up to 5x5, for channels in multiples of four.
 MAX_FLOAT32_DEPTHWISE_TAPS = 25
+# On older GPUs Triton uses neither tensor cores nor bfloat16 instructions.
+MIN_CAPABILITY = (8, 0)
+# The convolution's strides are constants in our kernel's source.
+MAX_STRIDE = 16
 
 CUDNN = ("Cudnn", "CudnnTranspose")
 _DEPTHWISE = ("CudaDepthwise2d", "CudaDepthwise3d")
@@ -60,6 +65,34 @@ class Convolution:
     def scanned_channels(self) -> int:
         """On the side that the kernel slides over: the input's, or the output's if it is transposed."""
         return self.out_channels if self.transposed else self.in_channels
+
+    @property
+    def is_depthwise(self) -> bool:
+        return 1 < self.groups == self.in_channels == self.out_channels
+
+    @property
+    def has_triton_kernel(self) -> bool:
+        if self.dims != 2 or self.dilated or self.stride > MAX_STRIDE:
+            return False
+        if self.is_depthwise:
+            return self.dtype in (*HALVES, torch.float32) and self.groups % 2 == 0 and not self.transposed
+        return self.dtype in HALVES and self.in_channels * self.out_channels > 1
+
+    @property
+    def needs_triton_for_groups(self) -> bool:
+        """Whether cuDNN would transpose it or launch once for each group, and our kernel would not.
+
+        Groups of one input channel have a direct kernel in ATen.
+        """
+        width = self.in_channels // self.groups
+        return self.has_triton_kernel and self.groups > 1 and width > 1 and width not in GROUP_WIDTHS
+
+
+def suits_triton() -> bool:
+    """One strategy serves all GPUs. `device_count` would believe a CUDA_VISIBLE_DEVICES set too late."""
+    return (
+        min(map(torch.cuda.get_device_capability, range(torch._C._cuda_getDeviceCount()))) >= MIN_CAPABILITY
+    )
 
 
 class ConvStrategy(NamedTuple):
@@ -103,6 +136,14 @@ def _choose_layout(conv: Convolution, settings: Settings) -> tuple[str, str]:
         if conv.input_hidden and conv.backend == "Slow2d" and not conv.on_gpu:
             return "channels_last", "its input is channels-last already"
         return "eager", "the backend gains nothing from channels-last"
+    if (
+        settings.fusion
+        and conv.on_gpu
+        and conv.cudnn_enabled
+        and conv.needs_triton_for_groups
+        and suits_triton()
+    ):
+        return "channels_last", "our kernel takes groups of any width"
     return _choose_for_cudnn(conv)
 
 

@@ -8,16 +8,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-import torch
-
 from ...ir.convolution import ITERATION_CHANNELS, TILE_CHANNELS
-from ...ir.program import HALVES, VECTOR
-from .strategy import Convolution
+from ...ir.program import VECTOR
+from .strategy import Convolution, suits_triton
 
-# On older GPUs Triton uses neither tensor cores nor bfloat16 instructions.
-MIN_CAPABILITY = (8, 0)
-# The convolution's strides are constants in our kernel's source.
-MAX_STRIDE = 16
 # The narrowest tile.
 MIN_DEPTHWISE_CHANNELS = 8
 # Up to this many products for each element read or written, a 1x1 convolution is memory-bound, and our kernel
@@ -50,28 +44,17 @@ class Use(NamedTuple):
 
 def choose(conv: Convolution, as_matmul: bool, forced: bool, im2col: bool = False) -> Use | None:
     """For a convolution that runs channels-last. None leaves it to the libraries."""
-    if not _has_kernel(conv):
+    if not conv.has_triton_kernel:
         return None
     if forced:
         return Use()
-    if not conv.on_gpu or _oldest_capability() < MIN_CAPABILITY:
+    if not conv.on_gpu or not suits_triton():
         return None
-    if conv.groups > 1:
+    if conv.is_depthwise:
         return Use() if conv.groups >= MIN_DEPTHWISE_CHANNELS else None
+    if conv.groups > 1:
+        return Use() if conv.needs_triton_for_groups else None
     return Use(launches_per_size=NEVER, for_norm=True) if im2col else _for_dense(conv, as_matmul)
-
-
-def _oldest_capability() -> tuple[int, int]:
-    """One strategy serves all GPUs. `device_count` would believe a CUDA_VISIBLE_DEVICES set too late."""
-    return min(map(torch.cuda.get_device_capability, range(torch._C._cuda_getDeviceCount())))
-
-
-def _has_kernel(conv: Convolution) -> bool:
-    if conv.dims != 2 or conv.dilated or conv.stride > MAX_STRIDE:
-        return False
-    if conv.groups == conv.in_channels == conv.out_channels:
-        return conv.dtype in (*HALVES, torch.float32) and conv.groups % 2 == 0 and not conv.transposed
-    return conv.groups == 1 and conv.dtype in HALVES
 
 
 def _for_dense(conv: Convolution, as_matmul: bool) -> Use | None:

@@ -1,4 +1,4 @@
-"""Generated convolutions of one group: every geometry, and when they take a new size from the library."""
+"""Generated dense convolutions: every geometry, and when they take a new size from the library."""
 
 import math
 import random
@@ -49,6 +49,31 @@ def kernels_of_exact_training(convolve, x, weight):
     for ours, exact in zip(got, want, strict=True):
         torch.testing.assert_close(ours, exact.to(ours.dtype), rtol=0, atol=0)
     return names
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "kernel", "stride"),
+    [(24, 24, 3, 1), (24, 24, 3, 2), (3, 5, 1, 1), (72, 136, 2, 1), (1, 2, 3, 1), (2, 1, 1, 2)],
+)
+def test_groups_of_any_width_train_exactly(device, inputs, outputs, kernel, stride, transposed):
+    groups = 3
+    x = whole_numbers(2, groups * inputs, 9, 7, device=device)
+    first, second = (inputs, outputs) if transposed else (outputs, inputs)
+    weight = whole_numbers(groups * first, second, kernel, kernel, device=device)
+    convolve = partial(
+        F.conv_transpose2d if transposed else F.conv2d, stride=stride, padding=kernel // 2, groups=groups
+    )
+    assert sorted(kernels_of_exact_training(convolve, x, weight)) == TRAINING
+
+
+def test_an_infinity_stays_in_its_group(device):
+    def program():
+        x, weight = whole_numbers(1, 24, 5, 5, device=device), whole_numbers(24, 12, 1, 1, device=device)
+        x[0, 12, 2, 2] = torch.inf
+        return F.conv2d(x, weight, whole_numbers(24, device=device), groups=2).relu()[:, :12].clone()
+
+    assert convolutions_of(program)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -161,7 +186,7 @@ def test_the_library_keeps_a_large_layer_whose_taps_mostly_miss(device):
     ],
 )
 def test_which_layers_are_generated_by_default(monkeypatch, image, outputs, taps, stride, expected):
-    monkeypatch.setattr(triton_choice, "_oldest_capability", lambda: (9, 0))
+    monkeypatch.setattr(triton_choice, "suits_triton", lambda: True)
     layer = {"in_channels": image[1], "out_channels": outputs, "taps": taps, "stride": stride}
     conv = cudnn_convolution(**layer, elements=math.prod(image), input_hidden=1)
     use = triton_choice.choose(conv, as_matmul=taps == stride == 1, forced=False)
@@ -175,7 +200,7 @@ def test_which_layers_are_generated_by_default(monkeypatch, image, outputs, taps
 
 @pytest.mark.parametrize(("channels", "expected"), [(64, True), (256, True), (512, False)])
 def test_a_long_layer_takes_in_its_norm_unless_it_is_deep(monkeypatch, channels, expected):
-    monkeypatch.setattr(triton_choice, "_oldest_capability", lambda: (9, 0))
+    monkeypatch.setattr(triton_choice, "suits_triton", lambda: True)
     conv = cudnn_convolution(in_channels=channels, out_channels=channels, taps=9, elements=1 << 24, trains=0)
     use = triton_choice.choose(conv, as_matmul=False, forced=False)
     assert bool(use and use.for_norm) == expected

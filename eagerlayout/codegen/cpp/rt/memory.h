@@ -171,6 +171,12 @@ struct Buffer {
   INLINE auto load_strided(i64 offset, i64 stride, Lanes lanes) const {
     return Format::decode(read_lanes(data + offset, stride, lanes));
   }
+  template <class V>
+  INLINE auto load_gathered(i64 offset, i64 stride, V moves, Lanes lanes) const {
+    return Format::decode(with_lanes([&]<int... each> {
+      return Vector<T>{(lanes >> each & 1 ? data[offset + each * stride + moves[each]] : T{})...};
+    }));
+  }
   INLINE auto load_one(i64 offset, Lanes lanes) const {
     return Format::decode(splat<T>(lanes ? data[offset] : T{}));
   }

@@ -1,7 +1,7 @@
-"""Rewrites a pointwise kernel so that one launch does the work of many, each with arguments of its own.
+"""Rewrites a kernel so that one launch does the work of many, each with arguments of its own.
 
-`table` has a row of 64-bit words for each of those launches: its first thread block, the width of its grid,
-and its arguments. `owners` has the row of each thread block. csrc/eval/batched_launch.cpp fills both.
+`table` holds 64-bit words. It starts with the first thread block of each of the `rows` launches. Then each has a
+row: the two sizes of its grid, and its arguments. csrc/eval/multi_tensor.cpp fills it.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from dataclasses import replace
 from ..source import KernelSource, Parameter
 from .loops import Generated
 
+MAX_ROWS = 256
 _FIRST_ARGUMENT = 2
 _TYPES = {"i": "tl.int", "u": "tl.uint", "fp": "tl.float", "bf": "tl.bfloat"}
 
@@ -34,25 +35,26 @@ def _read(parameter: Parameter, slot: int) -> str:
 def generate(single: Generated) -> Generated:
     source = single.source
     _decorator, _header, *body = source.text.splitlines()
-    if "num_programs" in source.text:
-        raise ValueError(f"{source.name} cannot be batched, because its programs work together")
     name, width = f"{source.name}_batch", _FIRST_ARGUMENT + len(source.parameters)
     prologue = [
-        f"batch_row = table + tl.load(owners + tl.program_id(0)) * {width}",
-        "batch_program = tl.program_id(0) - tl.load(batch_row).to(tl.int32)",
-        "batch_across = tl.load(batch_row + 1).to(tl.int32)",
+        f"batch_slots = tl.arange(0, {MAX_ROWS})",
+        "batch_starts = tl.load(table + batch_slots, batch_slots < rows, 2**31 - 1).to(tl.int32)",
+        "batch_number = tl.sum((batch_starts <= tl.program_id(0)).to(tl.int32), 0) - 1",
+        "batch_program = tl.program_id(0) - tl.load(table + batch_number).to(tl.int32)",
+        f"batch_row = table + rows + batch_number * {width}",
+        "batch_across = tl.load(batch_row).to(tl.int32)",
         *(
             f"{each.name} = {_read(each, slot)}"
             for slot, each in enumerate(source.parameters, _FIRST_ARGUMENT)
         ),
     ]
-    work = "\n".join(body)
+    work = "\n".join(body).replace("tl.num_programs(1)", "tl.load(batch_row + 1).to(tl.int32)")
     if "tl.program_id(1)" in work:
         work = work.replace("tl.program_id(1)", "(batch_program // batch_across)")
         work = work.replace("tl.program_id(0)", "(batch_program % batch_across)")
     else:
         work = work.replace("tl.program_id(0)", "batch_program")
-    lines = ["@triton.jit", f"def {name}(table, owners):", *(f"    {line}" for line in prologue), work, ""]
-    parameters = (Parameter("table", "*i64"), Parameter("owners", "*i32"))
+    lines = ["@triton.jit", f"def {name}(table, rows):", *(f"    {line}" for line in prologue), work, ""]
+    parameters = (Parameter("table", "*i64", 16), Parameter("rows", "i32"))
     batched = KernelSource(name, "\n".join(lines), parameters, source.num_warps)
-    return replace(single, source=batched)
+    return replace(single, source=batched, reads_table=True)

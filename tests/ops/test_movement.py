@@ -1,0 +1,91 @@
+"""Ops that only rearrange elements become part of the next kernel's addressing."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import eagerlayout
+from tests.lazy import expect_state, hidden, pending, plain
+from tests.support import CLOSE, EXACT, check, on_every_backend
+
+# Each takes a tensor of shape (2, 16, 4, 4).
+MOVES = {
+    "roll": lambda x: x.roll(1, 1),
+    "roll of two": lambda x: x.roll((-3, 2), (2, 3)),
+    "roll by nothing": lambda x: x.roll(0, -1),
+    "flip": lambda x: x.flip(3),
+    "flip of three": lambda x: x.flip(0, 1, 2),
+    "flip of a padding": lambda x: F.pad(x, (1, 2)).flip(3),
+    "padded flip": lambda x: F.pad(x.flip(3), (1, 2)),
+    "repeat": lambda x: x.repeat(1, 2, 1, 3),
+    "repeat with a new dimension": lambda x: x[0, 0].repeat(3, 2, 1),
+    "stack": lambda x: torch.stack([x, x * 2, -x], 2),
+    "stack of many": lambda x: torch.stack([x * each for each in range(7)], 1),
+    "upsample": lambda x: F.interpolate(x, scale_factor=2),
+    "upsample by size": lambda x: F.interpolate(x, size=(4, 16), mode="nearest-exact"),
+    "tril": lambda x: x.tril(-1),
+    "triu": lambda x: x.triu(),
+    "padding of a merged view": lambda x: F.pad((x * 2).transpose(0, 1).reshape(32, 4, 4), (0, 3)),
+    **{
+        f"cat of many {dim}": lambda x, dim=dim: torch.cat(
+            [x, *(x.narrow(dim, 0, 1) * k for k in range(5)), x], dim
+        )
+        for dim in range(4)
+    },
+}
+
+
+@on_every_backend
+@pytest.mark.parametrize("make", [pending, hidden])
+@pytest.mark.parametrize("name", MOVES)
+def test_move(device, name, make):
+    def program():
+        moved = expect_state(MOVES[name](make(device)), "pending")
+        return moved.relu(), moved.sum(-1), moved.amax(1), moved[1:] * 2, moved
+
+    check(program, expect={"launches": bool, "replays": 0, "restores": 0}, tolerance=EXACT, repeats=1)
+
+
+@on_every_backend
+@pytest.mark.parametrize("shape", [(2, 8, 5), (2, 8, 3, 4), (1, 8, 2, 3, 2)], ids=str)
+def test_gradient_of_upsampling(device, shape):
+    def program():
+        x = plain(device, shape).requires_grad_()
+        large = F.interpolate(x, scale_factor=2)
+        return torch.autograd.grad(large, x, plain(device, large.shape) * 2)
+
+    check(program, expect={"launches": 1}, tolerance=EXACT)
+
+
+def test_a_dense_block_never_stores_its_concatenation(device):
+    def program():
+        pieces = [hidden(device) for _ in range(6)]
+        norm = torch.nn.BatchNorm2d(96, device=device)
+        joined = torch.cat(pieces, 1)
+        result = F.conv2d(norm(joined).relu(), plain(device, (16, 96, 1, 1)))
+        gradients = torch.autograd.grad(result, list(norm.parameters()), plain(device))
+        expect_state(joined, "pending")
+        return result, gradients, norm.running_var
+
+    check(program, expect={"replays": 0, "restores": 0}, tolerance={"rtol": 1e-3, "atol": 1e-3})
+    with eagerlayout.explain() as report, eagerlayout.enable():
+        program()
+    assert not [entry for entry in report.entries if entry.op == "aten::cat" and entry.kind == "fallback"]
+
+
+def test_the_pieces_share_one_launch(device):
+    def program():
+        pieces = [plain(device) for _ in range(8)]
+        return torch.cat([*pieces, pieces[0].clone()], 1).relu()
+
+    check(program, expect={"launches": 1}, tolerance=EXACT)
+
+
+@pytest.mark.parametrize("transposed", [(), (0,), (1,), (0, 1)], ids=str)
+def test_batched_matmul_with_unaligned_rows(device, transposed):
+    def program():
+        operands = [plain(device, (3, 13, 13)).bfloat16().requires_grad_() for _ in range(2)]
+        product = torch.bmm(*(each.mT if i in transposed else each for i, each in enumerate(operands)))
+        return expect_state(product, "hidden"), torch.autograd.grad(product, operands, product.sign())
+
+    check(program, expect="launches", tolerance=CLOSE)
