@@ -10,7 +10,7 @@ namespace eagerlayout {
 #define EAGERLAYOUT_LIMITS(_) \
   _(chain_depth) _(kernel_instructions) _(kernel_operands) _(fused_slices) _(retained_bytes) _(young_ops) \
   _(sweep_ops) _(decisions_per_op) _(kernel_slots) _(exact_shapes) _(weight_cache_bytes) _(spare_bytes) _(lent_bytes) \
-  _(waiting_ops) _(pending_writes) _(padded_matmul_extent)
+  _(waiting_ops) _(pending_writes) _(foreach_elements) _(padded_matmul_extent)
 // clang-format on
 
 struct Limits {

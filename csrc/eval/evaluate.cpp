@@ -208,7 +208,9 @@ void lay_out(Node& node, IntArrayRef strides, const Policy& policy) {
 void evaluate(const Demand& demand, const Policy& policy, Batch& batch) {
   const c10::Device device = demand.roots[0].node->device;
   QueueScope on_queue(device);
-  if (!pending_writes.are_being_performed && pending_writes.are_urgent_on(device)) {
+  // The kernel would otherwise compute their values a second time.
+  if (pending_writes.any() && !pending_writes.are_being_performed &&
+      std::ranges::any_of(demand.roots, [](const Root& root) { return root.node->awaits_write; })) {
     batch.finish();
     perform_pending_writes();
   }

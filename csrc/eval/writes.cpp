@@ -29,14 +29,15 @@ class Grouping {
   }
 
  private:
-  void visit(const Node& node, size_t write) {
+  void visit(Node& node, size_t write) {
     const Node& value = *pending_writes.all[write].value;
     if (node.sizes != value.sizes) {
       return;
     }
-    if (const auto [found, is_new] = first_reader_.emplace(&node, write); !is_new) {
-      return merge(group_of_[found->second], group_of_[write]);
+    if (std::exchange(node.numbered_in, walk_) == walk_) {
+      return merge(group_of_[node.number], group_of_[write]);
     }
+    node.number = write;
     for (const NodePtr& input : node.inputs) {
       visit(*input, write);
     }
@@ -55,8 +56,36 @@ class Grouping {
 
   std::vector<WriteGroup> groups_;
   std::vector<size_t> group_of_;
-  ska::flat_hash_map<const Node*, size_t> first_reader_;
+  // It numbers each node with the first write that reads it.
+  const uint64_t walk_ = begin_walk();
 };
+
+void perform_group(const WriteGroup& group, bool store_live, Batch& batch) {
+  c10::SmallVector<Root, kMaxWritesPerKernel> roots;
+  for (const size_t index : group) {
+    PendingWrite& write = pending_writes.all[index];
+    write.destination.borrowed->read_hook = write.hook.get();
+    roots.push_back({write.value, std::nullopt, &write.destination});
+  }
+  const Policy& policy = *pending_writes.all[group[0]].policy;
+  evaluate({.roots = roots, .store_live = store_live, .are_pending_writes = true}, policy, batch);
+}
+
+// For when the program is about to get an error, usually of memory. A write that cannot be made is given up,
+// as in eager that error would have kept it from running. Otherwise every later op would fail too.
+void perform_or_abandon_each() {
+  for (size_t index = 0; index < pending_writes.all.size(); ++index) {
+    try {
+      Batch batch;
+      if (pending_writes.all[index].value) {
+        perform_group({index}, /*store_live=*/false, batch);
+      }
+      batch.finish();
+    } catch (const c10::Error&) {
+      end_write(*pending_writes.all[index].destination.borrowed);
+    }
+  }
+}
 
 void perform() {
   perform_writes(false);
@@ -76,7 +105,7 @@ void defer_write(const at::Tensor& tensor, NodePtr value, const Policy& policy) 
   BorrowedStorage& borrowed = record_of(tensor);
   if (PendingWrite* earlier = pending_write_to(borrowed, tensor)) {
     earlier->value->is_written_later = false;
-    value->is_written_later = true;
+    value->is_written_later = value->awaits_write = true;
     earlier->value = std::move(value);
     earlier->policy = &policy;
     return;
@@ -100,14 +129,15 @@ void defer_write(const at::Tensor& tensor, NodePtr value, const Policy& policy) 
   Operand destination = private_operand(tensor);
   destination.borrowed = &borrowed;
   const c10::Device device = value->device;
-  (device.is_cuda() ? pending_writes.are_urgent_on_gpu : pending_writes.are_urgent_on_cpu) |=
-      value->numel > 1;
+  if (value->numel > 1 && !pending_writes.are_urgent_on(device)) {
+    (device.is_cuda() ? pending_writes.are_urgent_on_gpu : pending_writes.are_urgent_on_cpu) = true;
+  }
   pending_writes.are_due |= !hook;
   pending_writes.perform = &perform;
   if (hook) {
     hook->perform_write = &perform;
   }
-  value->is_written_later = true;
+  value->is_written_later = value->awaits_write = true;
   borrowed.pending_write = pending_writes.all.size();
   pending_writes.all.push_back(
       {std::move(value),
@@ -136,20 +166,18 @@ void perform_writes(bool store_live) {
     forget_finished_writes();
     pending_writes.are_being_performed = false;
   });
-  Batch batch;
-  for (const WriteGroup& group : Grouping().run()) {
-    c10::SmallVector<Root, kMaxWritesPerKernel> roots;
-    for (const size_t index : group) {
-      PendingWrite& write = pending_writes.all[index];
-      write.destination.borrowed->read_hook = write.hook.get();
-      roots.push_back({write.value, std::nullopt, &write.destination});
+  try {
+    Batch batch;
+    for (const WriteGroup& group : Grouping().run()) {
+      perform_group(group, store_live, batch);
     }
-    evaluate(
-        {.roots = roots, .store_live = store_live, .are_pending_writes = true},
-        *pending_writes.all[group[0]].policy,
-        batch);
+    batch.finish();
+  } catch (const c10::Error&) {
+    if (!thread_state.ignores_errors) {
+      perform_or_abandon_each();
+    }
+    throw;
   }
-  batch.finish();
 }
 
 } // namespace eagerlayout

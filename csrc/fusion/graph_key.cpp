@@ -11,15 +11,13 @@ constexpr size_t kMaxDescribedNodes = 512;
 // Use counts are clamped to this. It is more than a kernel has instructions, so larger counts plan alike.
 constexpr uint64_t kManyUsers = 1023;
 
-uint64_t graphs_made = 0;
-
 int64_t misalignment(const void* memory, int64_t offset_bytes) {
   return (reinterpret_cast<uintptr_t>(memory) + offset_bytes) % kVectorBytes;
 }
 
 } // namespace
 
-GraphKey::GraphKey(const Demand& demand, const Policy& policy) : identity_(++graphs_made) {
+GraphKey::GraphKey(const Demand& demand, const Policy& policy) : identity_(begin_walk()) {
   const c10::Device device = demand.roots[0].node->device;
   const auto backend = static_cast<int64_t>(policy.backend(device));
   add_each(

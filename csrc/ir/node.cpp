@@ -47,6 +47,7 @@ void Node::add_input(NodePtr input) {
   depth = std::max(depth, input->depth + 1);
   from_hidden |= input->from_hidden && (kind != Kind::Pointwise || input->numel == numel);
   awaits_extern |= input->awaits_extern;
+  awaits_write |= input->awaits_write;
   from_rsqrt |= input->from_rsqrt && !input->is_buffer();
   pass = std::max(pass, input->pass);
   waits |= input->waits && input->numel >= numel;

@@ -107,6 +107,8 @@ struct Hints {
   bool foldable = false;
   // Whether the expression contains an rsqrt, as a norm's scale does.
   bool from_rsqrt = false;
+  // Whether the value of a pending write may be found at or below this one.
+  bool awaits_write = false;
   // Whether the value is a "waiting sum": a reduction over dimensions that include the first, or an op on
   // such a result that is no larger. It waits to join another kernel as a sibling. It keeps far larger inputs
   // alive, so it stays pending only until the next op that is not deferred.
@@ -131,7 +133,7 @@ struct History {
   int times_computed = 0;
   // How many ops have read a slice of the value while it was pending.
   int slices = 0;
-  // The node's number in the last GraphKey that included it, and that key's identity.
+  // The node's number in the last walk, such as a GraphKey's, that met it, and that walk's identity.
   int number = 0;
   uint64_t numbered_in = 0;
   // How many entries of the weight cache were made from this buffer.
@@ -144,6 +146,12 @@ struct History {
   // Whether a Batch holds the launch that stores the node.
   bool is_batched = false;
 };
+
+// The identity for a new walk that numbers nodes.
+inline uint64_t begin_walk() {
+  static uint64_t walks = 0;
+  return ++walks;
+}
 
 // A tensor value. The value never changes, but its form may: a pending node becomes a buffer in place. The
 // groups of fields are base classes so that a node stays one flat allocation. The groups that are read most

@@ -15,6 +15,17 @@ PendingWrite* pending_write_to(const BorrowedStorage& borrowed, const at::Tensor
   return is_same && (!write.owner || write.owner == this_thread()) ? &write : nullptr;
 }
 
+void end_write(BorrowedStorage& borrowed) {
+  PendingWrite& write = pending_writes.all[std::exchange(borrowed.pending_write, -1)];
+  const Use value = std::move(write.value);
+  const c10::Storage storage = std::move(write.destination.storage);
+  value->is_written_later = false;
+  if (write.hook) {
+    write.hook->perform_write = nullptr;
+  }
+  disarm_if_unused(borrowed, storage);
+}
+
 void forget_finished_writes() {
   std::erase_if(pending_writes.all, [](const PendingWrite& write) { return !write.value; });
   for (int index = 0; const PendingWrite& write : pending_writes.all) {

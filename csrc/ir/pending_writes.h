@@ -28,8 +28,7 @@ struct PendingWrites {
   bool any() const {
     return perform.load(std::memory_order_relaxed) != nullptr;
   }
-  // Other work on the device would recompute such writes' values, and overtake work that the program called
-  // first.
+  // Whether a library call on the device should come after them, as it did in the program.
   bool are_urgent_on(c10::Device device) const {
     return device.is_cuda() ? are_urgent_on_gpu : are_urgent_on_cpu;
   }
@@ -41,9 +40,9 @@ struct PendingWrites {
   bool are_being_performed = false;
   // Whether any lacks a hook.
   bool are_due = false;
-  // Whether any, on the CPU and on a GPU, has more than one element. Others are cheap to recompute, and so
-  // may wait while other work runs.
-  bool are_urgent_on_cpu = false, are_urgent_on_gpu = false;
+  // Whether any, on the CPU and on a GPU, has more than one element. Others, such as the counters of batch
+  // norms, wait for as long as they can, and so share a launch.
+  std::atomic<bool> are_urgent_on_cpu = false, are_urgent_on_gpu = false;
 };
 inline PendingWrites& pending_writes = immortal<PendingWrites>();
 
@@ -56,6 +55,9 @@ inline void perform_pending_writes() {
 
 // The storage's pending write, if it is to exactly the tensor's elements and this thread may build on it.
 PendingWrite* pending_write_to(const BorrowedStorage& borrowed, const at::Tensor& tensor);
+
+// Ends the storage's pending write, and leaves its memory as it is.
+void end_write(BorrowedStorage& borrowed);
 
 // Drops the writes that have been performed.
 void forget_finished_writes();

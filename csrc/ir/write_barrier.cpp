@@ -162,18 +162,12 @@ void snapshot_readers(BorrowedStorage& borrowed, c10::function_ref<bool(const No
 }
 
 void finish_write(BorrowedStorage& borrowed) {
-  PendingWrite& write = pending_writes.all[std::exchange(borrowed.pending_write, -1)];
-  const Use value = std::move(write.value);
-  const Operand written = std::exchange(write.destination, {});
-  value->is_written_later = false;
-  if (!value->is_buffer()) {
-    value->become_buffer(written.storage, written.strides, written.offset);
-    add_reader(borrowed, *value);
+  const PendingWrite& write = pending_writes.all[borrowed.pending_write];
+  if (Node& value = *write.value; !value.is_buffer()) {
+    value.become_buffer(write.destination.storage, write.destination.strides, write.destination.offset);
+    add_reader(borrowed, value);
   }
-  if (write.hook) {
-    write.hook->perform_write = nullptr;
-  }
-  disarm_if_unused(borrowed, written.storage);
+  end_write(borrowed);
 }
 
 void protect(BorrowedStorage& borrowed, c10::StorageImpl& storage) {

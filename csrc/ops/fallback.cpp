@@ -145,11 +145,18 @@ void escape_written(const Call& call, const Rule& rule, Which which) {
   }
 }
 
-// Code that is not torch's own may also use addresses that it has kept.
+// Code that is not torch's own may also use addresses that it has kept. The profiler's ranges run none, but
+// one ends with each optimizer's step, and the GPU should then start on that.
 void drain_for_foreign_op(const Call& call) {
-  if ((process.has_launch_threads || pending_writes.any()) &&
-      !call.op.schema().name().starts_with("aten::")) {
+  const std::string& name = call.op.schema().name();
+  if (!(process.has_launch_threads || pending_writes.any()) || name.starts_with("aten::")) {
+    return;
+  }
+  if (!name.starts_with("profiler::_record_function")) {
     drain_queues("a custom op or a collective ran");
+  } else if (
+      name.ends_with("exit") && (pending_writes.are_urgent_on_cpu || pending_writes.are_urgent_on_gpu)) {
+    perform_pending_writes();
   }
 }
 

@@ -1,9 +1,10 @@
 #include "ops/foreach.h"
 
 #include "base/extensions.h"
-#include "base/state.h"
+#include "base/limits.h"
 #include "eval/writes.h"
 #include "ops/borrowed_inputs.h"
+#include "ops/fallback.h"
 #include "ops/lowering_cache.h"
 #include "ops/op_scope.h"
 #include "tensor/operands.h"
@@ -35,17 +36,18 @@ bool lists_match(const Call& call, c10::ArrayRef<c10::IValue> firsts) {
   return true;
 }
 
-// The reason that writing these tensors would take more launches than in eager, if there is one.
-const char* why_not_written(const Call& call, c10::ArrayRef<c10::IValue> written) {
-  bool can_all_wait = true;
-  for (const c10::IValue& item : written) {
-    const at::Tensor& tensor = item.toTensor();
-    if (tensor.nbytes() != tensor.unsafeGetTensorImpl()->unsafe_storage().nbytes()) {
-      return "it writes into parts of larger tensors";
-    }
-    can_all_wait = can_all_wait && (lazy_storage_of(tensor) || can_defer_write(tensor));
-  }
-  if (can_all_wait ||
+bool is_whole_storage(const at::Tensor& tensor) {
+  return tensor.nbytes() == tensor.unsafeGetTensorImpl()->unsafe_storage().nbytes();
+}
+
+// The reason that writing these elements would take more launches than in eager, if there is one.
+const char*
+why_not_written(const Call& call, c10::ArrayRef<c10::IValue> written, c10::ArrayRef<size_t> elements) {
+  const auto can_wait = [&](size_t element) {
+    const at::Tensor& tensor = written[element].toTensor();
+    return lazy_storage_of(tensor) || can_defer_write(tensor);
+  };
+  if (std::ranges::all_of(elements, can_wait) ||
       std::ranges::any_of(call.tensors, [](const at::Tensor* tensor) { return is_pending(*tensor); })) {
     return nullptr;
   }
@@ -75,80 +77,132 @@ class Elements {
   torch::jit::Stack stack_;
 };
 
-void finish(const Call& call, const Rule& rule, c10::ArrayRef<at::Tensor> results) {
-  torch::jit::drop(call.stack, call.count);
-  if (!rule.written) {
-    call.stack.emplace_back(results);
-    return;
+// Lowers the chosen elements in order, up to the first that has no lowering, and appends one result for each.
+void lower(
+    const Call& call,
+    const Rule& rule,
+    c10::ArrayRef<size_t> chosen,
+    c10::SmallVectorImpl<at::Tensor>& results) {
+  const Policy& policy = *rule.policy;
+  Elements elements(call);
+  Key key;
+  for (bool is_undecided = true; std::exchange(is_undecided, false);) {
+    OpScope scope(call, rule, OpScope::Lowers::Yes);
+    if (results.empty() && rule.written) {
+      call.why_unfused = why_not_written(call, call.argument(0).toListRef(), chosen);
+    }
+    settle_waiting_sums();
+    const size_t earlier = results.size();
+    while (results.size() < chosen.size() && !call.why_unfused) {
+      const Call element = elements[chosen[results.size()]];
+      if (!describe_structure(element, rule, key)) {
+        call.why_unfused = element.why_unfused;
+        break;
+      }
+      const auto* found = rule.decisions.find(key);
+      if ((is_undecided = !found)) {
+        break;
+      }
+      if (!run_decision(*found, element, policy, results)) {
+        call.why_unfused = element.why_unfused;
+        break;
+      }
+    }
+    // These are the op's own reductions, which have no kernel to wait for.
+    if (!waiting_sums.holders.empty() && !rule.written) {
+      waiting_sums.clear();
+      c10::SmallVector<const at::Tensor*, 8> reductions;
+      for (const at::Tensor& result : results) {
+        reductions.push_back(&result);
+      }
+      store_together(reductions);
+    }
+    if (results.size() > earlier) {
+      settle_borrowed_inputs(results, call.device, policy);
+    }
+    scope.commit();
+    if (is_undecided) {
+      decide(elements[chosen[results.size()]], rule, key);
+    }
   }
-  // For these ops the kernel does that, and not autograd.
-  for (const at::Tensor& written : results) {
-    written.unsafeGetTensorImpl()->bump_version();
+}
+
+// Runs the op's own kernel on some of the elements. Returns its results, if it has any.
+std::vector<at::Tensor> run_own_kernel(const Call& call, const Rule& rule, c10::ArrayRef<size_t> elements) {
+  torch::jit::Stack stack(call.stack.begin() + call.base, call.stack.end());
+  for (c10::IValue& argument : stack) {
+    if (argument.isList()) {
+      c10::impl::GenericList some(argument.toList().elementType());
+      some.reserve(elements.size());
+      for (const size_t element : elements) {
+        some.push_back(argument.toListRef()[element]);
+      }
+      argument = std::move(some);
+    }
+  }
+  run_on_aliases(Call(call.op, call.keys, stack), rule);
+  return rule.written ? std::vector<at::Tensor>() : stack.back().toTensorVector();
+}
+
+// These ops' kernels do that, and not autograd. The GPU's for a lerp by scalars forget to, and a program may
+// rely on it.
+void bump_versions(const Call& call, c10::ArrayRef<at::Tensor> written) {
+  const c10::OperatorName& op = call.op.operator_name();
+  if (!call.device.is_cuda() || op.name != "aten::_foreach_lerp_" || op.overload_name == "List") {
+    for (const at::Tensor& tensor : written) {
+      tensor.unsafeGetTensorImpl()->bump_version();
+    }
   }
 }
 
 } // namespace
 
 bool run_foreach(const Call& call, const Rule& rule) {
-  const Policy& policy = *rule.policy;
   const c10::ArrayRef<c10::IValue> firsts = call.argument(0).toListRef();
   if (firsts.empty() || !lists_match(call, firsts)) {
     call.why_unfused = "its tensors differ in dtype, device or layout";
     return false;
   }
-  Elements elements(call);
-  Key key;
-  // The decisions own the lowerings, and another thread may empty the cache.
-  std::vector<std::shared_ptr<const Decision>> decisions;
-  std::vector<const Lowering*> chosen;
-  for (;; decide(elements[chosen.size()], rule, key)) {
-    OpScope scope(call, rule, OpScope::Lowers::Yes);
-    if ((call.why_unfused = rule.written ? why_not_written(call, firsts) : nullptr)) {
-      return false;
-    }
-    // Every guard comes before any effect. No element's effects change what another's guards test.
-    while (chosen.size() < firsts.size()) {
-      const Call element = elements[chosen.size()];
-      if (!describe_structure(element, rule, key)) {
-        call.why_unfused = element.why_unfused;
-        return false;
-      }
-      const auto* found = rule.decisions.find(key);
-      if (!found) {
-        break;
-      }
-      const Decision& decision = contains(decisions, *found) ? **found : *decisions.emplace_back(*found);
-      const auto lowering = std::ranges::find_if(
-          decision.lowerings, [&](const Lowering& each) { return !each.objection(element, policy); });
-      if (lowering == decision.lowerings.end()) {
-        call.why_unfused = process.reporting ? why_none_applies(decision, element, policy) : nullptr;
-        return false;
-      }
-      chosen.push_back(&*lowering);
-    }
-    if (chosen.size() < firsts.size()) {
-      continue;
-    }
-    settle_waiting_sums();
-    c10::SmallVector<at::Tensor, 4> results;
-    for (size_t element = 0; element < chosen.size(); ++element) {
-      TORCH_CHECK(
-          chosen[element]->run(elements[element], policy, results),
-          "eagerlayout: another thread changed an argument");
-    }
-    // These are the op's own reductions, which have no kernel to wait for.
-    if (!waiting_sums.holders.empty()) {
-      waiting_sums.clear();
-      c10::SmallVector<const at::Tensor*, 8> reductions;
-      std::ranges::transform(
-          results, std::back_inserter(reductions), [](const at::Tensor& result) { return &result; });
-      store_together(reductions);
-    }
-    settle_borrowed_inputs(results, call.device, policy);
-    scope.commit();
-    finish(call, rule, results);
-    return true;
+  // Parts of one storage could not stay pending, and the order of the elements might matter.
+  const auto is_part = [](const at::Tensor* tensor) {
+    return tensor->dim() > 0 && !is_whole_storage(*tensor);
+  };
+  const auto is_written_part = [](const c10::IValue& item) { return !is_whole_storage(item.toTensor()); };
+  if (rule.written &&
+      (std::ranges::any_of(firsts, is_written_part) ||
+       (call.device.is_cpu() && std::ranges::any_of(call.tensors, is_part)))) {
+    call.why_unfused = "its tensors are parts of larger ones";
+    return false;
   }
+  c10::SmallVector<size_t, 256> large, others;
+  for (size_t element = 0; element < firsts.size(); ++element) {
+    const bool is_large = rule.policy->force || firsts[element].toTensor().numel() >= limits.foreach_elements;
+    (is_large ? large : others).push_back(element);
+  }
+  c10::SmallVector<at::Tensor, 4> lowered;
+  if (!large.empty()) {
+    lower(call, rule, large, lowered);
+  }
+  if (lowered.empty()) {
+    return false;
+  }
+  if (rule.written) {
+    bump_versions(call, lowered);
+  }
+  others.append(large.begin() + lowered.size(), large.end());
+  std::vector<at::Tensor> rest =
+      others.empty() ? std::vector<at::Tensor>() : run_own_kernel(call, rule, others);
+  std::vector<at::Tensor> results(rule.written ? 0 : firsts.size());
+  for (size_t i = 0; i < results.size(); ++i) {
+    const bool is_lowered = i < lowered.size();
+    results[is_lowered ? large[i] : others[i - lowered.size()]] =
+        std::move(is_lowered ? lowered[i] : rest[i - lowered.size()]);
+  }
+  torch::jit::drop(call.stack, call.count);
+  if (!rule.written) {
+    call.stack.emplace_back(std::move(results));
+  }
+  return true;
 }
 
 } // namespace eagerlayout

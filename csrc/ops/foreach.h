@@ -7,7 +7,8 @@
 
 namespace eagerlayout {
 
-// Returns false, with nothing done, unless every element has a lowering.
+// Small elements, and any that have no lowering, take the op's own kernel. Returns false, with nothing done,
+// if all do.
 bool run_foreach(const Call& call, const Rule& rule);
 
 } // namespace eagerlayout

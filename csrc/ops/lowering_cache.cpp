@@ -123,8 +123,6 @@ const char* why_undescribable(const Call& call) {
   return "no fused kernel takes a complex number or a generator";
 }
 
-} // namespace
-
 // The paths through a lowering differ in their branches, so only the call's own path gets as far as a guard
 // with a reason.
 const char* why_none_applies(const Decision& decision, const Call& call, const Policy& policy) {
@@ -136,6 +134,23 @@ const char* why_none_applies(const Decision& decision, const Call& call, const P
     }
   }
   return "another thread changed an argument";
+}
+
+} // namespace
+
+bool run_decision(
+    std::shared_ptr<const Decision> decision,
+    const Call& call,
+    const Policy& policy,
+    c10::SmallVectorImpl<at::Tensor>& results) {
+  const auto applies = [&](const Lowering& lowering) { return lowering.run(call, policy, results); };
+  if (std::ranges::any_of(decision->lowerings, applies)) {
+    return true;
+  }
+  if (process.reporting) {
+    call.why_unfused = why_none_applies(*decision, call, policy);
+  }
+  return false;
 }
 
 bool describe_structure(const Call& call, const Rule& rule, Key& key) {
@@ -174,19 +189,12 @@ bool run_lowerings(const Call& call, const Rule& rule) {
     if (!found) {
       continue;
     }
-    // Another thread may empty the cache while this one is paused.
-    const std::shared_ptr<const Decision> held = *found;
-    const Decision& decision = *held;
-    const auto applies = [&](const Lowering& lowering) { return lowering.run(call, *rule.policy, results); };
-    if (std::any_of(decision.lowerings.begin(), decision.lowerings.end(), applies)) {
-      settle_borrowed_inputs(results, call.device, *rule.policy);
-      scope.commit(results);
-      return true;
+    if (!run_decision(*found, call, *rule.policy, results)) {
+      return false;
     }
-    if (process.reporting) {
-      call.why_unfused = why_none_applies(decision, call, *rule.policy);
-    }
-    return false;
+    settle_borrowed_inputs(results, call.device, *rule.policy);
+    scope.commit(results);
+    return true;
   }
 }
 

@@ -20,8 +20,13 @@ bool describe_structure(const Call& call, const Rule& rule, Key& key);
 // Traces the op's lowerings for the call, and caches them under `key`. Call it without the Lock.
 void decide(const Call& call, const Rule& rule, IntArrayRef key);
 
-// For a report. Needs an OpScope.
-const char* why_none_applies(const Decision& decision, const Call& call, const Policy& policy);
+// Runs the first lowering that applies, as Lowering::run() does. The decision is taken by value, since
+// another thread may empty the cache while this one is paused.
+bool run_decision(
+    std::shared_ptr<const Decision> decision,
+    const Call& call,
+    const Policy& policy,
+    c10::SmallVectorImpl<at::Tensor>& results);
 
 // Returns false, with nothing done, if no lowering applies. While reporting, it then sets `call.why_unfused`.
 bool run_lowerings(const Call& call, const Rule& rule);

@@ -16,7 +16,7 @@ constexpr int64_t kOpsPerLoanCheck = 8;
 
 OpScope::OpScope(const Call& call, const Rule& rule, Lowers lowers) : call_(call), rule_(rule) {
   lock();
-  if (lowers == Lowers::No && pending_writes.are_urgent_on(call.device)) {
+  if (lowers == Lowers::No && rule.kind != Rule::Kind::Foreach && pending_writes.are_urgent_on(call.device)) {
     perform_pending_writes();
   }
 }

@@ -14,7 +14,8 @@ class OpScope {
  public:
   // Takes the Lock. If a CPU argument is shared with another thread, makes the Lock exclusive and takes the
   // argument over; otherwise allows pauses. See base/lock.h.
-  // Unless the op is a lowering, which may build on them, performs the device's pending writes.
+  // Unless the op is a lowering or a `_foreach_*`, which may continue their chain, performs the device's
+  // pending writes.
   enum class Lowers { No, Yes };
   OpScope(const Call& call, const Rule& rule, Lowers lowers = Lowers::No);
 

@@ -41,7 +41,6 @@ class Reason(enum.Enum):
     DIVISOR = "an integer divisor is a tensor, which may hold a zero"
     TOO_FEW = "it has too few elements for a variance"
     TOO_LARGE = "it has too many elements for a fused kernel's indices"
-    TOO_MANY_INPUTS = "it has too many inputs for one kernel"
     CROPS = "its padding is negative"
     INTEGER_FILL = "it pads integers with a value other than zero"
     UNEVEN_STEP = "its step or stride does not divide the dimension evenly"

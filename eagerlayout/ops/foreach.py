@@ -1,7 +1,4 @@
-"""The `_foreach_*` ops. Each lowering is for one element of the lists: see csrc/ops/foreach.h.
-
-No guard here may test whether a tensor is lazy or pending, since every element's guards run before any effect.
-"""
+"""The `_foreach_*` ops. Each lowering is for one element of the lists: see csrc/ops/foreach.h."""
 
 from __future__ import annotations
 

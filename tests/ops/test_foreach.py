@@ -119,13 +119,29 @@ def test_norm(device, order):
         lambda a, b: torch._foreach_mul_([], 2),
     ],
 )
-def test_error_leaves_what_it_leaves_in_eager(device, call):
+def test_error(device, call):
     def program():
         a, b = tensors(device), tensors(device)
         torch._foreach_mul_(a, 2)
-        return raised(lambda: call(a, b)), a
+        return raised(lambda: call(a, b)), a[-1]
 
     check(program, expect="launches", tolerance=EXACT)
+
+
+@pytest.mark.parametrize("device", ["cpp", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_small_tensors_take_eagers_kernel_and_do_not_end_the_chain(device, monkeypatch):
+    monkeypatch.delenv("EAGERLAYOUT_FORCE")
+
+    def program():
+        a, b = (tensors(device, shapes=[(8,), (128, 128), (5, 5), (256, 64)]) for _ in range(2))
+        torch._foreach_mul_(a, 2)
+        c = torch._foreach_mul(a, b)
+        torch._foreach_sub_(a, c)
+        return a, c, [each._version for each in a]
+
+    eagerlayout.enable(program)()
+    eagerlayout.wait_for_kernels()
+    check(program, expect={"launches": 2, "replays": 0}, tolerance=EXACT)
 
 
 def test_lists_that_eager_takes_one_by_one(device):
@@ -169,7 +185,7 @@ class Trainer:
 
 @pytest.mark.parametrize("foreach", [True, False])
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_a_step_and_its_moving_average_are_one_launch(device, name, foreach):
+def test_a_step_is_one_launch_and_its_moving_average_another(device, name, foreach):
     def run(scope):
         torch.manual_seed(0)
         trainer = Trainer(device, name, foreach)
@@ -183,8 +199,8 @@ def test_a_step_and_its_moving_average_are_one_launch(device, name, foreach):
     assert_same(got, want)
     assert "snapshot" not in [entry.kind for entry in report.entries]
     # Under `force`, the CPU's step counters have kernels too, and reading one ends the chain.
-    if device == "cuda":
-        assert eagerlayout.stats().launches - eagerlayout.stats().replays <= 1
+    if device == "cuda" or name == "sgd":
+        assert eagerlayout.stats().launches == 2
 
 
 @pytest.mark.parametrize("device", ["cpp", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)

@@ -97,7 +97,7 @@ CASES = [
         "its tensors differ in dtype, device or layout",
         lambda x: torch._foreach_add([x, x.double()], 1),
     ),
-    ("_foreach_add_", "it writes into parts of larger tensors", lambda x: torch._foreach_add_(x.unbind(), 1)),
+    ("_foreach_add_", "its tensors are parts of larger ones", lambda x: torch._foreach_add_(x.unbind(), 1)),
     ("var", Reason.TOO_FEW, lambda x: x[:1].var(0)),
     ("constant_pad_nd", Reason.CROPS, lambda x: F.pad(x, (-1, 1))),
     ("constant_pad_nd", Reason.INTEGER_FILL, lambda x: F.pad(x.long(), (0, 1), value=-100)),
