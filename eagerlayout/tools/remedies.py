@@ -10,6 +10,13 @@ from . import module_path
 
 _NEEDS_MEMORY = "the op needs its arguments in memory"
 _TORCHS_OWN = ("aten::", "c10d::", "_c10d", "fsdp::")
+# These keep an optimizer's step from fusing. One that fuses has fallbacks too, such as for its small tensors.
+_WRITES_AT_ONCE = (
+    Reason.IN_PLACE.value,
+    "a C++ extension may have kept the address of a tensor that it writes",
+    "a tensor that it writes has an alias, or its address has been taken",
+    "its tensors are parts of larger ones",
+)
 
 _ROWS: dict[tuple[Reason | str, ...], str] = {
     (Reason.BACKWARD_OUTSIDE,): "Call backward() inside the block.",
@@ -66,8 +73,8 @@ REMEDIES = {
 
 def for_event(event: Event) -> str:
     """Must be called on the thread, and at the time, that the event is reported."""
-    if event.kind == "fallback" and _could_be_fused(module_path.running_optimizer()):
-        return "Create the optimizer with fused=True."
+    if event.detail in _WRITES_AT_ONCE and _could_be_fused(module_path.running_optimizer()):
+        return "This optimizer's writes cannot be deferred. Create it with fused=True."
     is_custom_op = bool(event.op) and not event.op.startswith(_TORCHS_OWN)
     if event.kind == "restore" and event.detail == _NEEDS_MEMORY and is_custom_op:
         return "If the op can take other layouts, say so with eagerlayout.register_layout_constraint()."

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import eagerlayout
 from eagerlayout.lowering.reasons import Reason
 from eagerlayout.runtime import process
-from eagerlayout.tools.remedies import _NEEDS_MEMORY, REMEDIES
+from eagerlayout.tools.remedies import _NEEDS_MEMORY, _WRITES_AT_ONCE, REMEDIES
 from tests.cpp_sources import CSRC, cpp
 from tests.lazy import hidden, pending, plain
 from tests.networks import conv, images
@@ -188,9 +188,10 @@ def test_an_optimizer_that_could_be_fused(options):
     weight.grad, _alias = plain("cpu"), weight.detach()
     optimizer = torch.optim.AdamW([weight], **options)
     entries = of_kind(explained(lambda: optimizer.step(lambda: weight.cumsum(0))), "fallback")
-    remedy = "" if "fused" in options else "Create the optimizer with fused=True."
-    found = {(entry.op == "aten::cumsum", entry.module, entry.remedy) for entry in entries}
-    assert found == {(False, "AdamW.step()", remedy), (True, "", "")}
+    places = {(entry.op == "aten::cumsum", entry.module) for entry in entries}
+    assert places == {(False, "AdamW.step()"), (True, "")}
+    advised = {entry.module for entry in entries if "fused=True" in entry.remedy}
+    assert advised == (set() if "fused" in options else {"AdamW.step()"})
 
 
 def test_a_custom_op_that_restores_its_input():
@@ -352,7 +353,9 @@ def test_each_remedy_is_for_a_reason_that_is_given():
     native = "".join(cpp(path) for path in CSRC.rglob("*.cpp"))
     known = {reason.value for reason in Reason}
     assert [
-        reason for reason in [*REMEDIES, _NEEDS_MEMORY] if reason not in known and f'"{reason}"' not in native
+        reason
+        for reason in [*REMEDIES, *_WRITES_AT_ONCE, _NEEDS_MEMORY]
+        if reason not in known and f'"{reason}"' not in native
     ] == []
 
 
