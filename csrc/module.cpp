@@ -12,6 +12,7 @@
 #include "device/profiler.h"
 #include "device/streams.h"
 #include "dispatch/backward_thread.h"
+#include "dispatch/capture.h"
 #include "dispatch/fast_paths.h"
 #include "dispatch/interceptor.h"
 #include "dispatch/op_guards.h"
@@ -180,27 +181,13 @@ void before_storage_address(uintptr_t impl, bool is_kept) {
   before_raw_address(storage, address_use(is_kept));
 }
 
-void before_graph_replay() {
-  before_synchronisation();
-  // The graph passes no barrier, so it cannot go ahead of a command that has failed.
-  Queue::wait_for_all_queues("a CUDA graph was replayed");
-  const Lock lock;
-  order_after_deferred_work();
-  if (process.reporting && active_policy()) {
-    report("fallback", "a CUDA graph replays the kernels that it captured", 0);
-  }
+c10::Stream cuda_stream(int64_t id, c10::DeviceIndex device) {
+  return c10::Stream::unpack3(id, device, c10::kCUDA);
 }
 
-// Once it has a CUDA graph's handle, the program can launch the graph unseen, and nothing says which memory
-// the graph writes.
-void before_graph_handle() {
-  {
-    const Lock lock;
-    materialise_all("a CUDA graph's handle was taken");
-    Queue::wait_for_all_queues("a CUDA graph's handle was taken");
-    escape_gpu_memory();
-  }
-  finish_owed_waits();
+py::capsule end_capture_for_python(CaptureId id) {
+  using Storages = std::vector<c10::Storage>;
+  return py::capsule(new Storages(end_capture(id)), [](void* kept) { delete static_cast<Storages*>(kept); });
 }
 
 std::vector<uint32_t> launch_thread_ids() {
@@ -342,13 +329,22 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
              }));
   module.def("before_tensor_address", checked(&before_tensor_address));
   module.def("before_storage_address", checked(&before_storage_address));
-  module.def("before_synchronisation", checked(&before_synchronisation));
-  module.def("before_gpu_wait", checked([] {
-               before_synchronisation();
+  module.def("before_synchronisation", checked([](int64_t stream, c10::DeviceIndex device, bool host_waits) {
+               before_synchronisation(cuda_stream(stream, device));
+               host_waits ? report_synchronise_call() : void();
+             }));
+  module.def("before_device_synchronisation", checked([] {
+               before_device_synchronisation();
                report_synchronise_call();
              }));
+  module.def("set_shared", checked([](int64_t stream, c10::DeviceIndex device, bool is_shared) {
+               set_shared(cuda_stream(stream, device), is_shared);
+             }));
+  module.def("before_capture", checked(&before_capture));
+  module.def("begin_capture", checked(&begin_capture));
+  module.def("end_capture", checked(&end_capture_for_python));
   module.def("before_side_stream", checked(&before_side_stream));
-  module.def("before_graph_replay", checked(&before_graph_replay));
+  module.def("before_replay", checked(&before_replay));
   module.def("before_graph_handle", checked(&before_graph_handle));
   module.def("before_dlpack_table", checked([] {
                note_dlpack_table_taken();
@@ -361,7 +357,7 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
   module.def("flush_all_threads", checked([](const std::string& reason) {
                // A finalizer or an import may run in the middle of the runtime's own work.
                if (!Lock::held() && !in_forked_child()) {
-                 flush(reason.c_str(), Whose::AllThreads);
+                 flush(reason.c_str(), any_lane, Whose::AllThreads);
                }
              }));
   module.def("note_kernels_may_have_changed", [] { process.kernels_may_have_changed = true; });

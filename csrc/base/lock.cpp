@@ -1,5 +1,7 @@
 #include "base/lock.h"
 
+#include "base/state.h"
+
 #include <ATen/Parallel.h>
 namespace eagerlayout {
 namespace {
@@ -108,7 +110,7 @@ void run_paused(c10::Device device, int64_t bytes, c10::function_ref<void()> ker
     return kernel();
   }
   if (!device.is_cpu() || bytes < kMinPausedBytes || !holder.may_pause || holder.is_exclusive ||
-      threads_wanting_exclusion > 0) {
+      threads_wanting_exclusion > 0 || process.has_pending_cpu_writes) {
     return kernel();
   }
   const Holder before = std::exchange(holder, {.is_paused = true});

@@ -17,15 +17,24 @@ struct ProcessState {
   std::atomic<bool> any_skips = false;
   // Set when the program may have registered or removed an op's kernel. The next op asks Python to check.
   std::atomic<bool> kernels_may_have_changed = true;
-  // While positive, every op runs as stock eager: a CUDA graph is being captured, or allocations go to one
-  // of the program's memory pools.
+  // While positive, every op runs as stock eager: allocations go to one of the program's memory pools, or a
+  // CUDA graph capture began before the runtime started.
   std::atomic<int> suspensions = 0;
+  // Whether there has ever been such a suspension.
+  std::atomic<bool> has_used_pools = false;
+  // How many other captures are open: see dispatch/capture.h.
+  std::atomic<int> captures = 0;
+  // Whether any thread's current stream has ever been one other than the default.
+  std::atomic<bool> uses_side_streams = false;
   // Whether any queue has started its launch thread.
   std::atomic<bool> has_launch_threads = false;
   // While set, nothing goes to a launch thread: see eagerlayout/runtime/hooks/launch_thread.py.
   std::atomic<bool> launches_inline = false;
   // Set once collectives have run on two of this process's GPUs: see dispatch/op_guards.cpp.
   std::atomic<bool> has_several_ranks = false;
+  // Whether a write on the CPU is pending. Any thread may then have to perform it in the middle of its own
+  // work, where it could not wait for others, so no thread pauses. Needs the Lock.
+  bool has_pending_cpu_writes = false;
   // How many backward passes have begun.
   std::atomic<int64_t> backward_passes = 0;
   // For tests: the CPU has a launch thread too.

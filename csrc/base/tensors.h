@@ -5,6 +5,15 @@
 
 namespace eagerlayout {
 
+// One T for the CPU, and one for each GPU.
+template <class T>
+struct ByDevice {
+  T& operator[](c10::Device device) {
+    return all[device.is_cuda() ? device.index() + 1 : 0];
+  }
+  std::array<T, std::numeric_limits<c10::DeviceIndex>::max() + 2> all{};
+};
+
 // Whether this is a strided CPU or CUDA tensor with no conjugate or negative bit, names, wrapper or
 // dispatching subclass. Our lazy tensors can be ordinary too.
 bool is_ordinary(const at::Tensor& tensor);

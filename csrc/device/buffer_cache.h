@@ -2,7 +2,7 @@
 // allocation and a free in torch's allocator cost half a launch, so freed small buffers are kept for reuse as
 // "spares". Needs the Lock.
 //
-// Invariant: a spare was only ever used on the stream of the queue that owns the cache, and nothing else
+// Invariant: a spare was only ever used on the stream of the lane that owns the cache, and nothing else
 // refers to it.
 #pragma once
 
@@ -18,7 +18,7 @@ class BufferCache {
 
   explicit BufferCache(c10::Device device) : device_(device) {}
 
-  // The owning queue's stream must be current. With `is_late`, a new buffer gets late_memory().
+  // The owning lane's stream must be current. With `is_late`, a new buffer gets late_memory().
   c10::Storage allocate(int64_t bytes, bool is_late);
   // Takes the storage as a spare, if it is small, make_buffer_storage() made it and nothing else refers to
   // it. Returns the storages to drop: that one, none, or all the spares if the cache was full.

@@ -1,6 +1,7 @@
 #include "device/command.h"
 
 #include "base/calls.h"
+#include "base/state.h"
 #include "device/cpu_kernel.h"
 
 namespace eagerlayout {
@@ -39,8 +40,12 @@ void launch_kernel(
       .launch(stream.native_handle(), function, grid, kernel.warps, kernel.shared_bytes, parameters.data());
 }
 
-void Command::issue(c10::Stream stream) {
-  if (kernel || call) {
+void Command::issue() {
+  if ((kernel || call) && !lane->drops_commands) {
+    const c10::Stream stream = lane->stream;
+    if (stream.device().is_cuda() && process.uses_side_streams.load(std::memory_order_relaxed)) {
+      c10::impl::getDeviceGuardImpl(c10::kCUDA)->exchangeStream(stream);
+    }
     Arguments bound(arguments.begin(), arguments.end());
     c10::SmallVector<Block*, 8> results;
     for (const Pointer& pointer : pointers) {

@@ -4,6 +4,7 @@
 
 #include "device/block.h"
 #include "device/kernel.h"
+#include "device/lane.h"
 #include "device/prepared_call.h"
 #include "device/profiler.h"
 
@@ -22,11 +23,12 @@ struct Command {
   static constexpr int kResult = -1;
 
   // Does the work, and then lets go of the blocks. If it throws, it has had no effect and can be repeated.
-  void issue(c10::Stream stream);
+  void issue();
 
   // At most one of the two is set. With neither, the command only lets go of its blocks.
   const Kernel* kernel = nullptr;
   PreparedCall* call = nullptr;
+  const Lane* lane = nullptr;
   void* function = nullptr;
   Grid grid = {};
   // The thread that must see the error if the command cannot be issued, or null if any may.

@@ -9,7 +9,22 @@ namespace eagerlayout {
 // Whether torch's GPUs are NVIDIA's. Nothing else here may be used if they are not.
 bool has_driver();
 
-bool is_capturing(void* stream);
+// The identity of the capture that records the stream's work, or zero. A capture that has failed has none of
+// its own.
+uint64_t capture_of(void* stream);
+
+// While any thread captures a CUDA graph, the driver forbids all threads to allocate, load a module or wait
+// for an event. This lifts that for one thread, for a scope.
+class RelaxedCapture {
+ public:
+  RelaxedCapture();
+  ~RelaxedCapture();
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  int mode_;
+};
 
 // Whether this thread's current context is not its GPU's primary context: a green context, for example. Such
 // a context has a default stream of its own.
@@ -38,9 +53,11 @@ class Gpu {
   // Copies in stream order. `words` may be freed on return. Up to 64 KiB, the host does not wait for the
   // stream.
   void upload(void* stream, uintptr_t address, IntArrayRef words);
-  // Allocates zeroed memory that is never freed. It bypasses torch's allocator, which could place it in one
-  // of the program's memory pools.
+  // Allocates memory that is never freed. It bypasses torch's allocator, which could place it in one of the
+  // program's memory pools.
   uintptr_t allocate(size_t bytes);
+  // Sets memory to zero, in stream order.
+  void clear(void* stream, uintptr_t address, size_t bytes);
 
   // Makes the primary context current for a scope.
   class Current {
@@ -58,7 +75,11 @@ class Gpu {
 
  private:
   explicit Gpu(c10::DeviceIndex index);
+  void upload_by_kernel(void* stream, uintptr_t address, IntArrayRef words);
+
   void* context_ = nullptr;
+  std::once_flag has_upload_kernel_;
+  void* upload_kernel_ = nullptr;
 };
 
 } // namespace eagerlayout

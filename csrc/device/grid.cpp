@@ -1,6 +1,6 @@
 #include "device/grid.h"
 
-#include "device/queue.h"
+#include "device/lane.h"
 
 namespace eagerlayout {
 namespace {
@@ -60,7 +60,7 @@ Grid choose_grid(
     arguments.push_back(tiles_per_chunk * kernel.r_block);
   }
   if (kernel.partials > 0) {
-    const Workspace workspace = Queue::of(device).workspace();
+    const Workspace workspace = Lane::current(device).workspace();
     arguments.append({workspace.counters, workspace.partials});
   }
   return grid;

@@ -24,7 +24,8 @@ struct KernelCache {
 
 bool compiles_synchronously(const KernelSlot& slot, const Policy& policy) {
   const bool is_interpreted = slot.device.is_cpu() && slot.backend == Backend::Triton;
-  return policy.force || is_interpreted || at::globalContext().deterministicAlgorithms();
+  return policy.force || is_interpreted || Lane::current(slot.device).capture ||
+      at::globalContext().deterministicAlgorithms();
 }
 
 // Loads the kernel on a GPU. The module and the workspace are allocated outside torch's allocator, which may
@@ -35,18 +36,21 @@ bool load(const Kernel& kernel, c10::Device device) {
   if (kernel.functions.size() <= static_cast<size_t>(index)) {
     kernel.functions.resize(index + 1);
   }
-  if (kernel.functions[index].handle) {
+  const bool needs_workspace = kernel.partials > 0 || kernel.reads_table;
+  if (kernel.functions[index].handle && !(needs_workspace && !Lane::current(device).has_workspace())) {
     return true;
   }
   if (--kernel.launches_until_retry > 0) {
     return false;
   }
   try {
-    if (kernel.partials > 0 || kernel.reads_table) {
-      Queue::of(device).workspace();
+    if (needs_workspace) {
+      Lane::current(device).workspace();
     }
-    kernel.functions[index] =
-        Gpu::get(index).load(kernel.cubin, kernel.name, kernel.warps, kernel.shared_bytes);
+    if (!kernel.functions[index].handle) {
+      kernel.functions[index] =
+          Gpu::get(index).load(kernel.cubin, kernel.name, kernel.warps, kernel.shared_bytes);
+    }
     return true;
   } catch (const c10::Error& error) {
     kernel.launches_until_retry = int64_t{1} << std::min(kernel.failures++, kMaxLoadBackoff);

@@ -46,8 +46,8 @@ bool poll(Condition is_done) {
 
 } // namespace
 
-LaunchThread::LaunchThread(c10::Stream stream) : stream_(stream) {
-  const Gpu* gpu = stream.device().is_cuda() ? &Gpu::get(stream.device_index()) : nullptr;
+LaunchThread::LaunchThread(c10::Device device) : device_(device) {
+  const Gpu* gpu = device.is_cuda() ? &Gpu::get(device.index()) : nullptr;
   // The thread inherits the mask, and so leaves every signal to the program's threads.
   sigset_t all, before;
   sigfillset(&all);
@@ -146,6 +146,7 @@ void LaunchThread::serve(const Gpu* gpu) {
   thread_state.is_launch_thread = true;
   native_id_ = syscall(SYS_gettid);
   std::optional<Gpu::Current> context;
+  std::optional<RelaxedCapture> relaxed;
   const c10::AutoGradMode without_grad(false);
   const CleanDispatch dispatch;
   for (Ticket issued = 0, published = 0;;) {
@@ -158,11 +159,12 @@ void LaunchThread::serve(const Gpu* gpu) {
     try {
       if (gpu && !context) {
         context.emplace(*gpu);
-        c10::impl::getDeviceGuardImpl(c10::kCUDA)->setDevice(stream_.device());
+        relaxed.emplace();
+        c10::impl::getDeviceGuardImpl(c10::kCUDA)->setDevice(device_);
       }
       {
         const AttributedTo origin(at(issued + 1).origin);
-        at(issued + 1).issue(stream_);
+        at(issued + 1).issue();
       }
       issued_.store(++issued, std::memory_order_release);
       continue;

@@ -1,4 +1,4 @@
-// A thread that issues one stream's commands in order, and the ring through which it gets them.
+// A thread that issues one device's commands in order, and the ring through which it gets them.
 //
 // A caller may wait for the thread while holding the Lock, so the thread must never take it. Nor may it run
 // the program's Python, which could free a lazy tensor: see eagerlayout/runtime/hooks/launch_thread.py.
@@ -15,7 +15,7 @@ inline std::atomic<int64_t> launch_delay_microseconds = 0;
 // Never destroyed.
 class LaunchThread {
  public:
-  explicit LaunchThread(c10::Stream stream);
+  explicit LaunchThread(c10::Device device);
 
   // The next three need the Lock.
   Ticket last_ticket() const {
@@ -78,7 +78,7 @@ class LaunchThread {
   std::exception_ptr error_;
   std::mutex mutex_;
   std::condition_variable woken_;
-  const c10::Stream stream_;
+  const c10::Device device_;
   pthread_t handle_;
   std::atomic<uint32_t> native_id_ = 0;
   alignas(128) std::array<Command, kCapacity> ring_;

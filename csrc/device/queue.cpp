@@ -3,12 +3,12 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "base/state.h"
+#include "base/tensors.h"
 
 namespace eagerlayout {
 namespace {
 
-// The CPU's queue, and then one for each GPU.
-std::array<std::atomic<Queue*>, std::numeric_limits<c10::DeviceIndex>::max() + 2> queues;
+ByDevice<std::atomic<Queue*>> queues;
 
 // The program may pin itself to one core at any time.
 constexpr int64_t kUsesPerCoreCheck = 2048;
@@ -46,11 +46,9 @@ void drain_before_each_fork() {
 
 } // namespace
 
-Queue::Queue(c10::Device device) : stream(c10::Stream::DEFAULT, device), buffers(device) {}
-
 Queue& Queue::of(c10::Device device) {
   TORCH_INTERNAL_ASSERT(device.is_cpu() || device.has_index());
-  std::atomic<Queue*>& slot = queues[device.is_cuda() ? device.index() + 1 : 0];
+  std::atomic<Queue*>& slot = queues[device];
   Queue* queue = slot.load(std::memory_order_acquire);
   if (C10_UNLIKELY(!queue)) {
     std::unique_ptr<Queue> fresh(new Queue(device));
@@ -62,7 +60,7 @@ Queue& Queue::of(c10::Device device) {
 }
 
 void Queue::for_each(c10::function_ref<void(Queue&)> visit) {
-  for (Queue* queue : queues) {
+  for (Queue* queue : queues.all) {
     if (queue) {
       visit(*queue);
     }
@@ -70,7 +68,7 @@ void Queue::for_each(c10::function_ref<void(Queue&)> visit) {
 }
 
 void Queue::free_spare_buffers() {
-  for_each([](Queue& queue) { queue.buffers.clear(); });
+  Lane::for_each([](Lane& lane) { lane.buffers.clear(); });
 }
 
 void Queue::drain_all(const char* reason) {
@@ -87,11 +85,11 @@ void Queue::wait_for_all_queues(const char* reason) {
 }
 
 void Queue::issue(const Kernel& kernel, Grid grid, Arguments& arguments) const {
-  launch_kernel(kernel, kernel.handle_on(stream.device()), grid, arguments, stream);
+  launch_kernel(kernel, kernel.handle_on(device), grid, arguments, Lane::current(device).stream);
 }
 
 void Queue::start_thread() {
-  thread_ = new LaunchThread(stream);
+  thread_ = new LaunchThread(device);
   if (!process.has_launch_threads.exchange(true)) {
     drain_before_each_fork();
   }
@@ -102,9 +100,8 @@ bool Queue::accepts_commands(const Policy& policy) {
 }
 
 bool Queue::can_queue_now(const Policy& policy) {
-  if (!policy.has_launch_thread || !(stream.device().is_cuda() || process.queues_on_cpu) ||
-      process.launches_inline || process.has_several_ranks || !observers_allow_queueing() ||
-      in_forked_child()) {
+  if (!policy.has_launch_thread || !(device.is_cuda() || process.queues_on_cpu) || process.launches_inline ||
+      process.has_several_ranks || !observers_allow_queueing() || in_forked_child()) {
     return false;
   }
   if (!thread()) {
@@ -115,7 +112,7 @@ bool Queue::can_queue_now(const Policy& policy) {
     has_spare_core_ = thread()->has_own_core() || process.queues_on_cpu;
   }
   if (C10_UNLIKELY(thread()->is_stalled())) {
-    buffers.clear();
+    free_spare_buffers();
     if (owes_error() || !thread()->abandoned_commands().empty()) {
       drain("a queued command failed");
     }
@@ -132,6 +129,7 @@ Command& Queue::prepare() {
   Command& command = thread()->next();
   command.kernel = nullptr;
   command.call = nullptr;
+  command.lane = &Lane::current(device);
   // Autograd's threads work for whichever thread started the pass.
   command.thread = torch::autograd::get_current_graph_task_id() < 0 ? this_thread() : nullptr;
   command.is_error_seen = false;
@@ -169,7 +167,7 @@ void Queue::retry_until(Ticket ticket) {
   LaunchThread& stalled = *thread();
   Ticket retried = 0;
   while (!stalled.wait_for(ticket)) {
-    buffers.clear();
+    free_spare_buffers();
     if (std::exchange(retried, stalled.issued() + 1) == stalled.issued() + 1) {
       const std::vector<Command*> abandoned = stalled.abandoned_commands();
       if (abandoned.empty()) {
@@ -223,14 +221,20 @@ c10::Storage Queue::allocate(int64_t bytes) {
   if (is_queueing_ && !is_late) {
     drain("the largest buffer so far was allocated");
   }
-  c10::Storage storage = buffers.allocate(bytes, is_late);
+  c10::Storage storage = Lane::current(device).buffers.allocate(bytes, is_late);
   largest_allocation_ = std::max(largest_allocation_, bytes);
   return storage;
 }
 
 // While the launch thread is busy, torch's allocator is locked by it or in its cache, so it does the freeing.
-void Queue::retire(c10::Storage storage) {
-  BufferCache::Dropped dropped = buffers.keep(std::move(storage));
+void Queue::retire(c10::Storage storage, Lane& lane) {
+  BufferCache::Dropped dropped;
+  // A graph must use no memory but its pool's.
+  if (lane.capture) {
+    dropped.push_back(std::move(storage));
+  } else {
+    dropped = lane.buffers.keep(std::move(storage));
+  }
   if (dropped.empty() || !thread() || thread()->last_ticket() == drained_through_ || in_forked_child()) {
     return;
   }
@@ -256,19 +260,6 @@ void Queue::resolve(c10::StorageImpl& storage) {
     wait_for(block->last_use, "the program's thread needed a result");
     show_address(storage);
   }
-}
-
-Workspace Queue::workspace() {
-  if (!workspace_.counters) {
-    constexpr size_t bytes = Workspace::kCounterBytes + Workspace::kPartialBytes + Workspace::kTableBytes;
-    const int64_t start = stream.device().is_cuda() ? Gpu::get(stream.device_index()).allocate(bytes)
-                                                    : reinterpret_cast<int64_t>(std::calloc(bytes, 1));
-    workspace_ = {
-        start,
-        start + Workspace::kCounterBytes,
-        start + static_cast<int64_t>(bytes) - Workspace::kTableBytes};
-  }
-  return workspace_;
 }
 
 } // namespace eagerlayout

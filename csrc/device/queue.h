@@ -1,6 +1,6 @@
 // All of the runtime's device work goes through a queue: launches of our own kernels, and calls into ATen,
-// cuDNN, cuBLAS or oneDNN. A queue names the stream that the work runs on, and owns the memory that only one
-// stream may use. Work is either issued by the calling thread, or queued as a command for the launch thread.
+// cuDNN, cuBLAS or oneDNN. Work runs on the stream that is current when it is submitted. It is either issued
+// by the calling thread, or queued as a command for the device's launch thread.
 //
 // Invariant: work that is issued directly may overtake queued commands, but never one that uses the same
 // memory. A private buffer's address is only had through resolve(), and the program's own memory has barriers
@@ -11,13 +11,12 @@
 #include "base/policy.h"
 #include "base/report.h"
 #include "base/state.h"
-#include "device/buffer_cache.h"
+#include "device/lane.h"
 #include "device/launch_thread.h"
 
 namespace eagerlayout {
 
-// A call that the calling thread issues. `run` issues its work on the current stream, which must be the
-// queue's.
+// A call that the calling thread issues. `run` issues its work on the current stream.
 template <class Run>
 struct LibraryCall {
   Run run;
@@ -27,19 +26,6 @@ struct LibraryCall {
 };
 template <class Run>
 LibraryCall(Run, int64_t = 0) -> LibraryCall<Run>;
-
-// Scratch memory in which the thread blocks of a split reduction combine their partial results. It also has a
-// counter for each tile of x, which every kernel leaves at zero, and room for a multi-tensor kernel's table.
-// Launches on one stream do not overlap, so they can share one workspace.
-struct Workspace {
-  static constexpr int64_t kCounters = 1 << 15;
-  static constexpr int64_t kCounterBytes = kCounters * sizeof(int32_t);
-  static constexpr int64_t kPartialBytes = 8 << 20;
-  static constexpr int64_t kTableBytes = 64 << 10;
-
-  // Device addresses.
-  int64_t counters = 0, partials = 0, table = 0;
-};
 
 // For a scope in which the runtime catches errors and goes on. A queued command's error that is thrown there
 // stays owed to the program.
@@ -56,11 +42,11 @@ class ErrorsIgnored {
 
 class Queue {
  public:
-  // A device has one queue, for its default stream. Queues are never destroyed, and finding one needs no
+  // A device has one queue, for all its streams. Queues are never destroyed, and finding one needs no
   // Lock.
   static Queue& of(c10::Device device);
   static void for_each(c10::function_ref<void(Queue&)> visit);
-  // Empties every queue's `buffers`. Needs the Lock.
+  // Empties every lane's `buffers`. Needs the Lock.
   static void free_spare_buffers();
 
   // drain() and wait_for_all() on every queue. They take the Lock.
@@ -73,10 +59,10 @@ class Queue {
   template <class Run>
   auto issue(const LibraryCall<Run>& command) const {
     if constexpr (std::is_void_v<std::invoke_result_t<Run>>) {
-      run_paused(stream.device(), command.bytes, command.run);
+      run_paused(device, command.bytes, command.run);
     } else {
       std::invoke_result_t<Run> result;
-      run_paused(stream.device(), command.bytes, [&] { result = command.run(); });
+      run_paused(device, command.bytes, [&] { result = command.run(); });
       return result;
     }
   }
@@ -114,7 +100,7 @@ class Queue {
   // A buffer for a kernel to write. Its memory may come late. Needs the Lock and a QueueScope.
   c10::Storage allocate(int64_t bytes);
   // Drops a dead buffer, or keeps it as a spare. Needs the Lock.
-  void retire(c10::Storage storage);
+  void retire(c10::Storage storage, Lane& lane);
   // Waits for the commands that use a private storage, and makes its address valid. Needs the Lock.
   void resolve(c10::StorageImpl& storage);
 
@@ -123,19 +109,12 @@ class Queue {
     return thread() ? thread()->ids() : std::vector<uint32_t>();
   }
 
-  // Allocated on first use. Needs the Lock.
-  Workspace workspace();
-
-  const c10::Stream stream;
-  // Needs the Lock.
-  BufferCache buffers;
-  // Whether a QueueScope has ever been opened for this queue. If so, other streams may have work to wait for.
+  const c10::Device device;
+  // Whether a QueueScope has ever been opened on the device.
   std::atomic<bool> has_deferred_work = false;
-  // The count of QueueScopes whose work the host has last waited for.
-  std::atomic<int64_t> finished_epoch = 0;
 
  private:
-  explicit Queue(c10::Device device);
+  explicit Queue(c10::Device device) : device(device) {}
 
   LaunchThread* thread() const {
     return thread_.load(std::memory_order_acquire);
@@ -148,7 +127,6 @@ class Queue {
 
   std::atomic<LaunchThread*> thread_ = nullptr;
   // The rest need the Lock.
-  Workspace workspace_;
   // The last ticket when the queue was last drained.
   Ticket drained_through_ = 0;
   // The commands up to this ticket are known to fit the ring.

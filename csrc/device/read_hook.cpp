@@ -9,13 +9,14 @@ void ReadHook::wait() const {
   if (thread_state.only_notes_address) {
     return;
   }
-  if (void (*const perform)() = perform_write) {
+  void (*const perform)() = perform_write;
+  if (perform) {
     perform();
   }
-  if (const Ticket ticket = last_write; ticket != 0 && !Queue::of(device).has_issued(ticket)) {
+  if (const Ticket ticket = last_write; perform || (ticket != 0 && !Queue::of(device).has_issued(ticket))) {
     Queue::of(device).wait_for(ticket, "a tensor was read after a write in place");
     const Lock lock;
-    order_after_deferred_work(device);
+    follow(written);
   }
 }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "device/block.h"
+#include "device/lane.h"
 
 namespace eagerlayout {
 
@@ -17,6 +18,8 @@ struct ReadHook : c10::BackendMeta {
 
   const c10::Device device;
   std::atomic<Ticket> last_write = 0;
+  // The last write on a GPU. Needs the Lock.
+  Mark written;
   // While a write is pending, the function that performs it: see ir/pending_writes.h.
   std::atomic<void (*)()> perform_write = nullptr;
 };

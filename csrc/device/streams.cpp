@@ -6,15 +6,17 @@
 namespace eagerlayout {
 namespace {
 
-struct Progress {
-  // Counts the QueueScopes opened on any GPU.
-  std::atomic<int64_t> epoch = 0;
-  // The epoch at which each stream last waited for the default stream.
-  std::unordered_map<c10::Stream, int64_t> waited_for;
+// Enough for a program that keeps a few steps in flight, as a prefetcher does.
+constexpr size_t kEpochEndsKept = 8;
+
+struct Captures {
+  std::vector<CaptureId> open;
 };
 
-// The GPU that finish_owed_waits() will wait for, when this thread's op ends.
-thread_local std::optional<c10::Device> owed;
+std::atomic<bool> any_gpu_used = false;
+
+// What finish_owed_waits() will wait for, when this thread's op ends.
+thread_local std::vector<Mark> owed;
 
 const c10::impl::DeviceGuardImplInterface& cuda() {
   return *c10::impl::getDeviceGuardImpl(c10::kCUDA);
@@ -29,54 +31,43 @@ bool has_foreign_context() {
   return has_driver() && in_foreign_context();
 }
 
-template <class Visit>
-void for_each_gpu_used(Visit visit) {
-  if (immortal<Progress>().epoch > 0) {
-    Queue::for_each([&](const Queue& queue) {
-      if (queue.has_deferred_work) {
-        visit(queue.stream.device());
-      }
-    });
-  }
+// Whether the stream is in a capture that the lane is not: one that has failed, or that native code began.
+bool is_captured_unseen(const Lane& lane) {
+  return !lane.is_default() && capture_of(lane.stream.native_handle()) != lane.capture;
 }
 
-// Records an event on the default stream. Holding the Lock tells dispatch/ordering.cpp that the event is not
-// the program's. The caller must make `device` current, or recording would switch back to another GPU and
-// create a context there.
-c10::Event end_of_default_stream(c10::Device device) {
+// An event that follows the marked work, and the last epoch that it follows. Null if none can be recorded.
+std::pair<std::shared_ptr<c10::Event>, int64_t> end_of(Mark mark) {
   const Lock lock;
-  Queue::of(device).drain("another stream, or the host, had to follow the queue");
-  std::optional<Gpu::Current> primary;
-  if (has_foreign_context()) {
-    primary.emplace(Gpu::get(device.index()));
+  Lane::Progress& progress = mark.lane->progress;
+  if (mark.epoch == progress.epoch) {
+    progress.has_work = true;
+    end_epoch(*mark.lane);
   }
-  c10::Event event(c10::kCUDA);
-  event.record(Queue::of(device).stream);
-  return event;
+  const int64_t age = std::min(progress.epoch - mark.epoch, std::ssize(progress.ends));
+  return {age > 0 ? progress.ends.end()[-age] : nullptr, progress.epoch - age};
 }
 
-void wait_for_default_stream(c10::Device device) {
-  const c10::DeviceGuard guard(device);
-  const c10::Event done = end_of_default_stream(device);
-  wait_without_gil([&] { done.synchronize(); });
-}
-
-// Makes `stream` wait for the deferred work that has been submitted so far.
-void catch_up(c10::Stream stream) {
-  Progress& progress = immortal<Progress>();
-  // Every context's default stream has id 0, so `waited_for` cannot tell them apart.
-  const bool is_named = stream.id() != 0;
-  if (is_named && progress.waited_for[stream] == progress.epoch) {
+void wait_on_host(Mark mark) {
+  Lane& lane = *mark.lane;
+  std::shared_ptr<c10::Event> done;
+  {
+    const Lock lock;
+    if (lane.capture || mark.epoch <= lane.progress.finished) {
+      return;
+    }
+    std::tie(done, mark.epoch) = end_of(mark);
+  }
+  if (!done) {
     return;
   }
-  // A CUDA graph capture starts with nothing deferred and the device idle, and must not wait for outside
-  // work.
-  if (has_driver() ? is_capturing(stream.native_handle()) : process.suspensions > 0) {
-    return;
+  const c10::DeviceGuard guard(lane.device());
+  const RelaxedCapture relaxed;
+  wait_without_gil([&] { done->synchronize(); });
+  // Of two threads' stores the lower may win, which only costs another wait.
+  if (mark.epoch > lane.progress.finished) {
+    lane.progress.finished = mark.epoch;
   }
-  const c10::DeviceGuard guard(stream.device());
-  end_of_default_stream(stream.device()).block(stream);
-  progress.waited_for[stream] = progress.epoch;
 }
 
 } // namespace
@@ -85,38 +76,77 @@ bool on_default_stream(c10::Device device) {
   return !device.is_cuda() || (cuda().getStream(device).id() == 0 && !has_foreign_context());
 }
 
-bool names_side_stream(c10::Device device) {
-  // If the GPU does not exist, leave the error to the op itself.
-  return device.is_cuda() && immortal<Progress>().epoch > 0 && device.index() < gpu_count() &&
-      !on_default_stream(device);
+bool is_current(const Lane& lane) {
+  return !lane.device().is_cuda() ||
+      (cuda().getStream(lane.device()) == lane.stream && !has_foreign_context());
+}
+
+Lane* lane_for_ops(c10::Device device) {
+  if (on_default_stream(device)) {
+    return &Lane::current(device);
+  }
+  const c10::Stream stream = cuda().getStream(device);
+  if (!has_driver() || !is_pooled(stream) || in_foreign_context()) {
+    return nullptr;
+  }
+  Lane& lane = Lane::of(stream);
+  const CaptureId capture = capture_of(stream.native_handle());
+  if (capture != lane.capture) {
+    // A stream joins a capture by waiting for one of its events.
+    const Lock lock;
+    if (!contains(immortal<Captures>().open, capture)) {
+      return nullptr;
+    }
+    lane.set_capture(capture);
+  }
+  return lane.is_shared && !capture ? nullptr : &lane;
+}
+
+void add_capture(CaptureId id) {
+  immortal<Captures>().open.push_back(id);
+  ++process.captures;
+}
+
+void remove_capture(CaptureId id) {
+  process.captures -= std::erase(immortal<Captures>().open, id);
+}
+
+bool names_foreign_stream(c10::Device device) {
+  const std::optional<c10::Device> gpu = gpu_in_use(device);
+  return gpu && !lane_for_ops(*gpu);
 }
 
 std::optional<c10::Device> gpu_in_use(c10::Device named) {
-  if (!named.is_cuda() || immortal<Progress>().epoch == 0 || named.index() >= gpu_count()) {
+  // If the GPU does not exist, leave the error to the op itself.
+  if (!named.is_cuda() || !any_gpu_used || named.index() >= gpu_count()) {
     return std::nullopt;
   }
   const c10::Device gpu = named.has_index() ? named : cuda().getDevice();
   return Queue::of(gpu).has_deferred_work ? std::optional(gpu) : std::nullopt;
 }
 
-QueueScope::QueueScope(c10::Device device) {
+QueueScope::QueueScope(Lane& lane) {
+  const c10::Device device = lane.device();
   if (!device.is_cuda()) {
     return;
   }
-  Queue& queue = Queue::of(device);
-  ++immortal<Progress>().epoch;
-  queue.has_deferred_work.store(true, std::memory_order_relaxed);
+  lane.progress.has_work = true;
+  any_gpu_used.store(true, std::memory_order_relaxed);
+  Queue::of(device).has_deferred_work.store(true, std::memory_order_relaxed);
   // getDevice() is not enough: torch sets devices lazily, so it can name a GPU that is not yet current in
   // CUDA.
   if (const c10::Device previous = gpu_count() > 1 ? cuda().exchangeDevice(device) : device;
       previous != device) {
     previous_device_ = previous;
   }
-  if (!on_default_stream(device)) {
+  if (!is_current(lane)) {
     if (has_foreign_context()) {
       primary_context_.emplace(Gpu::get(device.index()));
     }
-    previous_stream_ = cuda().exchangeStream(queue.stream);
+    previous_stream_ = cuda().exchangeStream(lane.stream);
+  }
+  if (process.captures.load(std::memory_order_relaxed) > 0) {
+    relaxed_.emplace();
   }
 }
 
@@ -124,15 +154,85 @@ QueueScope::~QueueScope() {
   primary_context_.reset();
   if (previous_stream_) {
     cuda().exchangeStream(*previous_stream_);
-    try {
-      const ErrorsIgnored ignored;
-      catch_up(*previous_stream_);
-    } catch (const c10::Error&) {
-      // The device has failed. The program's next CUDA call reports that.
-    }
   }
   if (previous_device_) {
     cuda().uncheckedSetDevice(*previous_device_);
+  }
+}
+
+Mark latest_mark(Lane& lane) {
+  return {&lane, lane.progress.epoch - !lane.progress.has_work};
+}
+
+// Holding the Lock tells dispatch/ordering.cpp that the event is not the program's.
+void end_epoch(Lane& lane) {
+  Lane::Progress& progress = lane.progress;
+  if (!progress.has_work || !lane.device().is_cuda() || is_captured_unseen(lane)) {
+    return;
+  }
+  Queue::of(lane.device()).drain("another stream, or the host, had to follow the queue");
+  // Recording would otherwise switch back to another GPU, and create a context there.
+  const c10::DeviceGuard guard(lane.device());
+  std::optional<Gpu::Current> primary;
+  if (has_foreign_context()) {
+    primary.emplace(Gpu::get(lane.device().index()));
+  }
+  const auto event = std::make_shared<c10::Event>(c10::kCUDA);
+  event->record(lane.stream);
+  progress.ends.push_back(event);
+  if (progress.ends.size() > kEpochEndsKept) {
+    progress.ends.pop_front();
+  }
+  ++progress.epoch;
+  progress.has_work = false;
+}
+
+void follow(Mark mark) {
+  if (!mark.lane || mark.epoch <= mark.lane->progress.finished || is_current(*mark.lane)) {
+    return;
+  }
+  Lane& lane = *mark.lane;
+  const c10::Stream stream = cuda().getStream(lane.device());
+  // Every context's default stream has id 0, and an external stream's id may be reused.
+  const bool is_named = !has_foreign_context() && (stream.id() == 0 || is_pooled(stream));
+  if (is_named && lane.progress.followed_by[stream] >= mark.epoch) {
+    return;
+  }
+  // No wait may cross the edge of a capture. The host has waited for all earlier work when one begins.
+  if (has_driver() ? capture_of(stream.native_handle()) != lane.capture : process.suspensions > 0) {
+    return;
+  }
+  const auto [event, epoch] = end_of(mark);
+  if (!event) {
+    return;
+  }
+  const c10::DeviceGuard guard(lane.device());
+  event->block(stream);
+  if (is_named) {
+    lane.progress.followed_by[stream] = epoch;
+  }
+}
+
+void finish(Mark mark) {
+  // Nothing is deferred during a suspension, which may be for a capture.
+  if (!mark.lane || !mark.lane->device().is_cuda() || mark.epoch <= mark.lane->progress.finished ||
+      process.suspensions > 0) {
+    return;
+  }
+  Lock::held() ? owed.push_back(mark) : wait_on_host(mark);
+}
+
+void finish_all_lanes() {
+  {
+    const Lock lock;
+    Lane::for_each([](Lane& lane) { finish(latest_mark(lane)); });
+  }
+  finish_owed_waits();
+}
+
+void finish_owed_waits() {
+  if (C10_UNLIKELY(!owed.empty()) && !Lock::held()) {
+    std::ranges::for_each(std::exchange(owed, {}), wait_on_host);
   }
 }
 
@@ -141,48 +241,25 @@ bool read_flag(const at::Tensor& flag) {
     return flag.to(at::kCPU, at::kBool, /*non_blocking=*/true);
   }});
   if (flag.is_cuda()) {
-    wait_for_default_stream(flag.device());
+    Lane& lane = Lane::current(flag.device());
+    wait_on_host(mark_work(lane));
+    // The scope around this call may have more work to submit.
+    mark_work(lane);
   }
   return copy.item<bool>();
 }
 
-void finish_deferred_work(c10::Device device) {
-  // Nothing is deferred during a suspension, and a capture forbids the wait.
-  if (!device.is_cuda() || process.suspensions > 0) {
-    return;
-  }
-  Queue& queue = Queue::of(device);
-  const int64_t epoch = immortal<Progress>().epoch;
-  if (!queue.has_deferred_work || queue.finished_epoch == epoch) {
-    return;
-  }
-  if (Lock::held() && owed.value_or(device) == device) {
-    owed = device;
-  } else {
-    wait_for_default_stream(device);
-    // A scope that is still open may have more work to submit.
-    queue.finished_epoch = Lock::held() ? 0 : epoch;
+NoBenchmarksInCapture::NoBenchmarksInCapture(c10::Device device)
+    : was_on_(process.captures > 0 && Lane::current(device).capture && at::globalContext().benchmarkCuDNN()) {
+  if (was_on_) {
+    at::globalContext().setBenchmarkCuDNN(false);
   }
 }
 
-void finish_deferred_work() {
-  for_each_gpu_used([](c10::Device device) { finish_deferred_work(device); });
-}
-
-void finish_owed_waits() {
-  if (owed && !Lock::held()) {
-    wait_for_default_stream(*std::exchange(owed, std::nullopt));
+NoBenchmarksInCapture::~NoBenchmarksInCapture() {
+  if (was_on_) {
+    at::globalContext().setBenchmarkCuDNN(true);
   }
-}
-
-void order_after_deferred_work(c10::Device device) {
-  if (!on_default_stream(device)) {
-    catch_up(cuda().getStream(device));
-  }
-}
-
-void order_after_deferred_work() {
-  for_each_gpu_used([](c10::Device device) { order_after_deferred_work(device); });
 }
 
 } // namespace eagerlayout

@@ -1,27 +1,49 @@
-// All deferred work runs on a device's default stream. These functions order other streams, and the host,
-// after that work.
+// Orders other streams, and the host, after the runtime's work on a lane.
+//
+// When the program records an event or waits for a stream, that lane is flushed, so its own ordering covers
+// most of our work. It does not cover what is submitted later still: a copy into eager's layout, or anything
+// after a wait that another library made unseen. So a plain storage's record marks its last use on each lane,
+// and whoever uses the storage next on another stream follows those marks: see ir/stream_uses.h.
 #pragma once
 
 #include "base/calls.h"
 #include "device/cuda_driver.h"
+#include "device/lane.h"
 
 namespace eagerlayout {
 
-// Whether the current stream is the one that deferred work runs on. True on the CPU. False while the program
-// has made a CUDA context of its own current.
+// Whether the device's default stream is current. True on the CPU. False while the program has made a CUDA
+// context of its own current.
 bool on_default_stream(c10::Device device);
 
-// Whether an op with this `device` argument would allocate on a stream that deferred work does not run on.
-bool names_side_stream(c10::Device device);
+// Whether the stream is one of torch's own side streams. The id of an ExternalStream is its handle, which is
+// even.
+inline bool is_pooled(c10::Stream stream) {
+  return stream.id() % 2 != 0;
+}
+
+// The lane for an op that is called now. Null if the op must run as stock eager: the stream is another
+// library's, which could destroy it or capture it unseen, or the context is not the primary one.
+Lane* lane_for_ops(c10::Device device);
+
+// Whether the lane's stream is the current one of its device.
+bool is_current(const Lane& lane);
+
+// The captures in which ops are optimised. These need the Lock.
+void add_capture(CaptureId id);
+void remove_capture(CaptureId id);
+
+// Whether an op with this `device` argument would allocate on a stream that has no lane for ops.
+bool names_foreign_stream(c10::Device device);
 
 // The GPU that an op's `device` argument names, if deferred work has run on it.
 std::optional<c10::Device> gpu_in_use(c10::Device named);
 
-// The scope in which deferred work is submitted. It makes the device and its default stream current, and is a
-// CleanDispatch. When it ends, the caller's stream waits for that work. Needs the Lock.
+// The scope in which deferred work is submitted. It makes the lane's device and stream current, and is a
+// CleanDispatch. Needs the Lock.
 class QueueScope {
  public:
-  explicit QueueScope(c10::Device device);
+  explicit QueueScope(Lane& lane);
   ~QueueScope();
 
  private:
@@ -29,33 +51,42 @@ class QueueScope {
   std::optional<c10::Device> previous_device_;
   std::optional<c10::Stream> previous_stream_;
   std::optional<Gpu::Current> primary_context_;
+  std::optional<RelaxedCapture> relaxed_;
 };
 
-// Makes the current stream wait for deferred work that it has not waited for yet. The program's own stream
-// waits are not enough: they may have been issued after an op was called but before its deferred work was
-// submitted. Needs the Lock.
-void order_after_deferred_work(c10::Device device);
-// The same on every GPU.
-void order_after_deferred_work();
+// Stands for all the work that has been submitted to the lane. Needs the Lock.
+Mark latest_mark(Lane& lane);
 
-// Blocks the host until deferred work has finished, for readers and writers whose streams are unknown. Under
-// the Lock, the wait is postponed until finish_owed_waits(), since it could deadlock: the GPU may be waiting
-// for a collective that another thread has yet to issue.
-void finish_deferred_work(c10::Device device);
-void finish_deferred_work();
-// Does the postponed wait, if this thread no longer holds the Lock. The interceptor calls this after each op.
+// Ends the lane's epoch, so that following an earlier mark waits for nothing after this point. Needs the
+// Lock.
+void end_epoch(Lane& lane);
+
+// Makes the current stream of the mark's device wait for the marked work. Needs the Lock.
+void follow(Mark mark);
+
+// Blocks the host until the marked work has finished, for readers and writers whose streams are unknown.
+// Under the Lock, the wait is postponed until finish_owed_waits(), since it could deadlock: the GPU may be
+// waiting for a collective that another thread has yet to issue. A capture's work is not waited for.
+void finish(Mark mark);
+// finish() for each lane's latest mark. Takes the Lock.
+void finish_all_lanes();
+// Does the postponed waits, if this thread no longer holds the Lock. The interceptor calls this after each
+// op.
 void finish_owed_waits();
 
-// Like `flag.item<bool>()`, but does not trigger torch.cuda.set_sync_debug_mode().
+// Like `flag.item<bool>()`, but does not trigger torch.cuda.set_sync_debug_mode(). Not inside a capture.
 bool read_flag(const at::Tensor& flag);
 
-// Counts the points at which the program waited for the GPU or recorded an event. After such a point the
-// program may touch, on any stream, whatever its earlier ops read and wrote.
-struct Synchronisations {
-  std::atomic<int64_t> count = 0;
-  // The count after the last such point that left values pending.
-  std::atomic<int64_t> last_unflushed = 0;
+// A capture cannot time cuDNN's algorithms, and its warm-up may have timed them only for other layouts or on
+// another thread. Inside one, this turns `cudnn.benchmark` off for a scope. cuDNN still uses what it has
+// timed.
+class NoBenchmarksInCapture {
+ public:
+  explicit NoBenchmarksInCapture(c10::Device device);
+  ~NoBenchmarksInCapture();
+
+ private:
+  const bool was_on_;
 };
-inline Synchronisations synchronisations;
 
 } // namespace eagerlayout

@@ -68,14 +68,13 @@ std::optional<BackwardGraph> graph_to_run_here(const py::args& arguments) {
   std::optional<BackwardGraph> graph;
   if (!roots.empty()) {
     const c10::Device device = roots[0]->device();
-    if (on_default_stream(device)) {
-      if (policy && (device.is_cpu() || policy->defers(device)) && process.suspensions == 0) {
-        graph = self_contained_graph(roots, first_trusted_node);
-      }
-    } else if (last_ran_here && process.suspensions > 0) {
+    const Lane* lane = lane_for_ops(device);
+    if ((lane && lane->capture) || (process.suspensions > 0 && !on_default_stream(device))) {
       // cuBLAS initialises each thread on first use, which a CUDA graph capture forbids. So a captured pass
       // runs on the same thread as the pass before it, which was its warm-up.
-      graph = self_contained_graph(roots, 0);
+      graph = last_ran_here ? self_contained_graph(roots, 0) : std::nullopt;
+    } else if (lane && policy && (device.is_cpu() || policy->defers(device)) && process.suspensions == 0) {
+      graph = self_contained_graph(roots, first_trusted_node);
     }
   }
   last_ran_here = graph && roots[0]->device().is_cuda();
@@ -88,7 +87,8 @@ py::tuple with_serial_pass(const py::args& arguments, const py::kwargs& keywords
   const at::Tensor& root = THPVariable_Unpack(outputs[0].ptr());
   const bool is_whole = outputs.size() == 1 && py::len(arguments[kInputs]) == 0 &&
       keywords.contains("accumulate_grad") && keywords["accumulate_grad"].ptr() == Py_True;
-  const at::Tensor stand_in = is_whole && only_our_mode() && on_default_stream(root.device())
+  const at::Tensor stand_in =
+      is_whole && only_our_mode() && process.suspensions == 0 && lane_for_ops(root.device())
       ? as_serial_pass(root, std::move(graph))
       : at::Tensor();
   if (!stand_in.defined()) {

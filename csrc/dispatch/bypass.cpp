@@ -17,7 +17,7 @@ bool runtime_is_off() {
 }
 
 const char* why_runtime_is_off() {
-  return process.suspensions > 0 ? "a CUDA graph is being captured, or a memory pool is in use"
+  return process.suspensions > 0 ? "a memory pool is in use, or a capture began before the first block"
       : in_forked_child()        ? "the process has forked"
       : Lock::held()             ? "a finalizer ran the op"
                                  : "torch.jit.trace is recording";
@@ -32,7 +32,7 @@ void run_without_mode(
   const Policy& policy = *active_policy();
   InsideOp inside(op);
   if (!runtime_is_off()) {
-    join_side_streams(call);
+    join_streams(call);
   }
   escape_arguments(call, reason);
   const at::impl::MaybeSetTLSOnEntryGuard snapshot;

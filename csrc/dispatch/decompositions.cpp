@@ -85,7 +85,7 @@ bool run_unscale(const Call& call, const Policy& policy) {
 } // namespace
 
 bool run_decomposed(const Call& call, const Rule& rule) {
-  if (!call.all_ordinary || !on_default_stream(call.device)) {
+  if (!call.all_ordinary || !lane_for_ops(call.device)) {
     return false;
   }
   // Autograd and autocast have seen the op itself.

@@ -34,7 +34,7 @@ struct Registry {
   std::unordered_map<std::string, std::unique_ptr<torch::Library>> libraries;
 };
 
-constexpr char kOnSideStream[] = "the op ran on a side stream";
+constexpr char kOnForeignStream[] = "another library owns the stream, or has its handle";
 
 std::atomic<int64_t> generation = 0;
 
@@ -69,17 +69,17 @@ void run(const Call& call, const Rule& rule) {
       return call.finish(std::move(alias));
     }
   }
-  const bool on_side_stream = join_side_streams(call);
+  const bool on_foreign_stream = !join_streams(call);
   before_op(call, rule);
   if (call.all_ordinary && kind == Rule::Kind::Metadata) {
-    call.why_unfused = on_side_stream ? kOnSideStream : nullptr;
-    if (on_side_stream || !run_optimised(call, rule, kind)) {
+    call.why_unfused = on_foreign_stream ? kOnForeignStream : nullptr;
+    if (on_foreign_stream || !run_optimised(call, rule, kind)) {
       run_on_metadata(call);
     }
     return;
   }
-  if (on_side_stream) {
-    return run_on_plain_tensors(call, kOnSideStream);
+  if (on_foreign_stream) {
+    return run_on_plain_tensors(call, kOnForeignStream);
   }
   if (!call.all_ordinary) {
     return run_on_plain_tensors(call, "an argument is not an ordinary dense tensor on the CPU or a CUDA GPU");
@@ -108,7 +108,7 @@ class Interceptor final : public c10::OperatorKernel {
     if (modes > 1) {
       InsideOp inside(op);
       if (!runtime_is_off()) {
-        join_side_streams(call);
+        join_streams(call);
       }
       escape_arguments(call, "another dispatch mode is on");
       return run_reporting_unfused(call, *policy, [&] { to_python(op, keys, stack); });
@@ -124,7 +124,7 @@ class Interceptor final : public c10::OperatorKernel {
     check_kernels();
     if (C10_UNLIKELY(process.any_skips) && in_skipped_backward()) {
       InsideOp inside(op);
-      join_side_streams(call);
+      join_streams(call);
       return run_reporting_unfused(call, *policy, [&] { run_on_plain_tensors(call, "the op is skipped"); });
     }
     // Only ATen ops switch to the exact policy. A custom op with a derivative always runs inside a custom
@@ -144,6 +144,7 @@ class Interceptor final : public c10::OperatorKernel {
     }
     InsideOp inside(op);
     if (is_recomputed && call.any_lazy && rule.kind != Rule::Kind::View) {
+      join_streams(call);
       evaluate_pending_arguments(call, rule);
     }
     run_reporting_unfused(call, *rule.policy, [&] { run(call, rule); });

@@ -12,10 +12,6 @@ namespace {
 // Every call passes this key, whatever the tensors and the modes, just before the backend's kernel.
 constexpr c10::DispatchKey kGuardKey = c10::DispatchKey::BackendSelect;
 
-bool is_written(const c10::Argument& argument) {
-  return argument.alias_info() && argument.alias_info()->isWrite();
-}
-
 bool is_written_list(const c10::Argument& argument) {
   return is_written(argument) && argument.type()->kind() == c10::TypeKind::ListType;
 }

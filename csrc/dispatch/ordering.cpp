@@ -1,5 +1,7 @@
 #include "dispatch/ordering.h"
 
+#include <torch/csrc/autograd/graph_task.h>
+
 #include "base/state.h"
 #include "base/tensors.h"
 #include "device/queue.h"
@@ -18,8 +20,6 @@ using c10::Device;
 using c10::DeviceIndex;
 using c10::Stream;
 
-std::atomic<bool> uses_side_streams = false;
-
 // Whether a call into torch is the runtime's own, and not the program's.
 bool is_ours() {
   return Lock::held() || thread_state.is_launch_thread;
@@ -28,7 +28,16 @@ bool is_ours() {
 void note_unflushed_synchronisation() {
   drain_queues("the program synchronised");
   end_forward_pass();
-  synchronisations.last_unflushed = ++synchronisations.count;
+  Lane::for_each([](Lane& lane) {
+    if (lane.device().is_cuda()) {
+      lane.last_unflushed = ++lane.synchronisations;
+    }
+  });
+}
+
+// A stream without a lane may be a blocking one, whose work follows the default stream's.
+bool is_current_or_stands_in(const Lane& lane) {
+  return &lane == &Lane::current(lane.device());
 }
 
 // The last flag of `copy_` and of `_to_copy` is `non_blocking`.
@@ -81,6 +90,28 @@ void report_gpu_wait(const Call& call, Rule::Waits waits) {
       0);
 }
 
+void join_arguments(const Call& call) {
+  const Lock lock;
+  const Lane* own = call.device.is_cuda() ? &Lane::current(call.device) : nullptr;
+  own = own && is_current(*own) ? own : nullptr;
+  for (size_t index = 0; index < call.count; ++index) {
+    for_each_tensor(call.argument(index), [&](const at::Tensor& tensor) {
+      if (!tensor.is_cuda() || !is_ordinary(tensor)) {
+        return;
+      }
+      if (LazyStorage* lazy = peek_lazy_storage(tensor);
+          lazy && &lazy->node->lane != own && !is_current(lazy->node->lane)) {
+        lazy->materialise("it was used on another stream");
+      }
+      if (!has_lazy_storage(tensor)) {
+        join_other_streams(tensor.unsafeGetTensorImpl()->unsafe_storage(), [&] {
+          return is_written(call.op.schema().arguments()[index]);
+        });
+      }
+    });
+  }
+}
+
 // Observes stream and event calls, and forwards everything to CUDA's own device guard.
 class WatchingGuard final : public c10::impl::DeviceGuardImplInterface {
  public:
@@ -93,20 +124,20 @@ class WatchingGuard final : public c10::impl::DeviceGuardImplInterface {
     return real_.exchangeStream(stream);
   }
   void record(void** event, const Stream& stream, DeviceIndex index, c10::EventFlag flag) const override {
-    synchronise_with(stream);
+    before_synchronisation(stream);
     real_.record(event, stream, index, flag);
   }
   bool queryStream(const Stream& stream) const override {
-    synchronise_with(stream);
+    before_synchronisation(stream);
     return real_.queryStream(stream);
   }
   void synchronizeStream(const Stream& stream) const override {
-    synchronise_with(stream);
+    before_synchronisation(stream);
     report_synchronise_call();
     real_.synchronizeStream(stream);
   }
   void synchronizeDevice(DeviceIndex index) const override {
-    before_synchronisation();
+    before_device_synchronisation();
     report_synchronise_call();
     real_.synchronizeDevice(index);
   }
@@ -174,10 +205,6 @@ class WatchingGuard final : public c10::impl::DeviceGuardImplInterface {
   }
 
  private:
-  // Deferred work belongs to the default stream, so no other stream's progress says anything about it.
-  static void synchronise_with(const Stream& stream) {
-    stream.id() == 0 ? before_synchronisation() : end_pass_unless_ours();
-  }
   static void end_pass_unless_ours() {
     if (!is_ours()) {
       end_forward_pass();
@@ -197,13 +224,31 @@ class WatchingGuard final : public c10::impl::DeviceGuardImplInterface {
 
 } // namespace
 
-void before_synchronisation() {
+void before_synchronisation(Lanes lanes) {
   // The runtime's own events are recorded under the Lock, or by a library on the launch thread.
-  if (!is_ours() && !in_forked_child()) {
-    end_forward_pass();
-    flush("the program synchronised");
-    ++synchronisations.count;
+  if (is_ours() || in_forked_child()) {
+    return;
   }
+  end_forward_pass();
+  // A timing should include this thread's work on the CPU.
+  flush("the program synchronised", [&](const Lane& lane) { return lane.device().is_cpu() || lanes(lane); });
+  const Lock lock;
+  Lane::for_each([&](Lane& lane) {
+    if (lane.device().is_cuda() && lanes(lane)) {
+      ++lane.synchronisations;
+      if (process.uses_side_streams) {
+        end_epoch(lane);
+      }
+    }
+  });
+}
+
+void before_synchronisation(Stream stream) {
+  before_synchronisation([&](const Lane& lane) { return lane.stream == stream; });
+}
+
+void before_device_synchronisation() {
+  before_synchronisation([](const Lane& lane) { return !lane.capture; });
 }
 
 void report_synchronise_call() {
@@ -219,7 +264,8 @@ void before_op(const Call& call, const Rule& rule) {
     end_finished_loans();
   }
   if (waits_for_gpu(call, rule.waits)) {
-    uses_side_streams ? before_synchronisation() : note_unflushed_synchronisation();
+    process.uses_side_streams ? before_synchronisation(is_current_or_stands_in)
+                              : note_unflushed_synchronisation();
     if (process.reporting && !call.tensors.empty()) {
       report_gpu_wait(call, rule.waits);
     }
@@ -227,11 +273,24 @@ void before_op(const Call& call, const Rule& rule) {
 }
 
 void before_side_stream() {
-  if (uses_side_streams.exchange(true) || synchronisations.last_unflushed == 0 || in_forked_child()) {
+  if (process.uses_side_streams.load(std::memory_order_relaxed) || process.uses_side_streams.exchange(true)) {
     return;
   }
-  flush("the program began to use another stream");
-  finish_deferred_work();
+  bool has_waited_unflushed = false;
+  Lane::for_each([&](const Lane& lane) { has_waited_unflushed |= lane.last_unflushed > 0; });
+  if (has_waited_unflushed && !in_forked_child()) {
+    flush("the program began to use another stream");
+    finish_all_lanes();
+  }
+}
+
+void set_shared(Stream stream, bool is_shared) {
+  if (is_pooled(stream) && !Lane::of(stream).is_shared.exchange(is_shared) && is_shared && !is_ours()) {
+    const Lock lock;
+    materialise_all(
+        "another library took the stream's handle", [&](const Lane& lane) { return lane.stream == stream; });
+    end_epoch(Lane::of(stream));
+  }
 }
 
 void before_raw_address(const c10::Storage& storage, Address use) {
@@ -241,15 +300,22 @@ void before_raw_address(const c10::Storage& storage, Address use) {
   drain_queues("the program took an address");
   if (use == Address::Transient) {
     release(storage, "its memory was asked for");
-  } else if (mark_escaped(storage)) {
-    // The program may have waited for the GPU through another library, unseen by us, and go on to use the
-    // memory on a stream that we do not know.
-    finish_deferred_work(storage.device());
   }
-  if (storage.device().is_cuda()) {
+  const bool is_newly_kept = use == Address::Kept && mark_escaped(storage);
+  if (!storage.device().is_cuda()) {
+    return;
+  }
+  {
     const Lock lock;
-    order_after_deferred_work(storage.device());
+    join_other_streams(storage, [] { return true; });
+    // The program may have waited for the GPU through another library, unseen by us, and go on to use the
+    // memory on a stream that we do not know. Our work may also have freed that memory since.
+    if (is_newly_kept) {
+      finish_uses(storage);
+      finish(latest_mark(Lane::current(storage.device())));
+    }
   }
+  finish_owed_waits();
 }
 
 void before_raw_address(const at::Tensor& tensor, Address use) {
@@ -262,8 +328,9 @@ void before_raw_address(const at::Tensor& tensor, Address use) {
 void suspend(const char* reason) {
   {
     const Lock lock;
-    materialise_all(reason);
+    materialise_all(reason, any_lane);
     Queue::free_spare_buffers();
+    process.has_used_pools = true;
     ++process.suspensions;
   }
   finish_owed_waits();
@@ -280,34 +347,51 @@ void intercept_device_guard() {
   }
 }
 
-bool join_side_streams(const Call& call) {
-  const auto on_side_stream = [](const at::Tensor* tensor) {
-    return tensor->is_cuda() && !on_default_stream(tensor->device());
-  };
-  const bool found = call.several_gpus || !call.all_ordinary
-      ? std::any_of(call.tensors.begin(), call.tensors.end(), on_side_stream)
-      : !on_default_stream(call.device);
-  if (found) {
-    before_side_stream();
-    Lock lock;
-    flush("an op ran on another stream");
-    for (const at::Tensor* tensor : call.tensors) {
-      if (tensor->is_cuda()) {
-        order_after_deferred_work(tensor->device());
-      }
+void join_own_lanes(const char* reason) {
+  const Lock lock;
+  flush(reason);
+  Lane::for_each([](Lane& lane) {
+    if (lane.device().is_cuda() && is_own_lane(lane)) {
+      follow(latest_mark(lane));
     }
+  });
+}
+
+bool join_streams(const Call& call) {
+  bool has_lanes = true;
+  const auto enter = [&](Device device) {
+    Lane* lane = lane_for_ops(device);
+    has_lanes &= lane != nullptr;
+    if (!lane || !lane->is_default()) {
+      before_side_stream();
+    }
+    // Autograd's threads work for whichever thread started the pass.
+    if (lane && process.uses_side_streams.load(std::memory_order_relaxed) &&
+        torch::autograd::get_current_graph_task_id() < 0) {
+      lane->thread.store(this_thread(), std::memory_order_relaxed);
+    }
+  };
+  if (call.several_gpus || !call.all_ordinary) {
+    for (const at::Tensor* tensor : call.tensors) {
+      tensor->is_cuda() ? enter(tensor->device()) : void();
+    }
+  } else if (call.device.is_cuda()) {
+    enter(call.device);
   }
-  // A factory or a transfer may be given memory that deferred work has freed, but is still reading on the
-  // default stream.
+  // A factory or a transfer may be given memory that deferred work has freed, but is still reading.
+  bool is_foreign = !has_lanes;
   for (size_t index = 0; index < call.count; ++index) {
     const c10::IValue& argument = call.argument(index);
-    if (argument.isDevice() && names_side_stream(argument.toDevice())) {
-      Lock lock;
-      flush("an op ran on another stream");
-      order_after_deferred_work(argument.toDevice());
-    }
+    is_foreign |= argument.isDevice() && names_foreign_stream(argument.toDevice());
   }
-  return found;
+  if (is_foreign) {
+    join_own_lanes("an op ran on another library's stream");
+  }
+  if (process.uses_side_streams.load(std::memory_order_relaxed) &&
+      (call.device.is_cuda() || !call.all_ordinary)) {
+    join_arguments(call);
+  }
+  return has_lanes;
 }
 
 } // namespace eagerlayout

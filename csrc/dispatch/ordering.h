@@ -3,13 +3,18 @@
 // it.
 #pragma once
 
+#include "device/lane.h"
 #include "ops/call.h"
 #include "ops/rule.h"
 
 namespace eagerlayout {
 
-// Before the program waits for the GPU, records an event or replays a graph. Flushes.
-void before_synchronisation();
+// Before the program waits for the lanes' streams, or records an event on them. Flushes them.
+void before_synchronisation(Lanes lanes);
+// The same for one stream.
+void before_synchronisation(c10::Stream stream);
+// The same for all but those that a capture records.
+void before_device_synchronisation();
 
 // For a call that does nothing but make the host wait for the GPU.
 void report_synchronise_call();
@@ -19,10 +24,16 @@ void report_synchronise_call();
 // only work on a raw address can overtake the default stream, and the host waits when that address is taken.
 void before_op(const Call& call, const Rule& rule);
 
-// Before an op that may be on a side stream. The program's stream ordering assumes that its earlier ops were
-// issued, so this flushes, and makes the side stream wait for the deferred work. Returns whether an
-// argument's device is on a side stream.
-bool join_side_streams(const Call& call);
+// Before an op. Orders it after our work on its arguments on other streams. Returns false if one of its
+// streams has no lane for ops, and it must run as stock eager.
+bool join_streams(const Call& call);
+
+// Before work whose memory is unknown. Flushes this thread's lanes, and makes the current streams follow
+// them.
+void join_own_lanes(const char* reason);
+
+// Says whether another library has, or is about to get, a stream's handle.
+void set_shared(c10::Stream stream, bool is_shared);
 
 // Before any thread's current stream becomes one other than the default.
 void before_side_stream();

@@ -6,6 +6,7 @@
 #include <queue>
 
 #include "base/state.h"
+#include "device/lane.h"
 #include "dispatch/shortcuts.h"
 
 namespace eagerlayout {
@@ -13,11 +14,11 @@ namespace {
 
 namespace autograd = torch::autograd;
 
-// Whether the engine would run the node on the default stream of `device`, and sum its gradients there.
-bool is_on_default_stream(const autograd::Node& node, c10::Device device) {
+// Whether the engine would run the node on `stream`, and sum its gradients there.
+bool is_on(const autograd::Node& node, c10::Stream stream) {
   for (uint32_t input = 0; input < node.num_inputs(); ++input) {
     const autograd::InputMetadata& metadata = node.input_metadata(input);
-    if (!metadata.was_default_constructed() && (metadata.device() != device || metadata.stream().id() != 0)) {
+    if (!metadata.was_default_constructed() && metadata.stream() != stream) {
       return false;
     }
   }
@@ -119,8 +120,8 @@ std::optional<BackwardGraph> BackwardGraph::walk(
 }
 
 at::Tensor as_serial_pass(const at::Tensor& root, BackwardGraph graph) {
-  const auto is_fit = [device = root.device()](const BackwardGraph::Vertex& vertex) {
-    return is_on_default_stream(*vertex.node, device);
+  const auto is_fit = [stream = Lane::current(root.device()).stream](const BackwardGraph::Vertex& vertex) {
+    return is_on(*vertex.node, stream);
   };
   // The engine checks each node's results in anomaly mode. A profiler, explain() and verify() name each node.
   const bool is_watched =

@@ -22,13 +22,37 @@ void Batch::clear() {
   }
   launches_.clear();
   outputs_.clear();
-  new_bytes_ = 0;
+  used_.reset();
+  indexed_ = new_bytes_ = 0;
 }
 
 bool Batch::must_finish_before(const GraphKey& graph, const Policy& policy) const {
   return !launches_.empty() &&
-      (&policy != policy_ || graph[0].device != launches_[0].slot->device || new_bytes_ > kMaxNewBytes ||
+      (&policy != policy_ || &graph[0].lane != &outputs_[0].node->lane || new_bytes_ > kMaxNewBytes ||
        graph.key.empty() || std::ranges::any_of(graph.nodes(), &Node::is_batched));
+}
+
+bool Batch::must_finish_before(const FusionPlan& plan, const GraphKey& graph, const Demand& demand) {
+  if (launches_.empty()) {
+    return false;
+  }
+  const auto is_used = [&](const c10::Storage& storage) {
+    auto& used = used_ ? *used_ : used_.emplace();
+    for (; indexed_ < launches_.size(); ++indexed_) {
+      for (const KernelArguments::Pointer& pointer : launches_[indexed_].arguments.pointers) {
+        used.insert(pointer.storage);
+      }
+    }
+    return used.count(storage.unsafeGetStorageImpl()) > 0;
+  };
+  const auto is_used_donor = [&](const FusionPlan::Donor& donor) {
+    const Node& buffer = graph[donor.node];
+    return buffer.is_private() && buffer.owners == donor.readers && is_used(buffer.storage);
+  };
+  return std::ranges::any_of(plan.donors, is_used_donor) ||
+      std::ranges::any_of(demand.roots, [&](const Root& root) {
+           return root.destination && is_used(root.destination->storage);
+         });
 }
 
 void Batch::add(const FusionPlan& plan, const GraphKey& graph, const Demand& demand, const Policy& policy) {
@@ -106,7 +130,7 @@ bool Batch::finish() {
   });
   // While a CPU kernel runs, another thread may give a shared input's node other memory.
   const auto in_use = hold_storages([&](const auto&) { return device.is_cpu(); });
-  const QueueScope on_queue(device);
+  const QueueScope on_queue(outputs_[0].node->lane);
   launch_together({launches_.data(), launches_.size()}, *policy_);
   return true;
 }

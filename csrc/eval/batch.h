@@ -20,6 +20,8 @@ class Batch {
 
   // Whether the graph's launch must wait for those that are held, or they retain enough memory already.
   bool must_finish_before(const GraphKey& graph, const Policy& policy) const;
+  // Whether the plan's launch could overwrite what a held launch reads.
+  bool must_finish_before(const FusionPlan& plan, const GraphKey& graph, const Demand& demand);
   // The plan's kernels must be ready. Needs a QueueScope.
   void add(const FusionPlan& plan, const GraphKey& graph, const Demand& demand, const Policy& policy);
   // Makes the launches, and turns their outputs into buffers. Returns whether there were any.
@@ -41,6 +43,9 @@ class Batch {
 
   c10::SmallVector<Launch, 1> launches_;
   c10::SmallVector<Output, 4> outputs_;
+  // The storages that the first `indexed_` launches use.
+  std::optional<ska::flat_hash_set<const c10::StorageImpl*>> used_;
+  size_t indexed_ = 0;
   const Policy* policy_ = nullptr;
   int64_t new_bytes_ = 0;
 };

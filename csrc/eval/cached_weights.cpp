@@ -104,7 +104,7 @@ void use_weight_cache(
   if (is_refreshed) {
     if (const std::shared_ptr<RefreshedWeight> refreshed =
             find_refreshed(key, rule, *node, strides, policy)) {
-      node->become_buffer(RefreshedWeight::use(refreshed, pass, policy).storage(), strides, 0);
+      node->become_buffer(RefreshedWeight::use(refreshed, pass, policy), strides, 0);
     }
     return;
   }

@@ -12,6 +12,7 @@
 #include "fusion/plan.h"
 #include "fusion/siblings.h"
 #include "ir/pending_writes.h"
+#include "ir/stream_uses.h"
 #include "ir/weight_cache.h"
 #include "ir/write_barrier.h"
 
@@ -39,6 +40,7 @@ void write(const Root& root, Node& value, const Demand& demand) {
   Queue& queue = Queue::of(value.device);
   if (destination.borrowed) {
     queue.wait_for(destination.borrowed->last_use, "a queued command's input is about to change");
+    note_use(*destination.borrowed, value.lane, /*is_written=*/true);
   }
   const at::Tensor source = tensor_at(*locate(value), value.sizes), target = to_tensor(destination);
   const at::Tensor index = root.index ? evaluate_copy(*root.index).expand(value.sizes) : at::Tensor();
@@ -157,7 +159,7 @@ std::optional<Roots> attempt(const Demand& demand, const Policy& policy, Batch& 
   for (const FusionPlan::Part& part : plan->parts) {
     has_kernels &= kernel_of(part.slot, policy) != nullptr;
   }
-  if (!has_kernels && batch.finish()) {
+  if ((!has_kernels || batch.must_finish_before(*plan, graph, demand)) && batch.finish()) {
     return Roots();
   }
   if (plan->unplannable) {
@@ -207,7 +209,7 @@ void lay_out(Node& node, IntArrayRef strides, const Policy& policy) {
 
 void evaluate(const Demand& demand, const Policy& policy, Batch& batch) {
   const c10::Device device = demand.roots[0].node->device;
-  QueueScope on_queue(device);
+  const QueueScope on_queue(demand.roots[0].node->lane);
   // The kernel would otherwise compute their values a second time.
   if (pending_writes.any() && !pending_writes.are_being_performed &&
       std::ranges::any_of(demand.roots, [](const Root& root) { return root.node->awaits_write; })) {

@@ -3,6 +3,7 @@
 #include "device/cpu_kernel.h"
 #include "device/grid.h"
 #include "device/queue.h"
+#include "ir/stream_uses.h"
 #include "ir/write_barrier.h"
 
 namespace eagerlayout {
@@ -19,7 +20,7 @@ bool can_queue(const Pointer& pointer) {
 void enqueue(const Kernel& kernel, Grid grid, const KernelArguments& arguments, Queue& queue) {
   Command& command = queue.prepare();
   command.kernel = &kernel;
-  command.function = kernel.handle_on(queue.stream.device());
+  command.function = kernel.handle_on(queue.device);
   command.grid = grid;
   command.arguments.append(arguments.words.begin(), arguments.words.end());
   for (const Pointer& pointer : arguments.pointers) {
@@ -46,6 +47,9 @@ void resolve_pointers(KernelArguments& arguments, c10::Device device) {
       queue.wait_for(pointer.borrowed->last_use, "a queued command's input is about to change");
     } else {
       queue.wait_for(pointer.borrowed->last_write, "a tensor was read after a write in place");
+    }
+    if (pointer.borrowed) {
+      note_use(*pointer.borrowed, Lane::current(device), pointer.is_written);
     }
     arguments.words[pointer.position] += reinterpret_cast<int64_t>(pointer.storage->data());
   }

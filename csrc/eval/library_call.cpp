@@ -87,7 +87,7 @@ CallResults enqueue(PreparedCall& call, c10::ArrayRef<Operand> operands, Queue& 
   for (const PreparedCall::Result& promised : *call.results) {
     CallResult& result = results.emplace_back();
     if (const auto& [bytes, dtype, sizes, strides, offset, constant] = promised; bytes > 0) {
-      c10::Storage storage = make_buffer_storage(bytes, late_memory(bytes, queue.stream.device()));
+      c10::Storage storage = make_buffer_storage(bytes, late_memory(bytes, queue.device));
       result.buffer = {std::move(storage), nullptr, dtype, sizes, strides, offset};
     } else {
       const bool is_tensor = constant.isTensor() && constant.toTensor().defined();
@@ -96,7 +96,7 @@ CallResults enqueue(PreparedCall& call, c10::ArrayRef<Operand> operands, Queue& 
   }
   Command& command = prepare_command(call, operands, queue);
   if (call.generator.defined()) {
-    const auto [seed, offset] = reserve_draws(queue.stream.device(), call.draws);
+    const auto [seed, offset] = reserve_draws(queue.device, call.draws);
     command.arguments.append({seed, offset});
   }
   for (const CallResult& result : results) {
@@ -119,6 +119,7 @@ std::optional<CallResults> run_first(
   Queue::wait_for_all_queues("a call's sizes are new");
   // A random call's first run is a trial, which shows how much of the stream to reserve.
   const bool is_trial = call->generator.defined();
+  const NoBenchmarksInCapture untimed(queue.device);
   prepare_command(*call, operands, queue).arguments.append(is_trial ? 2 : 0, 0);
   queue.publish_and_wait();
   PreparedCall::FirstRun first = call->learn();
@@ -140,7 +141,7 @@ std::optional<CallResults> run_first(
   }
   CallResults results;
   for (c10::IValue& value : first.values) {
-    const bool is_buffer = value.isTensor() && is_device_result(value.toTensor(), queue.stream.device());
+    const bool is_buffer = value.isTensor() && is_device_result(value.toTensor(), queue.device);
     results.push_back(is_buffer ? CallResult{private_operand(value.toTensor())} : CallResult{{}, value});
   }
   return results;
@@ -161,7 +162,12 @@ std::optional<CallResults> queue_call(
       at::NoTF32Guard::should_disable_tf32()) {
     return std::nullopt;
   }
-  const QueueScope on_queue(device);
+  Lane& lane = Lane::current(device);
+  // A graph draws from the program's generator at each replay.
+  if (seeded == Seeded::Yes && lane.capture) {
+    return std::nullopt;
+  }
+  const QueueScope on_queue(lane);
   add_signature(key, operands, device);
   const std::unique_ptr<PreparedCall>* known = immortal<PreparedCalls>().find(key);
   return !known ? run_first(key, operands, prepare_call(operands, make_routine, device, seeded), queue)

@@ -5,6 +5,7 @@
 #include "base/key_map.h"
 #include "base/policy.h"
 #include "device/queue.h"
+#include "device/streams.h"
 #include "ir/operand.h"
 
 namespace eagerlayout {
@@ -65,6 +66,7 @@ call_library(OwnCall<Function> call, c10::Device device, const Policy& policy, i
     return std::move(*results);
   }
   const auto tensors = to_tensors(call.operands);
+  const NoBenchmarksInCapture untimed(device);
   return to_results(Queue::of(device).issue(LibraryCall{[&] { return call.function(tensors); }, bytes}));
 }
 

@@ -3,7 +3,7 @@
 #include "base/key_map.h"
 #include "base/state.h"
 #include "device/grid.h"
-#include "device/queue.h"
+#include "device/lane.h"
 #include "eval/kernel_launch.h"
 
 namespace eagerlayout {
@@ -60,7 +60,7 @@ class Table {
   }
 
   void launch(const Policy& policy) const {
-    KernelArguments arguments{{Queue::of(device_).workspace().table, std::ssize(starts_)}};
+    KernelArguments arguments{{Lane::current(device_).workspace().table, std::ssize(starts_)}};
     arguments.words.append(starts_);
     arguments.append(rows_);
     eagerlayout::launch(kernel_, {}, {thread_blocks_, 1}, arguments, device_, policy);

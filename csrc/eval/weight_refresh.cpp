@@ -6,6 +6,7 @@
 #include "eval/evaluate.h"
 #include "fusion/demand.h"
 #include "fusion/plan.h"
+#include "ir/write_barrier.h"
 
 namespace eagerlayout {
 namespace {
@@ -17,6 +18,9 @@ constexpr int kRefusals = 256;
 // Passes interleave, as a text encoder's and a time embedding's do in a U-Net. This many of the newest stay
 // open.
 constexpr Pass kOpenPasses = 64;
+
+// Threads beyond this many take buffers from one another.
+constexpr size_t kMaxReplicas = 16;
 
 std::atomic<Pass> newest_pass = 0;
 thread_local Pass first_open_pass = 1;
@@ -31,7 +35,111 @@ void for_each_buffer(const Node& node, Visit visit) {
   }
 }
 
+// The expression on the current lane. Null if it reads another lane's private buffer.
+NodePtr copy_to_current_lane(Node& node, ska::flat_hash_map<const Node*, NodePtr>& copies) {
+  if (node.is_buffer()) {
+    return is_current(node.lane) ? NodePtr(&node) : node.borrowed ? borrow_again(node) : NodePtr();
+  }
+  if (const auto found = copies.find(&node); found != copies.end()) {
+    return found->second;
+  }
+  NodePtr twin = make_twin(node);
+  for (Use& input : twin->inputs) {
+    if (!(input = copy_to_current_lane(*input, copies))) {
+      return {};
+    }
+  }
+  return copies[&node] = twin;
+}
+
+// The weights that have a replica in an open capture.
+struct CapturedWeights {
+  std::vector<std::weak_ptr<RefreshedWeight>> all;
+};
+
 } // namespace
+
+// The weight's buffer on one lane.
+class RefreshedWeight::Replica {
+ public:
+  Replica(NodePtr expression, IntArrayRef strides)
+      : expression(std::move(expression)), strides_(strides), generation_(lane().generation) {}
+
+  Lane& lane() const {
+    return expression->lane;
+  }
+  bool serves(const Lane& current) const {
+    return &lane() == &current && generation_ == current.generation && !has_moved();
+  }
+
+  // Sets `launch` if it can, without making it.
+  void prepare(const Policy& policy) {
+    if (make_result_private()) {
+      plan(policy);
+    }
+  }
+
+  void compute(const Policy& policy) {
+    const bool is_new = make_result_private();
+    const Operand destination = private_operand(result);
+    const Root root{GraphCopier().copy(*expression), std::nullopt, &destination};
+    evaluate({.roots = root}, policy);
+    if (is_new) {
+      plan(policy);
+    }
+    computed_in = newest_pass;
+  }
+
+  const NodePtr expression;
+  at::Tensor result;
+  // Empty unless one kernel with one output does all the work.
+  std::optional<Launch> launch;
+  Pass computed_in = 0, used_in = 0;
+
+ private:
+  // Allocates a new `result` if there is none, or if a user's tensor or an op on another thread still holds
+  // the last one. Returns whether it did.
+  bool make_result_private() {
+    if (result.defined() && result.storage().use_count() == 1) {
+      return false;
+    }
+    const QueueScope on_queue(lane());
+    c10::Storage memory = Queue::of(expression->device).allocate(expression->bytes());
+    result = make_tensor(std::move(memory), expression->dtype, {expression->sizes, strides_}, 0);
+    computed_in = 0;
+    launch.reset();
+    operands_.clear();
+    for_each_buffer(*expression, [&](const Node& buffer) {
+      operands_.emplace_back(&buffer, buffer.storage.getWeakStorageImpl());
+    });
+    return true;
+  }
+
+  void plan(const Policy& policy) {
+    const Operand destination = private_operand(result);
+    const Root root{expression, std::nullopt, &destination};
+    const Demand demand{.roots = root};
+    GraphKey graph(demand, policy);
+    const std::shared_ptr<const FusionPlan> plan = find_plan(graph, demand, policy);
+    if (plan->parts.size() == 1 && plan->outputs.size() == 1) {
+      const FusionPlan::Part& part = plan->parts[0];
+      KernelArguments& arguments = launch.emplace(part.slot, part.extents, expression->bytes()).arguments;
+      part.bind(graph, arguments);
+      arguments.bind(part.output_positions[0], destination, /*is_written=*/true);
+    }
+  }
+
+  bool has_moved() const {
+    return std::ranges::any_of(operands_, [](const auto& each) {
+      return each.first->storage.unsafeGetStorageImpl() != each.second._unsafe_get_target();
+    });
+  }
+
+  const Dims strides_;
+  const int64_t generation_;
+  // The buffers that `launch` reads, and their storages.
+  c10::SmallVector<std::pair<const Node*, c10::weak_intrusive_ptr<c10::StorageImpl>>, 4> operands_;
+};
 
 // The weights that followed one leading weight in earlier passes. They are computed ahead, in batched
 // launches, whenever a pass begins with that weight.
@@ -43,14 +151,14 @@ class RefreshedWeight::Followers {
 
   void add(const std::shared_ptr<RefreshedWeight>& weight) {
     const auto is_it = [&](const std::weak_ptr<RefreshedWeight>& member) { return member.lock() == weight; };
-    if (weight->launch_ && --weight->refusals_left_ < 0 && std::ranges::none_of(members_, is_it)) {
+    if (weight->is_one_launch_ && --weight->refusals_left_ < 0 && std::ranges::none_of(members_, is_it)) {
       weight->refusals_left_ = weight->surplus_ = 0;
       members_.push_back(weight);
     }
   }
 
   // A weight on another device, or whose kernel is compiling, is left to be computed on demand.
-  void compute(Pass pass, c10::Device device, const Policy& policy) {
+  void compute(Pass pass, Lane& lane, const Policy& policy) {
     // Hold the weights until the end, since a finalizer that drops them may run in between.
     std::vector<std::shared_ptr<RefreshedWeight>> weights;
     weights.reserve(members_.size());
@@ -58,29 +166,32 @@ class RefreshedWeight::Followers {
       std::shared_ptr<RefreshedWeight> weight = member.lock();
       if (weight && weight->surplus_ > kMaxSurplus) {
         weight->refusals_left_ = kRefusals;
-      } else if (weight && weight->launch_ && !weight->has_moved()) {
+      } else if (weight && weight->is_one_launch_) {
         weights.push_back(std::move(weight));
         return false;
       }
       return true;
     });
-    std::erase_if(weights, [&](const std::shared_ptr<RefreshedWeight>& weight) {
-      if (weight->make_result_private()) {
-        weight->plan(policy);
-      }
-      return weight->expression_->device != device || !weight->launch_ ||
-          !kernel_of(weight->launch_->slot, policy);
-    });
+    const QueueScope on_queue(lane);
+    std::vector<std::shared_ptr<Replica>> replicas;
     std::vector<Launch> launches;
+    replicas.reserve(weights.size());
     launches.reserve(weights.size());
     for (const std::shared_ptr<RefreshedWeight>& weight : weights) {
-      launches.push_back(*weight->launch_);
+      std::shared_ptr<Replica> replica =
+          weight->expression_->device == lane.device() ? replica_here(weight) : nullptr;
+      if (replica) {
+        replica->prepare(policy);
+      }
+      if (replica && replica->launch && kernel_of(replica->launch->slot, policy)) {
+        ++weight->surplus_;
+        launches.push_back(*replica->launch);
+        replicas.push_back(std::move(replica));
+      }
     }
-    const QueueScope on_queue(device);
     launch_together(launches, policy);
-    for (const std::shared_ptr<RefreshedWeight>& weight : weights) {
-      weight->computed_in_ = pass;
-      ++weight->surplus_;
+    for (const std::shared_ptr<Replica>& replica : replicas) {
+      replica->computed_in = pass;
     }
   }
 
@@ -91,59 +202,38 @@ class RefreshedWeight::Followers {
 RefreshedWeight::RefreshedWeight(Node& value, IntArrayRef strides)
     : expression_(GraphCopier().copy(value)), strides_(strides) {}
 
-// Allocates a new `result_` if there is none, or if a user's tensor or an op on another thread still holds
-// the last one. Returns whether it did.
-bool RefreshedWeight::make_result_private() {
-  if (result_.defined() && result_.storage().use_count() == 1) {
-    return false;
+std::shared_ptr<RefreshedWeight::Replica> RefreshedWeight::replica_here(
+    const std::shared_ptr<RefreshedWeight>& self) {
+  const Lane& lane = Lane::current(self->expression_->device);
+  std::vector<std::shared_ptr<Replica>>& replicas = self->replicas_;
+  for (const std::shared_ptr<Replica>& replica : replicas) {
+    if (replica->serves(lane)) {
+      return replica;
+    }
   }
-  const QueueScope on_queue(expression_->device);
-  c10::Storage memory = Queue::of(expression_->device).allocate(expression_->bytes());
-  result_ = make_tensor(std::move(memory), expression_->dtype, {expression_->sizes, strides_}, 0);
-  computed_in_ = 0;
-  launch_.reset();
-  return true;
-}
-
-void RefreshedWeight::plan(const Policy& policy) {
-  launch_.reset();
-  operands_.clear();
-  for_each_buffer(*expression_, [&](const Node& buffer) {
-    operands_.emplace_back(&buffer, buffer.storage.getWeakStorageImpl());
+  ska::flat_hash_map<const Node*, NodePtr> copies;
+  NodePtr expression = copy_to_current_lane(*self->expression_, copies);
+  if (!expression) {
+    return nullptr;
+  }
+  // A thread that has moved to this stream is done with its last one.
+  std::erase_if(replicas, [&](const std::shared_ptr<Replica>& replica) {
+    return &replica->lane() == &lane || (replica->lane().thread == lane.thread && !replica->lane().capture);
   });
-  const Operand destination = private_operand(result_);
-  const Root root{expression_, std::nullopt, &destination};
-  const Demand demand{.roots = root};
-  GraphKey graph(demand, policy);
-  const std::shared_ptr<const FusionPlan> plan = find_plan(graph, demand, policy);
-  if (plan->parts.size() == 1 && plan->outputs.size() == 1) {
-    const FusionPlan::Part& part = plan->parts[0];
-    KernelArguments& arguments = launch_.emplace(part.slot, part.extents, expression_->bytes()).arguments;
-    part.bind(graph, arguments);
-    arguments.bind(part.output_positions[0], destination, /*is_written=*/true);
+  if (replicas.size() >= kMaxReplicas && !replicas[0]->lane().capture) {
+    replicas.erase(replicas.begin());
   }
-}
-
-bool RefreshedWeight::has_moved() const {
-  return std::ranges::any_of(operands_, [](const auto& each) {
-    return each.first->storage.unsafeGetStorageImpl() != each.second._unsafe_get_target();
-  });
-}
-
-void RefreshedWeight::compute(const Policy& policy) {
-  const bool is_new = make_result_private();
-  const Operand destination = private_operand(result_);
-  const Root root{GraphCopier().copy(*expression_), std::nullopt, &destination};
-  evaluate({.roots = root}, policy);
-  if (is_new || has_moved()) {
-    plan(policy);
+  if (lane.capture) {
+    immortal<CapturedWeights>().all.push_back(self);
   }
-  computed_in_ = newest_pass;
+  return replicas.emplace_back(std::make_shared<Replica>(std::move(expression), self->strides_));
 }
 
-const at::Tensor&
+c10::Storage
 RefreshedWeight::use(const std::shared_ptr<RefreshedWeight>& self, Pass& pass, const Policy& policy) {
-  const bool is_open = pass >= first_open_pass && pass + kOpenPasses > newest_pass && pass > self->used_in_;
+  const std::shared_ptr<Replica> replica = replica_here(self);
+  TORCH_INTERNAL_ASSERT(replica);
+  const bool is_open = pass >= first_open_pass && pass + kOpenPasses > newest_pass && pass > replica->used_in;
   std::shared_ptr<Followers> followers = is_open ? Followers::of_pass(pass).lock() : nullptr;
   if (!followers) {
     pass = ++newest_pass;
@@ -151,15 +241,37 @@ RefreshedWeight::use(const std::shared_ptr<RefreshedWeight>& self, Pass& pass, c
       self->followers_ = std::make_shared<Followers>();
     }
     Followers::of_pass(pass) = followers = self->followers_;
-    followers->compute(pass, self->expression_->device, policy);
+    followers->compute(pass, replica->lane(), policy);
   }
-  if (self->computed_in_ < pass) {
-    self->compute(policy);
+  if (replica->computed_in < pass) {
+    replica->compute(policy);
+    self->is_one_launch_ = replica->launch.has_value();
     followers->add(self);
   }
-  self->used_in_ = pass;
+  replica->used_in = pass;
   self->surplus_ = std::max(self->surplus_ - 1, 0);
-  return self->result_;
+  return replica->result.storage();
+}
+
+void RefreshedWeight::forget_capture(const Lane& lane, std::vector<c10::Storage>& read_ahead) {
+  const auto keep = [&](const Node& buffer) { read_ahead.push_back(buffer.storage); };
+  auto& captured = immortal<CapturedWeights>().all;
+  for (const std::weak_ptr<RefreshedWeight>& member : std::exchange(captured, {})) {
+    const std::shared_ptr<RefreshedWeight> weight = member.lock();
+    if (!weight) {
+      continue;
+    }
+    std::erase_if(weight->replicas_, [&](const std::shared_ptr<Replica>& replica) {
+      if (&replica->lane() == &lane && replica->used_in == 0) {
+        for_each_buffer(*replica->expression, keep);
+      }
+      return &replica->lane() == &lane;
+    });
+    if (std::ranges::any_of(
+            weight->replicas_, [](const auto& other) { return other->lane().capture != 0; })) {
+      captured.push_back(weight);
+    }
+  }
 }
 
 void end_forward_pass() {

@@ -13,32 +13,34 @@
 
 namespace eagerlayout {
 
-// An expression that reads only weights, and a buffer with its value as of some forward pass.
+// An expression that reads only weights, and buffers with its value as of some forward pass: one for each
+// thread that runs the model on a stream of its own. What the passes have shown serves every lane, and so a
+// capture too.
 class RefreshedWeight {
  public:
   RefreshedWeight(Node& value, IntArrayRef strides);
 
-  // The current value, for a layer whose input descends from `pass`. If that pass has ended, begins a new one
-  // and assigns it to `pass`.
-  static const at::Tensor&
-  use(const std::shared_ptr<RefreshedWeight>& self, Pass& pass, const Policy& policy);
+  // The current value on the current lane, for a layer whose input descends from `pass`. If that pass has
+  // ended, begins a new one and assigns it to `pass`.
+  static c10::Storage use(const std::shared_ptr<RefreshedWeight>& self, Pass& pass, const Policy& policy);
+
+  // Drops the buffers of the lane's capture. Appends to `read_ahead` the storages that the capture read only
+  // for weights that it then did not use.
+  static void forget_capture(const Lane& lane, std::vector<c10::Storage>& read_ahead);
 
  private:
+  class Replica;
   class Followers;
 
-  bool make_result_private();
-  void plan(const Policy& policy);
-  void compute(const Policy& policy);
-  bool has_moved() const;
+  // Null if the expression reads another lane's private buffer.
+  static std::shared_ptr<Replica> replica_here(const std::shared_ptr<RefreshedWeight>& self);
 
   const NodePtr expression_;
   const Dims strides_;
-  at::Tensor result_;
-  // Empty unless one kernel with one output does all the work.
-  std::optional<Launch> launch_;
-  // The buffers that `launch_` reads, and their storages.
-  c10::SmallVector<std::pair<const Node*, c10::weak_intrusive_ptr<c10::StorageImpl>>, 4> operands_;
-  Pass computed_in_ = 0, used_in_ = 0;
+  // Oldest first.
+  std::vector<std::shared_ptr<Replica>> replicas_;
+  // Whether one kernel with one output does all the work.
+  bool is_one_launch_ = false;
   // How many more times the weight was computed ahead than it was used, lately.
   int surplus_ = 0;
   // How many more uses compute the weight on demand, after `surplus_` grew too large.

@@ -31,7 +31,7 @@ class Grouping {
  private:
   void visit(Node& node, size_t write) {
     const Node& value = *pending_writes.all[write].value;
-    if (node.sizes != value.sizes) {
+    if (node.sizes != value.sizes || &node.lane != &value.lane) {
       return;
     }
     if (std::exchange(node.numbered_in, walk_) == walk_) {
@@ -73,7 +73,9 @@ void perform_group(const WriteGroup& group, bool store_live, Batch& batch) {
 
 // For when the program is about to get an error, usually of memory. A write that cannot be made is given up,
 // as in eager that error would have kept it from running. Otherwise every later op would fail too.
-void perform_or_abandon_each() {
+// Returns whether all could be made.
+bool perform_or_abandon_each() {
+  bool made_all = true;
   for (size_t index = 0; index < pending_writes.all.size(); ++index) {
     try {
       Batch batch;
@@ -83,8 +85,10 @@ void perform_or_abandon_each() {
       batch.finish();
     } catch (const c10::Error&) {
       end_write(*pending_writes.all[index].destination.borrowed);
+      made_all = false;
     }
   }
+  return made_all;
 }
 
 void perform() {
@@ -132,6 +136,7 @@ void defer_write(const at::Tensor& tensor, NodePtr value, const Policy& policy) 
   if (value->numel > 1 && !pending_writes.are_urgent_on(device)) {
     (device.is_cuda() ? pending_writes.are_urgent_on_gpu : pending_writes.are_urgent_on_cpu) = true;
   }
+  process.has_pending_cpu_writes |= device.is_cpu();
   pending_writes.are_due |= !hook;
   pending_writes.perform = &perform;
   if (hook) {
@@ -165,6 +170,7 @@ void perform_writes(bool store_live) {
   const auto done = c10::make_scope_exit([] {
     forget_finished_writes();
     pending_writes.are_being_performed = false;
+    std::exchange(pending_writes.freed_later, {});
   });
   try {
     Batch batch;
@@ -173,10 +179,9 @@ void perform_writes(bool store_live) {
     }
     batch.finish();
   } catch (const c10::Error&) {
-    if (!thread_state.ignores_errors) {
-      perform_or_abandon_each();
+    if (thread_state.ignores_errors || !perform_or_abandon_each()) {
+      throw;
     }
-    throw;
   }
 }
 

@@ -34,7 +34,7 @@ Node* reduction_under(Node& node) {
 }
 
 void offer(Siblings& siblings, const NodePtr& candidate, Node& root) {
-  if (siblings.size() < kMaxSiblings && candidate.get() != &root && candidate->device == root.device &&
+  if (siblings.size() < kMaxSiblings && candidate.get() != &root && &candidate->lane == &root.lane &&
       !candidate->awaits_extern && !candidate->failed && !candidate->is_batched && !locate(*candidate) &&
       elements_visited(*candidate) == elements_visited(root) && !contains(siblings, candidate)) {
     siblings.push_back(candidate);

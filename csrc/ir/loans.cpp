@@ -7,6 +7,7 @@
 #include "device/streams.h"
 #include "device/write_hook.h"
 #include "ir/pending_writes.h"
+#include "ir/stream_uses.h"
 
 namespace eagerlayout {
 namespace {
@@ -43,7 +44,10 @@ void give_back(const Due& loan) {
 
 void lend(BorrowedStorage& borrowed, Queue& queue, bool is_written) {
   const bool is_new = std::exchange(borrowed.last_use, queue.next_ticket()) == 0;
+  Lane& lane = Lane::current(queue.device);
+  note_use(borrowed, lane, is_written);
   if (is_written) {
+    borrowed.read_hook->written = mark_work(lane);
     borrowed.read_hook->last_write = borrowed.last_write = borrowed.last_use;
   }
   if (!borrowed.loan) {
@@ -61,9 +65,8 @@ void end_loan(BorrowedStorage& borrowed) {
   if (!borrowed.loan) {
     return;
   }
-  const c10::Device device = borrowed.loan.device();
-  Queue::of(device).wait_for(borrowed.last_use, "a queued command's input is about to change");
-  order_after_deferred_work(device);
+  Queue::of(borrowed.loan.device())
+      .wait_for(borrowed.last_use, "a queued command's input is about to change");
   std::deque<Due>& due = immortal<Loans>().due;
   const auto found = std::ranges::find(due, &borrowed, &Due::borrowed);
   const Due loan = *found;

@@ -2,30 +2,37 @@
 
 #include "base/tensors.h"
 #include "device/queue.h"
-#include "device/streams.h"
 #include "device/write_hook.h"
+#include "ir/pending_writes.h"
+#include "ir/stream_uses.h"
 
 namespace eagerlayout {
 
 using Kind = Node::Kind;
 
 Node::Node(Kind kind, IntArrayRef sizes, ScalarType dtype, c10::Device device)
-    : kind(kind), dtype(dtype), device(device), sizes(sizes), numel(c10::multiply_integers(sizes)) {
+    : kind(kind),
+      dtype(dtype),
+      device(device),
+      lane(Lane::current(device)),
+      sizes(sizes),
+      numel(c10::multiply_integers(sizes)) {
   if (is_buffer()) {
-    buffer_bytes.total += bytes();
-    buffer_bytes.unowned += bytes();
+    epoch = mark_work(lane).epoch;
+    buffer_bytes[device].total += bytes();
+    buffer_bytes[device].unowned += bytes();
   }
 }
 
 Node::~Node() {
   if (is_buffer()) {
-    buffer_bytes.total -= bytes();
-    buffer_bytes.unowned -= bytes();
+    buffer_bytes[device].total -= bytes();
+    buffer_bytes[device].unowned -= bytes();
   }
   if (borrowed) {
     stop_borrowing(*this);
   } else if (storage) {
-    Queue::of(device).retire(std::move(storage));
+    Queue::of(device).retire(std::move(storage), lane);
   }
   forget_pending_form();
 }
@@ -56,8 +63,8 @@ void Node::add_input(NodePtr input) {
 
 void Node::become_buffer(c10::Storage new_storage, IntArrayRef new_strides, int64_t new_offset) {
   if (!is_buffer()) {
-    buffer_bytes.total += bytes();
-    buffer_bytes.unowned += holders == 0 ? bytes() : 0;
+    buffer_bytes[device].total += bytes();
+    buffer_bytes[device].unowned += holders == 0 ? bytes() : 0;
   }
   if (kind == Kind::Pointwise && primitive->role == Primitive::Role::Cast && !inputs[0]->is_buffer()) {
     inputs[0]->stored_cast = NodePtr(this);
@@ -66,7 +73,8 @@ void Node::become_buffer(c10::Storage new_storage, IntArrayRef new_strides, int6
   storage = std::move(new_storage);
   strides = Dims(new_strides);
   offset = new_offset;
-  stored_at = synchronisations.count;
+  stored_at = lane.synchronisations;
+  epoch = mark_work(lane).epoch;
   static_cast<Hints&>(*this) = {.from_hidden = from_hidden};
   stored_cast.reset();
   // Last, since dropping the inputs may run a finalizer.
@@ -88,7 +96,7 @@ void Node::count_holder(int change) {
   const bool was_owned = holders > 0;
   holders += change;
   if (is_buffer() && was_owned != (holders > 0)) {
-    buffer_bytes.unowned += was_owned ? bytes() : -bytes();
+    buffer_bytes[device].unowned += was_owned ? bytes() : -bytes();
   }
   while (holders == 0 && !derived.empty()) {
     derived.back()->forget_pending_form();
@@ -256,12 +264,14 @@ void stop_borrowing(Node& node) {
   *std::find(borrowed.readers.rbegin(), borrowed.readers.rend(), &node) = borrowed.readers.back();
   borrowed.readers.pop_back();
   disarm_if_unused(borrowed, node.storage);
+  free_after_writes(node.storage);
 }
 
 void disarm_if_unused(BorrowedStorage& borrowed, const c10::Storage& storage) {
   if (borrowed.readers.empty() && !borrowed.loan && borrowed.pending_write < 0 &&
       std::exchange(borrowed.armed_memory, nullptr)) {
     disarm(*storage.unsafeGetStorageImpl());
+    delay_reuse(borrowed, storage);
   }
 }
 

@@ -6,7 +6,9 @@
 #include "base/number.h"
 #include "base/pool.h"
 #include "base/strides.h"
+#include "base/tensors.h"
 #include "device/block.h"
+#include "device/lane.h"
 #include "ir/primitive.h"
 
 namespace eagerlayout {
@@ -90,8 +92,10 @@ struct Buffer {
   c10::Storage storage;
   // Set while the storage is borrowed from a plain tensor. The node is then among its readers.
   BorrowedStorage* borrowed = nullptr;
-  // `synchronisations.count` when the node last became a buffer.
+  // The lane's count of `synchronisations` when the node last became a buffer.
   int64_t stored_at = 0;
+  // The epoch of the lane in which the data was written.
+  int64_t epoch = 0;
 };
 
 // Summaries of the expression below a node, which save walking it. They may overestimate, since they are not
@@ -207,6 +211,8 @@ struct Node final : Memo, Addressing, Expression, Buffer, History, Hints, Pooled
   Kind kind;
   const ScalarType dtype;
   const c10::Device device;
+  // That of the stream which was current when the node was made.
+  Lane& lane;
   const Dims sizes;
   const int64_t numel;
   // The newest forward pass that any of the value's inputs came from.
@@ -228,6 +234,14 @@ inline void Use::reset() {
   }
 }
 
+// The epochs in which the runtime last used a plain storage on one lane, and last wrote it there.
+struct StreamUse {
+  Lane* lane;
+  int64_t last = 0, last_write = 0;
+  // Whether torch's allocator knows that the stream uses the memory.
+  bool is_recorded = false;
+};
+
 // The runtime's record of a plain tensor's storage that it has borrowed: see write_barrier.h.
 //
 // Invariant: between calls into the runtime, a storage is armed exactly while it has readers, is on loan or
@@ -248,6 +262,8 @@ struct BorrowedStorage final : Pooled<BorrowedStorage, Threads::UnderLock> {
   c10::Storage loan;
   // The last such command, and the last that writes.
   Ticket last_use = 0, last_write = 0;
+  // See stream_uses.h.
+  c10::SmallVector<StreamUse, 1> uses;
   // The index of the storage's pending write, or -1: see pending_writes.h.
   int pending_write = -1;
   // The hook of the tensor that the next command writes. Valid only until that is queued.
@@ -267,13 +283,13 @@ int64_t count_tensors(const BorrowedStorage& borrowed, c10::StorageImpl& storage
 // Whether only the runtime still holds a borrowed node's storage.
 bool is_abandoned(const Node& borrowed);
 
-// The bytes of buffer nodes, summed over all devices.
+// The bytes of one device's buffer nodes.
 struct BufferBytes {
   int64_t total = 0;
   // The bytes of buffers that no lazy storage holds: an upper bound on what only pending values keep alive.
   int64_t unowned = 0;
 };
-inline BufferBytes buffer_bytes;
+inline ByDevice<BufferBytes> buffer_bytes;
 
 inline NodePtr make_node(Node::Kind kind, IntArrayRef sizes, ScalarType dtype, c10::Device device) {
   return NodePtr(new Node(kind, sizes, dtype, device));

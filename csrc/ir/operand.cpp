@@ -2,6 +2,7 @@
 
 #include "base/tensors.h"
 #include "device/queue.h"
+#include "ir/stream_uses.h"
 
 namespace eagerlayout {
 
@@ -37,6 +38,7 @@ at::Tensor to_tensor(const Operand& operand) {
   }
   Queue& queue = Queue::of(operand.storage.device());
   if (operand.borrowed) {
+    note_use(*operand.borrowed, Lane::current(queue.device), operand.is_written);
     queue.wait_for(operand.borrowed->last_write, "a tensor was read after a write in place");
   } else {
     queue.resolve(*operand.storage.unsafeGetStorageImpl());

@@ -1,6 +1,7 @@
 #include "ir/pending_writes.h"
 
 #include "base/lock.h"
+#include "base/state.h"
 
 namespace eagerlayout {
 
@@ -24,6 +25,7 @@ void end_write(BorrowedStorage& borrowed) {
     write.hook->perform_write = nullptr;
   }
   disarm_if_unused(borrowed, storage);
+  free_after_writes(storage);
 }
 
 void forget_finished_writes() {
@@ -33,6 +35,7 @@ void forget_finished_writes() {
   }
   if (pending_writes.all.empty()) {
     pending_writes.perform = nullptr;
+    process.has_pending_cpu_writes = false;
     pending_writes.are_due = pending_writes.are_urgent_on_cpu = pending_writes.are_urgent_on_gpu = false;
   }
 }

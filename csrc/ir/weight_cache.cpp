@@ -20,7 +20,7 @@ constexpr int kMaxStrikes = 10;
 
 struct WeightCache {
   KeyMap<WeightEntry> entries;
-  int64_t bytes = 0;
+  ByDevice<int64_t> bytes;
 };
 
 // A borrowed node lives only while something reads it, so its admission state is kept in its storage's
@@ -39,7 +39,7 @@ void drop_entries(Predicate doomed) {
     for (const NodePtr& leaf : entry.leaves) {
       --leaf->cache_entries;
     }
-    cache.bytes -= entry.bytes;
+    cache.bytes[entry.leaves[0]->device] -= entry.bytes;
   }
 }
 
@@ -53,7 +53,14 @@ bool WeightKey::add(Node& node) {
   if (node.is_buffer()) {
     if (leaves_.empty() || !by_contents_ || node.bytes() > kMaxContentBytes ||
         !is_dense(node.sizes, node.strides)) {
-      key_.push_back(reinterpret_cast<int64_t>(&node));
+      // Each lane borrows a weight as a node of its own, and all share the entry.
+      if (node.borrowed && node.device.is_cuda()) {
+        key_.append({reinterpret_cast<int64_t>(node.borrowed), node.offset});
+        add(node.sizes);
+        key_.append(node.strides);
+      } else {
+        key_.push_back(reinterpret_cast<int64_t>(&node));
+      }
       leaves_.push_back(NodePtr(&node));
       return true;
     }
@@ -87,7 +94,7 @@ const WeightEntry* WeightKey::find() const {
 void WeightKey::insert(int64_t bytes, std::shared_ptr<void> value) const {
   if (!find()) {
     WeightCache& cache = immortal<WeightCache>();
-    cache.bytes += bytes;
+    cache.bytes[leaves_[0]->device] += bytes;
     for (const NodePtr& leaf : leaves_) {
       ++leaf->cache_entries;
     }
@@ -112,7 +119,7 @@ bool WeightKey::admit(Admit rule, int64_t bytes, const Policy& policy) const {
     --backoff.refusals_left;
     return false;
   }
-  return immortal<WeightCache>().bytes + bytes <= limits.weight_cache_bytes;
+  return immortal<WeightCache>().bytes[weight.device] + bytes <= limits.weight_cache_bytes;
 }
 
 void forget_weights_made_from(Node& leaf) {

@@ -9,6 +9,7 @@
 #include "device/write_hook.h"
 #include "ir/loans.h"
 #include "ir/pending_writes.h"
+#include "ir/stream_uses.h"
 #include "ir/weight_cache.h"
 
 namespace eagerlayout {
@@ -57,9 +58,30 @@ void add_reader(BorrowedStorage& borrowed, Node& buffer) {
   borrowed.readers.push_back(&buffer);
 }
 
-// A clone in which broadcast dimensions stay broadcast.
+NodePtr reader_of(
+    BorrowedStorage& borrowed,
+    const c10::Storage& storage,
+    ScalarType dtype,
+    Strided geometry,
+    int64_t offset) {
+  const Lane& lane = Lane::current(storage.device());
+  const size_t searched = std::min(borrowed.readers.size(), kReadersSearched);
+  for (Node* reader : c10::ArrayRef<Node*>(borrowed.readers).slice(0, searched)) {
+    if (reader->offset == offset && reader->dtype == dtype && &reader->lane == &lane &&
+        geometry.sizes.equals(reader->sizes) && geometry.strides.equals(reader->strides)) {
+      return NodePtr(reader);
+    }
+  }
+  NodePtr node = make_node(Node::Kind::Buffer, geometry.sizes, dtype, storage.device());
+  node->storage = storage;
+  node->strides = Dims(geometry.strides);
+  node->offset = offset;
+  add_reader(borrowed, *node);
+  return node;
+}
+
+// A clone in which broadcast dimensions stay broadcast. Needs a QueueScope.
 at::Tensor compact_copy(const at::Tensor& source) {
-  QueueScope on_queue(source.device());
   at::Tensor distinct = source;
   for (int64_t dim = 0; dim < source.dim(); ++dim) {
     if (source.stride(dim) == 0) {
@@ -75,6 +97,7 @@ void snapshot(Node& reader, const char* reason) {
   if (process.reporting) {
     report("snapshot", reason, reader.bytes());
   }
+  const QueueScope on_queue(reader.lane);
   const at::Tensor copy = compact_copy(tensor_at(*locate(reader), reader.sizes));
   stop_borrowing(reader);
   reader.become_buffer(copy.storage(), copy.strides(), 0);
@@ -100,6 +123,7 @@ void copy_for_readers(BorrowedStorage& borrowed, const char* reason) {
       snapshot(*reader, reason);
     }
   }
+  follow_uses(borrowed, /*is_written=*/true);
 }
 
 // Recovers from a resize that the barrier could not see.
@@ -153,16 +177,29 @@ bool has_escaped(const BorrowedStorage& borrowed, const c10::StorageImpl& storag
 } // namespace
 
 void snapshot_readers(BorrowedStorage& borrowed, c10::function_ref<bool(const Node&)> is_chosen) {
-  c10::SmallVector<Node*, 4> chosen;
-  std::ranges::copy_if(
-      borrowed.readers, std::back_inserter(chosen), [&](const Node* reader) { return is_chosen(*reader); });
-  for (Node* reader : chosen) {
-    snapshot(*reader, "written in place");
+  c10::SmallVector<NodePtr, 4> chosen;
+  for (Node* reader : borrowed.readers) {
+    if (is_chosen(*reader)) {
+      chosen.emplace_back(reader);
+    }
   }
+  for (const NodePtr& reader : chosen) {
+    forget_weights_made_from(*reader);
+  }
+  for (const NodePtr& reader : chosen) {
+    if (reader->owners > 1 && reader->borrowed) {
+      snapshot(*reader, "written in place");
+    }
+  }
+  follow_uses(borrowed, /*is_written=*/true);
 }
 
 void finish_write(BorrowedStorage& borrowed) {
   const PendingWrite& write = pending_writes.all[borrowed.pending_write];
+  note_use(borrowed, write.value->lane, /*is_written=*/true);
+  if (write.hook) {
+    write.hook->written = mark_work(write.value->lane);
+  }
   if (Node& value = *write.value; !value.is_buffer()) {
     value.become_buffer(write.destination.storage, write.destination.strides, write.destination.offset);
     add_reader(borrowed, value);
@@ -228,6 +265,43 @@ void add_operand(
   }
 }
 
+void note_filled(const c10::Storage& storage, Mark filled) {
+  if (storage.device().is_cuda()) {
+    find_or_add_record(storage).uses = {{filled.lane, mark_work(*filled.lane).epoch, filled.epoch}};
+  }
+}
+
+void join_other_streams(const c10::Storage& storage, c10::function_ref<bool()> is_written) {
+  BorrowedStorage* borrowed = find_record(storage.unsafeGetStorageImpl());
+  if (!borrowed) {
+    return;
+  }
+  if (borrowed->pending_write >= 0 && !is_current(pending_writes.all[borrowed->pending_write].value->lane)) {
+    perform_pending_writes();
+  }
+  // In another context, even the default lane's stream is another one.
+  const Lane* lane = &Lane::current(storage.device());
+  lane = is_current(*lane) ? lane : nullptr;
+  const bool is_shared =
+      std::ranges::any_of(borrowed->uses, [&](const StreamUse& use) { return use.lane != lane; }) ||
+      std::ranges::any_of(borrowed->readers, [&](const Node* reader) { return &reader->lane != lane; });
+  if (!is_shared) {
+    return;
+  }
+  if (is_written() && has_readers_elsewhere(*borrowed)) {
+    copy_for_readers(*borrowed, "written in place on another stream");
+  }
+  follow_uses(*borrowed, is_written());
+}
+
+void finish_uses(const c10::Storage& storage) {
+  if (const BorrowedStorage* borrowed = find_record(storage.unsafeGetStorageImpl())) {
+    for (const StreamUse& use : borrowed->uses) {
+      finish({use.lane, use.last});
+    }
+  }
+}
+
 bool has_pending_write(const at::Tensor& tensor) {
   if (!pending_writes.any()) {
     return false;
@@ -268,16 +342,14 @@ NodePtr borrow(const at::Tensor& tensor) {
   if (borrowed.pending_write >= 0) {
     perform_pending_writes();
   }
-  const size_t searched = std::min(borrowed.readers.size(), kReadersSearched);
-  for (Node* reader : c10::ArrayRef<Node*>(borrowed.readers).slice(0, searched)) {
-    if (reader->offset == tensor.storage_offset() && reader->dtype == tensor.scalar_type() &&
-        tensor.sizes().equals(reader->sizes) && tensor.strides().equals(reader->strides)) {
-      return NodePtr(reader);
-    }
-  }
-  NodePtr node = make_buffer(tensor);
-  add_reader(borrowed, *node);
-  return node;
+  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  return reader_of(
+      borrowed, storage, tensor.scalar_type(), {tensor.sizes(), tensor.strides()}, tensor.storage_offset());
+}
+
+NodePtr borrow_again(const Node& reader) {
+  return reader_of(
+      *reader.borrowed, reader.storage, reader.dtype, {reader.sizes, reader.strides}, reader.offset);
 }
 
 NodePtr borrow_weight(const at::Tensor& tensor) {
@@ -290,6 +362,7 @@ NodePtr borrow_weight(const at::Tensor& tensor) {
   if (NodePtr mirror = borrowed.mirror; mirror && has_same_contents(*mirror, tensor)) {
     return mirror;
   }
+  const QueueScope on_queue(Lane::current(c10::kCPU));
   NodePtr copy = make_buffer(compact_copy(tensor));
   // The record counts as a holder of the mirror.
   if (borrowed.mirror) {

@@ -12,9 +12,20 @@ namespace eagerlayout {
 // borrowed them, and so never pay for arming. Needs the Lock.
 NodePtr borrow(const at::Tensor& tensor);
 
+// The current lane's node for the value of a borrowed node. The storage must be armed. Needs the Lock.
+NodePtr borrow_again(const Node& reader);
+
 // Like borrow(), for a weight. A dense CPU weight that cannot be armed is compared with a private copy, its
 // "mirror", instead. Unchanged contents then give the same node, and so hit the weight cache.
 NodePtr borrow_weight(const at::Tensor& tensor);
+
+// These need the Lock: see stream_uses.h.
+// Notes the work that gave a lazy storage its data, which all of that lane's later work may have read.
+void note_filled(const c10::Storage& storage, Mark filled);
+// Before an op uses the storage on the current stream.
+void join_other_streams(const c10::Storage& storage, c10::function_ref<bool()> is_written);
+// Has the host wait for all our uses of the storage.
+void finish_uses(const c10::Storage& storage);
 
 // Needs the Lock.
 bool has_pending_write(const at::Tensor& tensor);

@@ -22,6 +22,10 @@ void for_each_tensor(const c10::IValue& value, Visit&& visit) {
   }
 }
 
+inline bool is_written(const c10::Argument& argument) {
+  return argument.alias_info() && argument.alias_info()->isWrite();
+}
+
 struct Call {
   Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack);
 

@@ -25,6 +25,12 @@ dropout_mask(const at::Tensor& positions, int64_t seed, int64_t offset, double k
   return mask.view(at::kBool);
 }
 
+// ATen takes no seed from the GPU's memory, but a capture waits for its kernels.
+at::Tensor dropout_mask_in_graph(const at::Tensor&) {
+  TORCH_CHECK(
+      false, "eagerlayout: dropout's kernel did not compile. Capture the graph with skip=\"dropout\".");
+}
+
 } // namespace
 
 std::optional<CallResults> queue_dropout(const Operand& input, double probability, const Policy& policy) {
@@ -37,6 +43,7 @@ std::optional<CallResults> queue_dropout(const Operand& input, double probabilit
 
 TORCH_LIBRARY_FRAGMENT(eagerlayout, library) {
   library.def("dropout_mask", &dropout_mask);
+  library.def("dropout_mask_in_graph", &dropout_mask_in_graph);
 }
 
 } // namespace eagerlayout

@@ -2,7 +2,9 @@
 
 #include "base/extensions.h"
 #include "base/limits.h"
+#include "base/tensors.h"
 #include "eval/writes.h"
+#include "ir/write_barrier.h"
 #include "ops/borrowed_inputs.h"
 #include "ops/fallback.h"
 #include "ops/lowering_cache.h"
@@ -40,6 +42,17 @@ bool is_whole_storage(const at::Tensor& tensor) {
   return tensor.nbytes() == tensor.unsafeGetTensorImpl()->unsafe_storage().nbytes();
 }
 
+// Whether the result, or the state after an error, would show that the elements are not taken in order.
+bool depends_on_order(const Call& call, c10::ArrayRef<c10::IValue> written) {
+  const bool has_shared =
+      call.count > 1 && call.argument(1).isTensor() && call.argument(1).toTensor().defined();
+  return std::ranges::any_of(written, [&](const c10::IValue& item) {
+    const at::Tensor& tensor = item.toTensor();
+    return (tensor.is_inference() && !c10::InferenceMode::is_enabled()) ||
+        (has_shared && share_storage(tensor, call.argument(1).toTensor()));
+  });
+}
+
 // The reason that writing these elements would take more launches than in eager, if there is one.
 const char*
 why_not_written(const Call& call, c10::ArrayRef<c10::IValue> written, c10::ArrayRef<size_t> elements) {
@@ -47,8 +60,16 @@ why_not_written(const Call& call, c10::ArrayRef<c10::IValue> written, c10::Array
     const at::Tensor& tensor = written[element].toTensor();
     return lazy_storage_of(tensor) || can_defer_write(tensor);
   };
+  // Another storage may have the same memory, where the CPU's kernel would see the write for a later element.
+  const auto is_foreign = [&](size_t element) {
+    const at::Tensor& tensor = written[element].toTensor();
+    return !lazy_storage_of(tensor) &&
+        !can_protect(
+            record_of(tensor), *tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+  };
   if (std::ranges::all_of(elements, can_wait) ||
-      std::ranges::any_of(call.tensors, [](const at::Tensor* tensor) { return is_pending(*tensor); })) {
+      (std::ranges::any_of(call.tensors, [](const at::Tensor* tensor) { return is_pending(*tensor); }) &&
+       (call.device.is_cuda() || std::ranges::none_of(elements, is_foreign)))) {
     return nullptr;
   }
   return extension_may_keep_addresses()
@@ -172,6 +193,10 @@ bool run_foreach(const Call& call, const Rule& rule) {
       (std::ranges::any_of(firsts, is_written_part) ||
        (call.device.is_cpu() && std::ranges::any_of(call.tensors, is_part)))) {
     call.why_unfused = "its tensors are parts of larger ones";
+    return false;
+  }
+  if (rule.written && depends_on_order(call, firsts)) {
+    call.why_unfused = "it writes memory that it also reads";
     return false;
   }
   c10::SmallVector<size_t, 256> large, others;

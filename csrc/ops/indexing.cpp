@@ -20,7 +20,7 @@ bool is_in_range(const at::Tensor& indices, int64_t low, int64_t high, int64_t i
 }
 
 void assert_on_device(const NodePtr& condition, const char* message, const Policy& policy) {
-  const QueueScope on_queue(condition->device);
+  const QueueScope on_queue(condition->lane);
   const auto check = [message](Tensors holds) {
     at::_assert_async(holds[0], message);
     return PreparedCall::Values();

@@ -131,6 +131,8 @@ class Machine {
         return set_number(tensor(0).sizes()[operands_[1]]);
       case Op::Stride:
         return set_number(tensor(0).strides()[operands_[1]]);
+      case Op::IsCaptured:
+        return set_number(Lane::current(call_.device).capture != 0);
       case Op::IsDeterministic:
         return set_number(at::globalContext().deterministicAlgorithms());
       case Op::Numel:
@@ -221,6 +223,12 @@ class Machine {
         return set_node(make_gather(node(1), operands_[0], node(2)));
       case Op::Constant:
         return set_node(make_constant(number(0), integers(1, count), step.dtype, call_.device));
+      case Op::WordAt: {
+        c10::DataPtr word(reinterpret_cast<void*>(number(0).integer), call_.device);
+        c10::Storage storage(
+            c10::Storage::use_byte_size_t(), sizeof(int64_t), std::move(word), nullptr, false);
+        return set_node(make_buffer(Operand{std::move(storage), nullptr, at::kLong, {}, {}}));
+      }
       case Op::Iota:
         return set_node(make_node(Node::Kind::Iota, integers(0, 1), at::kLong, call_.device));
 
@@ -244,6 +252,12 @@ class Machine {
         const auto [seed, offset] = reserve_draws(call_.device, number(0).integer);
         numbers_[operands_[1]] = Number::of(seed);
         return set_number(offset);
+      }
+      case Op::ReserveGraphDraws: {
+        const GraphDraws draws = reserve_draws_in_graph(call_.device, number(0).integer);
+        numbers_[operands_[1]] = Number::of(draws.seed_address);
+        numbers_[operands_[2]] = Number::of(draws.offset_address);
+        return set_number(draws.offset);
       }
       case Op::Assert:
         assert_on_device(node(0), step.reason, policy_);

@@ -7,6 +7,7 @@
 #include "ir/write_barrier.h"
 #include "tensor/lazy_tensor.h"
 #include "tensor/memory_pressure.h"
+#include "tensor/operands.h"
 #include "tensor/waiting_sums.h"
 
 namespace eagerlayout {
@@ -14,7 +15,8 @@ namespace eagerlayout {
 // Each check reads a cache line that the launch thread keeps writing.
 constexpr int64_t kOpsPerLoanCheck = 8;
 
-OpScope::OpScope(const Call& call, const Rule& rule, Lowers lowers) : call_(call), rule_(rule) {
+OpScope::OpScope(const Call& call, const Rule& rule, Lowers lowers)
+    : call_(call), rule_(rule), lowers_(lowers) {
   lock();
   if (lowers == Lowers::No && rule.kind != Rule::Kind::Foreach && pending_writes.are_urgent_on(call.device)) {
     perform_pending_writes();
@@ -32,7 +34,16 @@ void OpScope::lock() {
         ? is_another_threads(*tensor)
         : rule_.written != 0 && storage && may_be_armed(*storage.unsafeGetStorageImpl());
   };
-  if (std::ranges::none_of(call_.tensors, is_shared)) {
+  bool may_defer_write = false;
+  for (size_t index = 0; lowers_ == Lowers::Yes && call_.device.is_cpu() && rule_.written >> index != 0;
+       ++index) {
+    if (has_bit(rule_.written, index)) {
+      for_each_tensor(call_.argument(index), [&](const at::Tensor& tensor) {
+        may_defer_write |= is_assigned_as_plain(tensor);
+      });
+    }
+  }
+  if (!may_defer_write && std::ranges::none_of(call_.tensors, is_shared)) {
     lock_->allow_pauses();
     return;
   }
@@ -65,7 +76,7 @@ void OpScope::commit() {
   limit_loans();
   expire_waiting_sums();
   ++lazy_storages.clock;
-  limit_retained_memory();
+  limit_retained_memory(call_.device);
   lock_.reset();
 }
 

@@ -12,10 +12,9 @@ namespace eagerlayout {
 
 class OpScope {
  public:
-  // Takes the Lock. If a CPU argument is shared with another thread, makes the Lock exclusive and takes the
-  // argument over; otherwise allows pauses. See base/lock.h.
-  // Unless the op is a lowering or a `_foreach_*`, which may continue their chain, performs the device's
-  // pending writes.
+  // Takes the Lock. If a CPU argument is shared with another thread, or may get a pending write, makes the
+  // Lock exclusive and takes the argument over; otherwise allows pauses. See base/lock.h. Unless the op is a
+  // lowering or a `_foreach_*`, which may continue their chain, performs the device's pending writes.
   enum class Lowers { No, Yes };
   OpScope(const Call& call, const Rule& rule, Lowers lowers = Lowers::No);
 
@@ -34,6 +33,7 @@ class OpScope {
     unlock();
     PreparedCall::Values values = [&] {
       const CleanDispatch dispatch;
+      const NoBenchmarksInCapture untimed(call_.device);
       return Queue::of(call_.device).issue(LibraryCall{[&] { return own.function(tensors); }});
     }();
     lock();
@@ -55,6 +55,7 @@ class OpScope {
 
   const Call& call_;
   const Rule& rule_;
+  const Lowers lowers_;
   std::optional<Lock> lock_;
   bool runs_now_ = false;
 };

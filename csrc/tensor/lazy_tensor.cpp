@@ -7,6 +7,7 @@
 #include "eval/evaluate.h"
 #include "ir/loans.h"
 #include "ir/write_barrier.h"
+#include "tensor/reducer.h"
 
 namespace eagerlayout {
 namespace {
@@ -62,7 +63,9 @@ class LazyImpl final : public HookedImpl, public Pooled<LazyImpl> {
     return TensorImpl::has_storage();
   }
   const c10::Storage& storage() const override {
-    on_raw_access();
+    if (!is_lazy() || !is_asked_by_reducer(*this)) {
+      on_raw_access();
+    }
     return TensorImpl::storage();
   }
   void shallow_copy_from(const ImplPtr& source) override {
@@ -211,7 +214,7 @@ void LazyStorage::bind(NodePtr value, IntArrayRef value_strides) {
 void LazyStorage::write(NodePtr value, IntArrayRef value_strides, const Policy& writer) {
   policy = &writer;
   bind(std::move(value), value_strides);
-  written_at = synchronisations.count;
+  written_at = node->lane.synchronisations;
   backward_passes = process.backward_passes.load(std::memory_order_relaxed);
 }
 
@@ -228,9 +231,9 @@ bool LazyStorage::is_only_holder_of(const Node& buffer) const {
   return holder == &buffer && node->owners == 1 && buffer.is_private() && buffer.storage.use_count() == 1;
 }
 
-int64_t LazyStorage::fill_storage(const char* reason) {
+LazyStorage::Filled LazyStorage::fill_storage(const char* reason) {
   const c10::Device device = node->device;
-  QueueScope on_queue(device);
+  const QueueScope on_queue(node->lane);
   const std::optional<Location> stored = locate_visibly(*this);
   const Location location = stored ? *stored : store_visibly(*this, reason);
   Node& buffer = *location.buffer;
@@ -241,7 +244,7 @@ int64_t LazyStorage::fill_storage(const char* reason) {
       buffer.storage.nbytes() == storage.nbytes()) {
     Queue::of(device).resolve(*buffer.storage.unsafeGetStorageImpl());
     storage.set_data_ptr_noswap(take_memory(*buffer.storage.unsafeGetStorageImpl()));
-    return buffer.stored_at;
+    return {buffer.stored_at, {&buffer.lane, buffer.epoch}};
   }
   if (!allocated) {
     storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
@@ -250,28 +253,61 @@ int64_t LazyStorage::fill_storage(const char* reason) {
   const at::Tensor source = tensor_at({&buffer, {1}, location.offset}, count);
   Queue::of(device).issue(
       LibraryCall{[&] { make_tensor(storage, node->dtype, {count, 1}, 0).copy_(source); }});
-  return synchronisations.count;
+  return {node->lane.synchronisations, mark_work(node->lane)};
 }
 
 void LazyStorage::materialise(const char* reason) {
-  std::optional<c10::Device> awaited;
+  Mark awaited;
   {
     const Lock lock;
     belongs_to_another_thread() ? lock.make_exclusive() : lock.allow_pauses();
     if (!node) {
       return;
     }
+    const auto [synchronisations, filled] = fill_storage(reason);
     // If the program synchronised after it wrote the tensor but before the data was ready, it may use the
     // tensor on any stream without waiting. The host must then wait for it.
-    if (std::max<int64_t>(fill_storage(reason), synchronisations.last_unflushed) > written_at) {
-      awaited = node->device;
+    if (std::max<int64_t>(synchronisations, filled.lane->last_unflushed) > written_at) {
+      awaited = latest_mark(*filled.lane);
     }
-    unlink(*this);
-    storage = {};
-    plain.store(true, std::memory_order_release);
+    note_filled(storage, filled);
+    follow(filled);
+    become_plain();
   }
-  if (awaited) {
-    finish_deferred_work(*awaited);
+  finish(awaited);
+}
+
+void LazyStorage::abandon() {
+  if (!storage.data()) {
+    const QueueScope on_queue(node->lane);
+    storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
+  }
+  become_plain();
+}
+
+void LazyStorage::become_plain() {
+  unlink(*this);
+  storage = {};
+  plain.store(true, std::memory_order_release);
+}
+
+// A lazy storage whose last tensor is being destroyed on another thread is still listed, since its destructor
+// waits for the Lock. Making one plain may drop or bind any other.
+void make_each_plain(Lanes lanes, c10::function_ref<void(LazyStorage&)> make_plain) {
+  for (LazyStorage** list : {&lazy_storages.pending, &lazy_storages.settled}) {
+    const auto move = [](LazyStorage& lazy, LazyStorage*& to) {
+      leave_list(lazy);
+      join_list(lazy, to);
+    };
+    LazyStorage* passed_over = nullptr;
+    const auto put_back = c10::make_scope_exit([&] {
+      while (passed_over) {
+        move(*passed_over, *list);
+      }
+    });
+    while (LazyStorage* lazy = *list) {
+      lanes(lazy->node->lane) ? make_plain(*lazy) : move(*lazy, passed_over);
+    }
   }
 }
 
@@ -282,6 +318,10 @@ bool has_lazy_storage(const at::Tensor& tensor) {
 
 bool is_another_threads(const at::Tensor& tensor) {
   return lazy_impl(tensor)->lazy->belongs_to_another_thread();
+}
+
+LazyStorage* peek_lazy_storage(const at::Tensor& tensor) {
+  return has_lazy_storage(tensor) ? lazy_impl(tensor)->lazy.get() : nullptr;
 }
 
 LazyStorage* lazy_storage_of(const at::Tensor& tensor) {
@@ -350,16 +390,30 @@ bool is_in_other_layout(const Node& buffer, const LazyStorage& lazy) {
   return !same_layout(buffer.sizes, buffer.strides, lazy.strides);
 }
 
-void store_together(c10::ArrayRef<const at::Tensor*> tensors) {
+void store_together(c10::ArrayRef<const LazyStorage*> storages) {
+  std::vector<std::pair<Root, const Policy*>> values;
+  for (const LazyStorage* lazy : storages) {
+    values.emplace_back(Root{lazy->node, lazy->strides}, lazy->policy);
+  }
   Batch batch;
-  for (const at::Tensor* tensor : tensors) {
-    const LazyStorage* lazy = has_lazy_storage(*tensor) ? lazy_impl(*tensor)->lazy.get() : nullptr;
-    if (lazy && !lazy->node->is_batched && !lazy->node->awaits_extern && !locate(*lazy->node) &&
-        lazy->policy->compiles(lazy->node->device)) {
-      evaluate({.roots = Root{lazy->node, lazy->strides}}, *lazy->policy, batch);
+  for (auto& value : values) {
+    const auto [root, policy] = std::move(value);
+    Node& node = *root.node;
+    if (!node.is_batched && !node.awaits_extern && !locate(node) && policy->compiles(node.device)) {
+      evaluate({.roots = root}, *policy, batch);
     }
   }
   batch.finish();
+}
+
+void store_together(c10::ArrayRef<const at::Tensor*> tensors) {
+  std::vector<const LazyStorage*> storages;
+  for (const at::Tensor* tensor : tensors) {
+    if (has_lazy_storage(*tensor)) {
+      storages.push_back(lazy_impl(*tensor)->lazy.get());
+    }
+  }
+  store_together(storages);
 }
 
 Location store_as(LazyStorage& lazy, IntArrayRef strides) {

@@ -26,6 +26,8 @@ struct LazyStorage final : ReadHook, ValueHolder, Pooled<LazyStorage> {
   void write(NodePtr value, IntArrayRef value_strides, const Policy& writer);
   // Puts the data in `storage`, with the visible strides, and makes every alias plain.
   void materialise(const char* reason);
+  // Makes every alias plain, with uninitialised memory. Needs the Lock.
+  void abandon();
   // Whether nothing else can read `buffer`, in which the value is located. Needs the Lock.
   bool is_only_holder_of(const Node& buffer) const;
   // Moves this to the `settled` list, which flushes skip, until it is bound again. Needs the Lock.
@@ -43,14 +45,20 @@ struct LazyStorage final : ReadHook, ValueHolder, Pooled<LazyStorage> {
   LazyStorage* older = nullptr;
   // `lazy_storages.clock` at the last bind().
   int64_t bound_at = 0;
-  // The count of `synchronisations` at the last write().
+  // The lane's count of `synchronisations` at the last write().
   int64_t written_at = 0;
   // `process.backward_passes` at the last write().
   int64_t backward_passes = 0;
 
  private:
-  // Returns the count of `synchronisations` when the data was last moved. Needs the Lock.
-  int64_t fill_storage(const char* reason);
+  // When the data was last moved: the lane's count of `synchronisations` then, and the work that moved it.
+  struct Filled {
+    int64_t synchronisations;
+    Mark mark;
+  };
+  // These need the Lock.
+  Filled fill_storage(const char* reason);
+  void become_plain();
 };
 
 struct LazyStorages {
@@ -63,6 +71,9 @@ struct LazyStorages {
 };
 inline LazyStorages lazy_storages;
 
+// Calls `make_plain`, which must do so, on each of the lanes' lazy storages. Needs an exclusive Lock.
+void make_each_plain(Lanes lanes, c10::function_ref<void(LazyStorage&)> make_plain);
+
 // Whether the tensor is still lazy. Without the Lock, it may become plain at any time.
 bool has_lazy_storage(const at::Tensor& tensor);
 
@@ -72,6 +83,8 @@ bool is_another_threads(const at::Tensor& tensor);
 // The tensor's lazy storage, or null if the tensor is plain. Materialises one whose size or dtype has changed
 // behind our back. Needs the Lock.
 LazyStorage* lazy_storage_of(const at::Tensor& tensor);
+// The same, but never materialises.
+LazyStorage* peek_lazy_storage(const at::Tensor& tensor);
 
 // A new tensor for `value`, which the program sees with `strides`. Needs the Lock.
 at::Tensor make_lazy(NodePtr value, IntArrayRef strides, const Policy& policy);
@@ -100,6 +113,7 @@ bool is_in_other_layout(const Node& buffer, const LazyStorage& lazy);
 // Computes the tensors' pending values in their visible layouts, in as few launches as possible. Needs the
 // Lock.
 void store_together(c10::ArrayRef<const at::Tensor*> tensors);
+void store_together(c10::ArrayRef<const LazyStorage*> storages);
 
 // Puts the value in a private buffer with `strides`. The storage stays lazy. Needs the Lock.
 Location store_as(LazyStorage& lazy, IntArrayRef strides);

@@ -3,6 +3,7 @@
 #include "base/limits.h"
 #include "device/queue.h"
 #include "ir/node.h"
+#include "ir/pending_writes.h"
 #include "ir/weight_cache.h"
 #include "ir/write_barrier.h"
 #include "tensor/lazy_tensor.h"
@@ -37,12 +38,14 @@ class Baseline {
 };
 
 constexpr int64_t kSweepsPerPeak = 32;
+constexpr int64_t kBuffersWhileYoung = 4;
 
 struct MemoryPressure {
   Baseline baseline;
   // The most bytes that tensors have held lately. While they hold far less, retained memory sets no new peak.
   int64_t recent_peak = 0;
-} pressure;
+};
+ByDevice<MemoryPressure> pressures;
 
 // The buffers that only pending values keep alive.
 struct Retained {
@@ -67,7 +70,6 @@ struct Retained {
 // A young value gets a looser limit, since it is probably about to be fused. That limit still catches an
 // accumulator, which each step replaces and so never grows old.
 bool retains_too_much(const LazyStorage& lazy) {
-  constexpr int64_t kBuffersWhileYoung = 4;
   Retained retained;
   retained.add(*lazy.node);
   return lazy_storages.clock - lazy.bound_at > limits.young_ops
@@ -75,16 +77,24 @@ bool retains_too_much(const LazyStorage& lazy) {
       : retained.total > kBuffersWhileYoung * std::max(retained.largest, lazy.node->bytes());
 }
 
+bool write_retains_too_much(const PendingWrite& write) {
+  Retained retained;
+  retained.add(*write.value);
+  return retained.total > kBuffersWhileYoung * std::max(retained.largest, write.value->bytes());
+}
+
 } // namespace
 
-void limit_retained_memory() {
-  pressure.baseline.observe(buffer_bytes.unowned);
+void limit_retained_memory(c10::Device device) {
+  MemoryPressure& pressure = pressures[device];
+  const BufferBytes& bytes = buffer_bytes[device];
+  pressure.baseline.observe(bytes.unowned);
   const bool due = lazy_storages.clock % limits.sweep_ops == 0;
-  const int64_t owned_bytes = buffer_bytes.total - buffer_bytes.unowned;
+  const int64_t owned_bytes = bytes.total - bytes.unowned;
   const bool peak_is_old = lazy_storages.clock % (kSweepsPerPeak * limits.sweep_ops) == 0;
   pressure.recent_peak = peak_is_old ? owned_bytes : std::max(owned_bytes, pressure.recent_peak);
   const int64_t allowance = std::max(limits.retained_bytes, (pressure.recent_peak - owned_bytes) / 2);
-  const bool grown = buffer_bytes.unowned >= pressure.baseline.level() + allowance;
+  const bool grown = bytes.unowned >= pressure.baseline.level() + allowance;
   if (!due && !grown) {
     return;
   }
@@ -92,18 +102,27 @@ void limit_retained_memory() {
   // The periodic sweep falls on a different op in each iteration. Evaluating recent values there would cut
   // the graph at new places and compile new kernels, so it takes only values older than one period.
   const auto is_wanted = [&](const LazyStorage& lazy) {
-    return (grown || lazy_storages.clock - lazy.bound_at >= limits.sweep_ops) && retains_too_much(lazy);
+    return ((grown && lazy.node->device == device) ||
+            lazy_storages.clock - lazy.bound_at >= limits.sweep_ops) &&
+        retains_too_much(lazy);
   };
   // Ignore errors: the current op has taken effect, and must not fail because of some other value.
   const ErrorsIgnored ignored;
   evaluate_each(find_pending(is_wanted), "it kept larger inputs alive");
+  if (grown && std::ranges::any_of(pending_writes.all, write_retains_too_much)) {
+    try {
+      perform_pending_writes();
+    } catch (const c10::Error&) {
+      // Whatever needs the write next raises it.
+    }
+  }
   if (grown) {
-    pressure.baseline.accept(buffer_bytes.unowned);
+    pressure.baseline.accept(bytes.unowned);
   }
 }
 
 void reset_recent_peak() {
-  pressure.recent_peak = 0;
+  Lane::for_each([](const Lane& lane) { pressures[lane.device()].recent_peak = 0; });
 }
 
 void sweep(Sweep extent) {

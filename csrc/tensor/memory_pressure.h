@@ -5,7 +5,7 @@ namespace eagerlayout {
 
 // Called after each recorded op. Now and then computes old values that retain more memory than they would
 // take themselves. Needs the Lock.
-void limit_retained_memory();
+void limit_retained_memory(c10::Device device);
 
 // Forgets how much memory the program has held lately. Needs the Lock.
 void reset_recent_peak();

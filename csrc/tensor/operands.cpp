@@ -130,15 +130,17 @@ Operand destination_for(const at::Tensor& tensor, const Policy& policy) {
   return plain_operand(tensor);
 }
 
-void prepare_to_assign(const at::Tensor& tensor) {
-  LazyStorage* lazy = lazy_storage_of(tensor);
+bool is_assigned_as_plain(const at::Tensor& tensor) {
+  const LazyStorage* lazy = peek_lazy_storage(tensor);
   // A value from before the last backward pass that is updated after it is a parameter, or an optimizer's
   // state. As a plain tensor it is written in place, and many such tensors in one launch.
-  const auto is_state = [&] {
-    return lazy->backward_passes < process.backward_passes &&
-        torch::autograd::get_current_graph_task_id() < 0 && lazy->policy->compiles(tensor.device());
-  };
-  if (lazy && (!covers_storage(tensor, *lazy) || is_state())) {
+  return !lazy || !covers_storage(tensor, *lazy) ||
+      (lazy->backward_passes < process.backward_passes && torch::autograd::get_current_graph_task_id() < 0 &&
+       lazy->policy->compiles(tensor.device()));
+}
+
+void prepare_to_assign(const at::Tensor& tensor) {
+  if (LazyStorage* lazy = lazy_storage_of(tensor); lazy && is_assigned_as_plain(tensor)) {
     lazy->materialise("written in place");
   }
 }

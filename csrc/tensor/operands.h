@@ -39,6 +39,9 @@ Operand write_visible(const at::Tensor& tensor, const Policy& policy);
 // The operand through which a kernel may write a plain tensor that has escaped for a queued write.
 Operand destination_for(const at::Tensor& tensor, const Policy& policy);
 
+// Whether assign() would write to the tensor's memory, and not just give its lazy storage a new node.
+bool is_assigned_as_plain(const at::Tensor& tensor);
+
 // Gives a dense tensor a new value, for which prepare_to_assign() must have run before any of its nodes was
 // made. Then call perform_due_writes().
 void prepare_to_assign(const at::Tensor& tensor);

@@ -27,8 +27,8 @@ class Limits:
     waiting_ops: int = 48
     # In-place ops on plain tensors stay pending until other work runs, or until this many tensors have one.
     pending_writes: int = 8192
-    # A smaller tensor in a `_foreach_*` op's list takes the host longer to fuse than the device to read again. From
-    # `python -m bench.optimizers`.
+    # A smaller tensor in a `_foreach_*` op's list takes the host longer to fuse than the device to read
+    # again. From `python -m bench.optimizers`.
     foreach_elements: int = 1 << 14
 
     # A cache that reaches its limit is emptied, except the weight cache, which stops taking entries.

@@ -82,8 +82,8 @@ class Function(enum.Enum):
     FAST_EXP = enum.auto()
     COARSE_ERF = enum.auto()
 
-    # On a GPU only. Of a position, the generator's seed and offset, the probability, and how many elements each of
-    # how many threads takes at a time: whether ATen's dropout kernel keeps that element.
+    # On a GPU only. Of a position, the generator's seed and offset, the probability, and how many elements
+    # each of how many threads takes at a time: whether ATen's dropout kernel keeps that element.
     DROPOUT_KEEPS = enum.auto()
 
     def __call__(self, *operands: Term) -> Call:

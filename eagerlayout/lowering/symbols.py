@@ -185,7 +185,7 @@ class Tensor:
         return self._fact("Separate", [other])
 
     def is_in_range(self, low: Scalar, high: Scalar, ignored: Scalar) -> Number:
-        """Whether each index in it is at least `low` and below `high`, or is `ignored`. Reads a CPU tensor."""
+        """Whether each index is at least `low` and below `high`, or is `ignored`. Reads a CPU tensor."""
         numbers = (self.trace.number(each).register for each in (low, high, ignored))
         return self.trace.compute("InRange", (self.index, *numbers), bool)
 

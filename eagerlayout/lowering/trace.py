@@ -147,6 +147,9 @@ class Trace:
     def is_deterministic(self) -> Number:
         return self.compute("IsDeterministic", (), bool)
 
+    def is_captured(self) -> Number:
+        return self.compute("IsCaptured", (), bool)
+
     def host_value(self, tensor: Tensor) -> Number:
         kind = bool if tensor.dtype == torch.bool else float if tensor.dtype.is_floating_point else int
         register = self.compute("HostValue", (tensor.index,), kind).register
@@ -307,11 +310,20 @@ class Trace:
         self._act("Scatter", [dim, index, source])
 
     def reserve_draws(self, count: Number) -> tuple[Number, Number]:
-        """Moves the GPU's generator on. Gives its seed and its offset before that, for use as scalars only."""
+        """Moves the GPU's generator on. Gives its seed and its earlier offset, for use as scalars only."""
         seed, offset = (Number(self, len(self._numbers) + each, int) for each in range(2))
         self._numbers.update({object(): seed, object(): offset})
         self._body.append(Step("ReserveDraws", offset.register, (count.register, seed.register)))
         return seed, offset
+
+    def reserve_graph_draws(self, count: Number) -> tuple[Value, Value, Number]:
+        """The same in a capture. Gives each replay's seed and first offset, and what to add to that."""
+        seed_at, start_at, offset = (Number(self, len(self._numbers) + each, int) for each in range(3))
+        self._numbers.update({object(): seed_at, object(): start_at, object(): offset})
+        operands = count.register, seed_at.register, start_at.register
+        self._body.append(Step("ReserveGraphDraws", offset.register, operands))
+        seed, start = (self._node("WordAt", [address], (torch.int64, 0)) for address in (seed_at, start_at))
+        return seed, start, offset
 
     def assert_on_device(self, condition: Value, message: str) -> None:
         self._act("Assert", [condition], message)

@@ -47,7 +47,7 @@ def reduction(
 
 
 def row_major_strides(sizes: Sequence[Scalar]) -> list[Scalar]:
-    return [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]  # type: ignore[misc]
+    return [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
 
 
 class Algebra:

@@ -171,6 +171,10 @@ def _classify(op: table.Op, name: str, overload: str, settings: Settings) -> Rul
         return Rule(_CONVOLUTIONS[short])
     keeps_weights = settings.folding and not written
     is_matmul = rearranges and not written and short in ("mm", "addmm")
+    decomposition = _DECOMPOSITIONS.get((name, overload), Decomposition.NONE)
+    decomposes = (
+        settings.fusion and not settings.exact if decomposition == Decomposition.UNSCALE else rearranges
+    )
     return Rule(
         Kind.MATMUL if is_matmul else Kind.FOREACH if short.startswith("_foreach_") else Kind.READS,
         layouts.built_in(name) if rearranges and not written else Constraint.EAGER,
@@ -181,7 +185,5 @@ def _classify(op: table.Op, name: str, overload: str, settings: Settings) -> Rul
         has_lowerings=(name, overload) in table.ROWS,
         queues=queued.how_it_queues(op),
         dropout=table.mask(op, lambda argument: queued.draws_for(op, argument)),
-        decomposition=_DECOMPOSITIONS.get((name, overload), Decomposition.NONE)
-        if rearranges
-        else Decomposition.NONE,
+        decomposition=decomposition if decomposes else Decomposition.NONE,
     )

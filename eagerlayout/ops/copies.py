@@ -14,8 +14,8 @@ from .algebra import Algebra
 
 aten = torch.ops.aten
 
-# kMaxSelectedPieces in csrc/fusion/kernel_graph.h. With more, each piece has a launch, or a row of a table, of its
-# own. That pays if they have this many elements on average.
+# kMaxSelectedPieces in csrc/fusion/kernel_graph.h. With more, each piece has a launch, or a row of a table,
+# of its own. That pays if they have this many elements on average.
 MAX_SELECTED_PIECES = 4
 MIN_PIECE_ELEMENTS = 1 << 15
 

@@ -16,7 +16,8 @@ from .algebra import Algebra
 
 aten = torch.ops.aten
 
-# How ATen's kernel divides its work is no part of torch's interface. Newer versions need their Dropout.cu read.
+# How ATen's kernel divides its work is no part of torch's interface. Newer versions need their Dropout.cu
+# read.
 NEWEST_KNOWN_TORCH = (2, 14)
 _BLOCK_THREADS = 256
 _VALUES_PER_DRAW = 4
@@ -34,18 +35,23 @@ def _mask(trace: Trace, input: Tensor, keep: Number) -> Value:
     threads, vector = _most_threads(trace.target.device), VECTOR_BYTES // input.dtype.itemsize
     trace.require(input.is_aligned(), input.numel // vector * vector == input.numel, reason=Reason.UNALIGNED)
     draws = ((input.numel - 1) // (threads * _VALUES_PER_DRAW) + 1) * _VALUES_PER_DRAW
-    seed, offset = trace.reserve_draws(draws)
-    primitive = Primitive(
-        "dropout",
-        Function.DROPOUT_KEEPS(*map(Operand, range(4)), vector, threads),
-        (torch.int64,),
-        (torch.int64, torch.int64, torch.float32),
-        torch.bool,
-    )
-    sources = (Source.INPUT, 0), (Source.SCALAR, 0), (Source.SCALAR, 1), (Source.FLOAT, 2)
-    arguments = (*((*source, None) for source in sources), (Source.FIXED, 0, vector))
-    replay = Replay(torch.ops.eagerlayout.dropout_mask.default, arguments, role=Role.RANDOM)
-    in_memory_order = trace.apply(primitive, replay, [trace.arange(input.numel)], [seed, offset, keep])
+    keeps = Function.DROPOUT_KEEPS(*map(Operand, range(4)), vector, threads)
+    if trace.is_captured():
+        seed, start, skipped = trace.reserve_graph_draws(draws)
+        offset = Algebra(trace).add(start, trace.constant(skipped, [], torch.int64))
+        primitive = Primitive("dropout", keeps, (torch.int64,) * 3, (torch.float32,), torch.bool)
+        op = torch.ops.eagerlayout.dropout_mask_in_graph.default
+        replay = Replay(op, ((Source.INPUT, 0, None),), role=Role.RANDOM)
+        in_memory_order = trace.apply(primitive, replay, [trace.arange(input.numel), seed, offset], [keep])
+    else:
+        primitive = Primitive(
+            "dropout", keeps, (torch.int64,), (torch.int64, torch.int64, torch.float32), torch.bool
+        )
+        sources = (Source.INPUT, 0), (Source.SCALAR, 0), (Source.SCALAR, 1), (Source.FLOAT, 2)
+        arguments = (*((*source, None) for source in sources), (Source.FIXED, 0, vector))
+        replay = Replay(torch.ops.eagerlayout.dropout_mask.default, arguments, role=Role.RANDOM)
+        scalars = [*trace.reserve_draws(draws), keep]
+        in_memory_order = trace.apply(primitive, replay, [trace.arange(input.numel)], scalars)
     return trace.view(in_memory_order, input.sizes, input.strides)
 
 

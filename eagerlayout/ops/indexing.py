@@ -32,7 +32,7 @@ def in_range(
     wraps: bool = False,
     ignored: Number | None = None,
 ) -> tuple[Value, Value | None]:
-    """The indices in `value`, which are `index`'s, made safe for a gather. And on a GPU, whether they were valid.
+    """The indices in `value`, which are `index`'s, made safe for a gather, and on a GPU their validity.
 
     On the CPU, an invalid index leaves the op to eager, which raises the error.
     """
@@ -75,7 +75,7 @@ def _select(
     trace: Trace, table: Value, sizes: Sequence[Scalar], dim: int, index: Value, index_sizes: Sequence[Scalar]
 ) -> Value:
     """Replaces one of the table's dimensions by those of the index."""
-    flat = Algebra(trace).along(index, math.prod(index_sizes), dim, len(sizes))  # type: ignore[arg-type]
+    flat = Algebra(trace).along(index, math.prod(index_sizes), dim, len(sizes))
     return trace.reshape(trace.gather(table, dim, flat), [*sizes[:dim], *index_sizes, *sizes[dim + 1 :]])
 
 
@@ -142,7 +142,7 @@ def index(trace: Trace, self: Tensor, indices: list[Tensor | None]) -> None:
     for each in tensors:
         for dim, size in enumerate(each.sizes, len(shape) - each.rank):
             shape[dim] = (size == 1).choose(shape[dim], size)
-    count, merged = math.prod(shape), math.prod(self.sizes[start:stop])  # type: ignore[arg-type]
+    count, merged = math.prod(shape), math.prod(self.sizes[start:stop])
     _require_gain(trace, self, self.numel // merged * count, sum((each.numel for each in rest), first.numel))
     algebra, position = Algebra(trace), None
     for dim, each in given.items():

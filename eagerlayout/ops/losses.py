@@ -7,6 +7,7 @@ import torch
 from ..ir.program import HALVES, widened
 from ..lowering.elementwise import FLOATS
 from ..lowering.reasons import Reason
+from ..lowering.strides import Strides
 from ..lowering.symbols import Number, Scalar, Tensor, Value
 from ..lowering.table import lowering
 from ..lowering.trace import Trace

@@ -49,7 +49,7 @@ class Runtime:
         self._listeners: list[Listener] = []
         extension.start(self, torch._C._dynamo.eval_frame.set_eval_frame, LIMITS, targets.GPU, targets.CPU)
         extension.register_kernels()
-        hooks.connect(extension)
+        hooks.connect(extension, self.kernels.wait)
         layouts.on_change.append(extension.forget_rules)
 
     def listen(self, listener: Listener) -> None:

@@ -35,13 +35,13 @@ _ROWS: dict[tuple[Reason | str, ...], str] = {
     ("its kernel is still compiling",): (
         "Run a step, call eagerlayout.wait_for_kernels(), and explain the next."
     ),
-    ("the op ran on a side stream",): (
-        "Run the model on the default stream, and keep side streams for transfers."
+    ("another library owns the stream, or has its handle",): (
+        "Run the model on a torch.cuda.Stream whose cuda_stream no other library takes."
     ),
-    (
-        "a CUDA graph is being captured, or a memory pool is in use",
-        "a CUDA graph replays the kernels that it captured",
-    ): "Graphs and memory pools get stock eager's kernels. Time the step without them too.",
+    ("a memory pool is in use, or a capture began before the first block",): (
+        "Warm up inside a block before the capture. Memory pools get stock eager's kernels."
+    ),
+    ("a CUDA graph replays the kernels that it captured",): "Explain the capture, or its warm-up, instead.",
     ("another dispatch mode is on",): "Leave the other mode, such as a FLOP counter, off in ordinary steps.",
     ("an input's memory belongs to a file, numpy or another owner",): (
         "Clone such a tensor once. For weights from safetensors or mmap=True: "

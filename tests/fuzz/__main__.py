@@ -27,7 +27,8 @@ class Campaign:
         self.failed = []
         self.counters = collections.Counter()
         self.deadline = time.monotonic() + options.seconds
-        write = generate_layer if options.layers else functools.partial(generate, mode=options.mode)
+        write = functools.partial(generate, mode=options.mode, mixes_streams=options.streams)
+        write = generate_layer if options.layers else write
         self._write = functools.partial(write, device=options.device)
         self._seeds = iter(range(options.seed, options.seed + options.programs))
         self._lock = threading.Lock()
@@ -81,6 +82,7 @@ def main():
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--mode", default="forced", choices=list(MODES))
     parser.add_argument("--layers", action="store_true", help="programs of one layer, with odd operands")
+    parser.add_argument("--streams", action="store_true", help="mix in streams, events and CUDA graphs")
     parser.add_argument(
         "--launch-delay",
         type=int,
@@ -94,6 +96,8 @@ def main():
     options = parser.parse_args()
     if options.mode == "interpreted" and options.device != "cpu":
         parser.error("kernels are interpreted only on the CPU")
+    if options.streams and options.device != "cuda":
+        parser.error("streams need --device cuda")
 
     started, campaign = time.monotonic(), Campaign(options)
     with ThreadPoolExecutor(options.workers) as threads:

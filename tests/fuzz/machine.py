@@ -16,6 +16,8 @@ import torch.nn.functional as F
 
 import eagerlayout
 
+from .gpu_machine import Streams
+
 
 class Observation(NamedTuple):
     # "error", "versions", "metadata", "aliasing" or "values".
@@ -97,6 +99,7 @@ class Machine(contextlib.ExitStack):
         self.blocks = []
         self._around = around
         self._statement = ""
+        self._streams = Streams(self._execute_all)
         self.names = {
             "torch": torch,
             "F": F,
@@ -114,6 +117,7 @@ class Machine(contextlib.ExitStack):
             "see": self._see,
             "on_threads": self._on_threads,
             "while_serving": self._while_serving,
+            "streams": self._streams,
         }
 
     def __enter__(self):
@@ -122,6 +126,7 @@ class Machine(contextlib.ExitStack):
         warnings.filterwarnings("error", message="eagerlayout")
         self.enter_context(self._around())
         self.callback(self.names.clear)
+        self.callback(self._streams.close)
         self.callback(self._leave_all)
         torch.default_generator.manual_seed(0)
         if self.names["device"] != "cpu":
@@ -152,6 +157,11 @@ class Machine(contextlib.ExitStack):
         if isinstance(result := self.names.get(assigned), torch.Tensor):
             self.observations.append(Observation("metadata", statement, metadata(result)))
         return problem
+
+    def _execute_all(self, statements):
+        for statement in statements:
+            exec(_compiled(statement), self.names)
+        return self.tensors().values()
 
     def finish(self):
         """Leaves every block, then looks at all that is still alive."""
@@ -197,7 +207,7 @@ class Machine(contextlib.ExitStack):
                 ready.wait()
                 return function()
 
-        with ThreadPoolExecutor(len(functions)) as threads:
+        with self._streams.lending_the_default(), ThreadPoolExecutor(len(functions)) as threads:
             results = list(threads.map(work, functions))
         return results if len(results) > 1 else results[0]
 

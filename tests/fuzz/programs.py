@@ -1,6 +1,6 @@
 """Writes the program for a seed, and cuts a failing one down."""
 
-from . import patterns, statements
+from . import patterns, statements, streams
 from .draft import Draft
 from .machine import Machine
 
@@ -25,9 +25,10 @@ MODES = {
     "interpreted": _variables(force=True, interpret=True),
 }
 PATTERN_SHARE = 0.08
+STREAM_SHARE = 0.4
 
 
-def generate(seed, device, mode):
+def generate(seed, device, mode, mixes_streams=False):
     draft = Draft(seed)
     with Machine(device) as machine:
         draft.begin(machine, large=draft.chance(0.9 if mode == "default" else 0.05))
@@ -37,6 +38,8 @@ def generate(seed, device, mode):
             statements.add_statement(draft, statements.layer)
         for _ in range(draft.randint(4, 24)):
             statements.add_statement(draft, patterns.any_pattern if draft.chance(PATTERN_SHARE) else None)
+            if mixes_streams and draft.chance(STREAM_SHARE):
+                statements.add_statement(draft, streams.any_statement)
         if draft.trains:
             statements.add_statement(draft, statements.backward)
     return draft.statements

@@ -4,6 +4,8 @@ import copy
 import gc
 import io
 import threading
+import time
+import weakref
 
 import pytest
 import torch
@@ -207,3 +209,59 @@ def test_a_write_keeps_no_memory_once_it_is_performed(device):
         del x, source
     gc.collect()
     assert all(each.expired() for each in references)
+
+
+def write_that_a_broadcast_reads(device):
+    c, a, b = plain(device, (8,)), plain(device, (4, 8)), plain(device, (8,))
+    return c.mul_(2), a.mul_(3), b.mul_(2), a.add_(b)
+
+
+def buffer_that_a_later_launch_could_reuse(device):
+    first, second = (plain(device, SQUARE) @ plain(device, SQUARE) * 2 for _ in range(2))
+    return torch.cat([first, second + 1, second, *(plain(device, SQUARE) for _ in range(70))])
+
+
+@pytest.mark.parametrize("program", [write_that_a_broadcast_reads, buffer_that_a_later_launch_could_reuse])
+def test_launches_that_are_made_together_do_not_overwrite_what_others_read(device, program):
+    check(lambda: program(device), expect="launches", tolerance=EXACT)
+
+
+def test_a_finalizer_finds_every_earlier_write_done(device):
+    def program():
+        a, source, b, seen = plain(device, (64,)), plain(device, (64,)), plain(device, (128,)), []
+        weakref.finalize(source.untyped_storage(), lambda: seen.append(b.add_(100).tolist()))
+        a.add_(source)
+        expect_state(b.add_(10), "pending")
+        del source
+        a.tolist()
+        return a, b, seen
+
+    check(program, expect="launches", tolerance=EXACT)
+
+
+@pytest.mark.parametrize("device", ["cpp"], indirect=True)
+def test_an_accumulator_does_not_keep_its_terms_alive(device):
+    total = plain(device, (1 << 22,))
+    with eagerlayout.enable():
+        for _ in range(40):
+            total.add_(torch.rand(1 << 22))
+        assert eagerlayout.stats().launches >= 4
+
+
+@pytest.mark.parametrize("device", ["cpp"], indirect=True)
+def test_two_threads_read_a_value_of_a_pending_write_while_a_third_computes(device):
+    large = plain(device, (1 << 24,))
+    compute = eagerlayout.enable(lambda: large.sin().exp().cos().tanh().numpy())
+    compute()
+    with eagerlayout.enable():
+        for _ in range(6):
+            x = plain(device, (1 << 16,))
+            want = 2 * (x.tolist()[0] + 1)
+            y = expect_state(x.add_(1), "pending") * 2
+            threads = [threading.Thread(target=compute), threading.Thread(target=y.tolist)]
+            for thread in threads:
+                thread.start()
+                time.sleep(0.02)
+            assert y.tolist()[0] == want
+            for thread in threads:
+                thread.join()

@@ -166,7 +166,8 @@ def test_a_head_after_a_recurrent_layer_is_not_computed_at_each_of_its_steps(dev
         return head(y)
 
     kernels = kernels_of(program, HALF, repeats=3, hidden_convs=0)
-    # The input, and the head's two weights and two biases, are cast once. The cell's two are cast at each step.
+    # The input, and the head's two weights and two biases, are cast once. The cell's two are cast at each
+    # step.
     assert (kernels.count("cast"), kernels.count("cast_batch")) == (5 + 2 * 60, 0)
 
 

@@ -233,3 +233,35 @@ def test_unscale(device, bad):
 
     check(program, expect="launches", tolerance=EXACT)
     none_left_to_eager(program)
+
+
+def scalar_among_the_written(large, small):
+    torch._foreach_mul_([small, large], small)
+
+
+def memory_under_two_storages(large, _small):
+    other, terms = large * 1, large * 2
+    other.tolist()
+    torch._foreach_addcmul_([large, other], [terms * 2, terms], [terms, torch.from_numpy(large.numpy())])
+    return other
+
+
+def error_at_the_first_element(large, _small):
+    with torch.inference_mode():
+        frozen = large.clone()
+    return raised(lambda: torch._foreach_add_([frozen, large], 1))
+
+
+@pytest.mark.parametrize(
+    "use", [scalar_among_the_written, memory_under_two_storages, error_at_the_first_element]
+)
+def test_the_cpu_takes_elements_in_order(cpu_kernels, use):
+    def program():
+        large, small = tensors("cpu", shapes=[(1 << 16,), ()])
+        return use(large, small), large * 2 + 1, small
+
+    torch.manual_seed(0)
+    want = program()
+    torch.manual_seed(0)
+    with eagerlayout.enable():
+        assert_same(program(), want)

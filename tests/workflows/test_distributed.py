@@ -6,11 +6,12 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 import eagerlayout
-from tests.lazy import hidden
+from tests.lazy import hidden, is_on
 from tests.processes import REPOSITORY, run
-from tests.support import state_of
+from tests.support import check, state_of
 
 
 @pytest.mark.parametrize(
@@ -66,3 +67,22 @@ def test_collective_after_the_block_has_its_data_before_the_backend_asks(
     assert state_of(x) == "hidden"
     collective(x)
     assert state_of(x) == "plain"
+
+
+@pytest.mark.parametrize("as_bucket_views", [False, True])
+def test_gradients_are_computed_straight_into_ddps_buckets(device, group_that_moves_no_data, as_bucket_views):
+    def program():
+        layers = torch.nn.Sequential(*(torch.nn.Linear(16, 16, bias=False, device=device) for _ in range(4)))
+        model = DistributedDataParallel(layers, gradient_as_bucket_view=as_bucket_views)
+        # The second step rebuilds the buckets.
+        for _ in range(3):
+            model.zero_grad()
+            with torch.autocast(device, torch.bfloat16):
+                loss = model(torch.randn(8, 16, device=device)).float().sum()
+            with eagerlayout.explain() as report:
+                loss.backward()
+        fused = [each.detail for each in report.entries if each.kind == "fusion" for _ in range(each.count)]
+        assert not is_on() or sum("cast" in name and "mul" in name for name in fused) == len(layers), fused
+        return [parameter.grad for parameter in model.parameters()]
+
+    check(program, expect="launches")

@@ -239,9 +239,7 @@ def test_extension_reads_through_a_const_pointer(device, extension, make):
 
 @pytest.mark.parametrize("make", [written_in_place, written_by_a_kernel])
 def test_writes_in_place_are_queued(device, make):
-    stats = same_when_queued(
-        lambda: make(device).mul_(2).addmm_(*[plain(device, SQUARE)] * 2)
-    )
+    stats = same_when_queued(lambda: make(device).mul_(2).addmm_(*[plain(device, SQUARE)] * 2))
     assert (stats.queued, stats.waits) == (3, 1)
 
 

@@ -1,35 +1,16 @@
-"""CUDA streams, events and graphs order deferred work as they order eager's."""
+"""CUDA streams and events order deferred work as they order eager's."""
 
 import pytest
 import torch
 
 import eagerlayout
-from tests.idle_mode import IdleMode
-from tests.lazy import LAZY, expect_state, hidden, pending, plain, same_as_eager
-from tests.networks import classifier, conv_and_norm, images, labels
+from tests.gpu_work import stall, wait_event, wait_generic_event, wait_stream
+from tests.lazy import LAZY, hidden, pending, plain, same_as_eager
+from tests.networks import classifier, images
 from tests.raw_memory import read_floats
-from tests.support import CLOSE, assert_same, check, raised, state_of
+from tests.support import CLOSE, check, raised, state_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("forced")]
-
-
-def stall():
-    """Keeps the current stream busy for some milliseconds, so that a missing wait loses its race."""
-    torch.cuda._sleep(20_000_000)
-
-
-def wait_stream(side):
-    side.wait_stream(torch.cuda.default_stream())
-
-
-def wait_event(side):
-    side.wait_event(torch.cuda.default_stream().record_event())
-
-
-def wait_generic_event(side):
-    event = torch.Event("cuda")
-    event.record()
-    event.wait(side)
 
 
 @pytest.mark.parametrize("wait", [wait_stream, wait_event, wait_generic_event])
@@ -61,15 +42,6 @@ def test_side_stream_overwrites_an_input_after_its_reader(wait):
         return reader, x + pending("cuda")
 
     same_as_eager(program)
-
-
-def test_nothing_is_deferred_on_a_side_stream():
-    with eagerlayout.enable():
-        x, side = pending("cuda"), torch.cuda.Stream()
-        wait_stream(side)
-        with torch.cuda.stream(side):
-            assert state_of(x * 2) == "plain"
-        side.synchronize()
 
 
 @pytest.mark.parametrize("kind", ["lazy", "borrowed"])
@@ -236,98 +208,3 @@ def test_non_blocking_copies_reach_the_host(make):
         return reader, staging + 1, fresh + 1, fresh.is_pinned()
 
     same_as_eager(program)
-
-
-def warmed_up(step):
-    side = torch.cuda.Stream()
-    wait_stream(side)
-    with torch.cuda.stream(side):
-        for _ in range(2):
-            step()
-    torch.cuda.default_stream().wait_stream(side)
-
-
-@pytest.mark.parametrize("make", [plain, pending, hidden])
-def test_graph_replays_read_and_write_their_static_tensors(make):
-    def program():
-        x, graph, readers = make("cuda"), torch.cuda.CUDAGraph(), []
-        with torch.cuda.graph(graph):
-            y = x * 2 + 1
-            x.add_(1)
-        for _ in range(3):
-            x.copy_(pending("cuda"))
-            readers.append(x * 2)
-            graph.replay()
-            readers.append(y * 2)
-        return readers, x
-
-    same_as_eager(program)
-
-
-@pytest.mark.parametrize("writer", ["a graph", "an op under another mode"])
-def test_side_stream_waits_for_a_read_that_was_launched_late(writer):
-    x, side, graph = plain("cuda"), torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        x.zero_()
-    # A first round waits for compilation and allocation, which hides a race.
-    for _ in range(3):
-        x.fill_(1)
-        with eagerlayout.enable():
-            reader = expect_state(x + 1, "pending")
-            wait_generic_event(side)
-            stall()
-            reader.roll(1)
-            with torch.cuda.stream(side):
-                if writer == "a graph":
-                    graph.replay()
-                else:
-                    with IdleMode():
-                        x.zero_()
-        torch.cuda.synchronize()
-        assert reader.min().item() == 2
-
-
-def test_folding_sees_the_weights_that_a_graph_trains():
-    def program():
-        model, x, target = classifier("cuda"), images("cuda"), labels("cuda")
-        optimizer, graph = torch.optim.SGD(model.parameters(), lr=0.1), torch.cuda.CUDAGraph()
-
-        def step():
-            optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(model(x), target).backward()
-            optimizer.step()
-
-        warmed_up(step)
-        with torch.cuda.graph(graph):
-            step()
-        scores = []
-        for _ in range(3):
-            graph.replay()
-            with torch.no_grad():
-                scores.append(model.eval()(x))
-        return scores
-
-    check(program, expect="folds", tolerance=CLOSE, repeats=1)
-
-
-@torch.no_grad()
-def test_graph_captured_after_folding_reads_the_live_weights():
-    net, x, graph = conv_and_norm("cuda"), images("cuda"), torch.cuda.CUDAGraph()
-    with eagerlayout.enable():
-        net(x).tolist()
-        warmed_up(lambda: net(x))
-        with torch.cuda.graph(graph):
-            y = net(x)
-        net[0].weight.neg_()
-        graph.replay()
-    assert_same(y, net(x), **CLOSE)
-    assert eagerlayout.stats().folds == 1
-
-
-def test_runtime_is_back_on_after_a_capture_that_raised():
-    with eagerlayout.enable():
-        x = pending("cuda")
-        with pytest.raises(KeyError), torch.cuda.graph(torch.cuda.CUDAGraph()):
-            x.neg()
-            raise KeyError
-        assert state_of(x * 2) == "pending"

@@ -116,6 +116,10 @@ bool may_fold_on_gpu(const ConvChain& chain, Node& weight, Node& bias, const Pol
   if (normalises(chain)) {
     return true;
   }
+  // A graph is replayed with weights that nothing could check.
+  if (weight.lane.capture) {
+    return false;
+  }
   WeightKey key(/*by_contents=*/false);
   const auto judge = [&] {
     return CachedWeights{.is_faithful = is_faithful(chain, evaluate_copy(weight), evaluate_copy(bias))};

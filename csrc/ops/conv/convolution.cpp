@@ -40,7 +40,7 @@ Operand run_bare(
     return {};
   }
   const c10::Device device = source.storage.device();
-  QueueScope on_queue(device);
+  const QueueScope on_queue(Lane::current(device));
   const Kernel* kernel = kernel_of(find_kernel_slot(triton.key(result, false), device, policy), policy);
   return kernel ? triton.run(*kernel, result, {source, other}, policy) : Operand();
 }

@@ -50,6 +50,9 @@ bool keeps_nan(const ConvolutionCall& call, const Operand (&operands)[4], const 
   if (const auto* found = verdicts.find(key)) {
     return *found;
   }
+  if (Lane::current(device).capture) {
+    return false;
+  }
   const auto trial = [held = call.shared_from_this()](Tensors tensors) {
     const at::Tensor poison = at::full_like(tensors[2], std::numeric_limits<double>::quiet_NaN());
     return PreparedCall::Values{run(*held, tensors[0], tensors[1], poison, tensors[3]).isnan().all()};

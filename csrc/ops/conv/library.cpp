@@ -71,7 +71,7 @@ at::Tensor convolve(const ConvolutionCall& call, Tensors operands) {
           call.transposed,
           call.output_padding,
           call.groups,
-          call.flags.benchmark,
+          call.flags.benchmark && at::globalContext().benchmarkCuDNN(),
           call.flags.deterministic,
           call.flags.cudnn,
           call.flags.tf32));

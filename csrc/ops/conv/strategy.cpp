@@ -106,6 +106,7 @@ std::shared_ptr<const ConvPlan> find_conv_plan(
   };
   const Trait traits[] = {
       {"on_gpu", input.is_cuda()},
+      {"device_index", input.device().index()},
       {"dims", input.dim() - 2},
       {"in_channels", input.size(1)},
       {"out_channels", weight.size(conv.transposed ? 1 : 0) * (conv.transposed ? conv.groups : 1)},
@@ -119,6 +120,7 @@ std::shared_ptr<const ConvPlan> find_conv_plan(
       {"eager_channels_last", conv.visible_format != at::MemoryFormat::Contiguous},
       {"input_hidden", is_input_hidden()},
       {"cudnn_enabled", conv.flags.cudnn},
+      {"deterministic", conv.flags.deterministic},
       {"tf32", conv.flags.tf32}};
   Key key{
       reinterpret_cast<int64_t>(&policy),
@@ -238,7 +240,7 @@ Key exact_key(
     const Policy& policy) {
   Key key{
       reinterpret_cast<int64_t>(&policy),
-      input.is_cuda(),
+      input.is_cuda() ? input.device().index() : -1,
       static_cast<int64_t>(input.scalar_type()),
       input.dim(),
       is_hidden(input),

@@ -1,7 +1,7 @@
 """Writes the kernels of a dense convolution and of its two gradients, each as an implicit GEMM.
 
-A thread block works within one group. An iteration of the K loop takes a block of channels under one filter tap or, for the weight's gradient, a
-block of pixels.
+A thread block works within one group. An iteration of the K loop takes a block of channels under one filter
+tap or, for the weight's gradient, a block of pixels.
 """
 
 from __future__ import annotations
@@ -180,9 +180,8 @@ def _weight_gradient(conv: TritonConv, launch: Launch) -> Generated:
             writer.line(f"inside = r_mask & {_within('row', 'column')}")
             writer.line("pixel = (sample * height + row) * width + column")
         writer.line("grads = tl.load(grad + (r[None, :] * x_extent + x), x_mask & r_mask[None, :], 0.0)")
-        writer.line(
-            f"pixels = tl.load(image + ({pixel}[:, None] * depth + {first}k), {inside}[:, None] & (k < {span}), 0.0)"
-        )
+        wanted = f"{inside}[:, None] & (k < {span})"
+        writer.line(f"pixels = tl.load(image + ({pixel}[:, None] * depth + {first}k), {wanted}, 0.0)")
         writer.line("total = tl.dot(grads, pixels, total)")
 
     def store(total: str) -> None:

@@ -1,7 +1,7 @@
 """Rewrites a kernel so that one launch does the work of many, each with arguments of its own.
 
-`table` holds 64-bit words. It starts with the first thread block of each of the `rows` launches. Then each has a
-row: the two sizes of its grid, and its arguments. csrc/eval/multi_tensor.cpp fills it.
+`table` holds 64-bit words. It starts with the first thread block of each of the `rows` launches. Then each
+has a row: the two sizes of its grid, and its arguments. csrc/eval/multi_tensor.cpp fills it.
 """
 
 from __future__ import annotations

@@ -60,6 +60,8 @@ class Convolution:
     input_hidden: int
     cudnn_enabled: int
     tf32: int
+    deterministic: int = False
+    device_index: int = 0
 
     @property
     def scanned_channels(self) -> int:
@@ -88,11 +90,8 @@ class Convolution:
         return self.has_triton_kernel and self.groups > 1 and width > 1 and width not in GROUP_WIDTHS
 
 
-def suits_triton() -> bool:
-    """One strategy serves all GPUs. `device_count` would believe a CUDA_VISIBLE_DEVICES set too late."""
-    return (
-        min(map(torch.cuda.get_device_capability, range(torch._C._cuda_getDeviceCount()))) >= MIN_CAPABILITY
-    )
+def suits_triton(device_index: int) -> bool:
+    return torch.cuda.get_device_capability(device_index) >= MIN_CAPABILITY
 
 
 class ConvStrategy(NamedTuple):
@@ -140,8 +139,9 @@ def _choose_layout(conv: Convolution, settings: Settings) -> tuple[str, str]:
         settings.fusion
         and conv.on_gpu
         and conv.cudnn_enabled
+        and not conv.deterministic
         and conv.needs_triton_for_groups
-        and suits_triton()
+        and suits_triton(conv.device_index)
     ):
         return "channels_last", "our kernel takes groups of any width"
     return _choose_for_cudnn(conv)

@@ -48,7 +48,7 @@ def choose(conv: Convolution, as_matmul: bool, forced: bool, im2col: bool = Fals
         return None
     if forced:
         return Use()
-    if not conv.on_gpu or not suits_triton():
+    if not conv.on_gpu or not suits_triton(conv.device_index):
         return None
     if conv.is_depthwise:
         return Use() if conv.groups >= MIN_DEPTHWISE_CHANNELS else None

@@ -10,11 +10,12 @@ from __future__ import annotations
 import functools
 import gc
 import os
+from collections.abc import Callable
 
 import torch
 
 from ...native.interface import Extension
-from . import addresses, inference_mode, launch_thread, ordering, profiler, settings, wrapping
+from . import addresses, graphs, inference_mode, launch_thread, ordering, profiler, settings, wrapping
 
 
 @functools.cache
@@ -22,16 +23,18 @@ def watch() -> None:
     addresses.wrap()
     inference_mode.wrap()
     ordering.wrap()
+    graphs.wrap()
     launch_thread.wrap()
     profiler.wrap()
     wrapping.rebind_aliases()
 
 
-def connect(extension: Extension) -> None:
+def connect(extension: Extension, wait_for_kernels: Callable[[], None]) -> None:
     watch()
     addresses.connect(extension)
     inference_mode.connect(extension)
     ordering.connect(extension)
+    graphs.connect(extension, wait_for_kernels)
     launch_thread.connect(extension)
     profiler.connect(extension)
     settings.wrap(extension)

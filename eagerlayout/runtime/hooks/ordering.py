@@ -1,66 +1,75 @@
-"""Hooks the CUDA calls that order work or redirect it, and do not go through c10's device guard."""
+"""Hooks the CUDA calls that order work or share a stream, and do not go through c10's device guard."""
 
 from __future__ import annotations
 
-import threading
-from collections import Counter
-from collections.abc import Callable, Hashable
+import sys
 from typing import Any
 
 import torch
 
 from ...native.interface import Extension
-from . import launch_thread
-from .wrapping import Function, replace, run_after, run_before
+from .wrapping import run_before
 
-_CAPTURE = "a CUDA graph is captured"
-_POOL = "allocations go to a memory pool"
+# These read a stream's handle to compare it, or to launch a kernel on it at once.
+_TRANSIENT_PACKAGES = ("torch", "triton")
+_EXPORTERS = ("__cuda_stream__", "_as_parameter_")
 
 _extension: Extension | None = None
 _has_used_side_stream = False
-# The captures and the pools that are open, during which everything runs as stock eager.
-_suspensions: Counter[Hashable] = Counter()
-_suspensions_lock = threading.RLock()
+# The ids and devices of the streams whose handles other libraries have.
+_shared_streams: set[tuple[int, int]] = set()
+
+
+class _Handle:
+    """Stands for the attribute through which another library takes a stream's handle."""
+
+    def __init__(self, attribute: Any) -> None:
+        self._attribute = attribute
+
+    def __get__(self, stream: torch.Stream | None, owner: type) -> Any:
+        caller = sys._getframe().f_back
+        if stream is not None and (
+            caller is None
+            or str(caller.f_globals.get("__name__")).partition(".")[0] not in _TRANSIENT_PACKAGES
+            or caller.f_code.co_name in _EXPORTERS
+        ):
+            _set_shared(stream, True)
+        return self._attribute.__get__(stream, owner)
 
 
 def wrap() -> None:
     run_before(torch._C, "_cuda_setStream", _set_stream)
     run_before(torch._C, "_accelerator_setStream", lambda stream: _set_stream(stream.stream_id))
-
-    graph = torch._C._CUDAGraph
-    _suspend_in(graph, "capture_begin", lambda self, *_, **__: id(self), _CAPTURE)
-    run_before(graph, "capture_begin", lambda *_, **__: launch_thread.set_up_libraries())
-    for name in ("capture_end", "capture_end_pre"):
-        run_after(graph, name, lambda self: _resume(id(self)))
-    run_before(graph, "replay", _replay)
-
-    for scope in ("", "CurrentThread", "CurrentStream"):
-        _suspend_in(torch._C, f"_cuda_beginAllocate{scope}ToPool", lambda *pool: repr(pool), _POOL)
-    run_after(torch._C, "_cuda_endAllocateToPool", lambda *pool: _resume(repr(pool)))
+    for name in ("cuda_stream", "native_handle"):
+        if attribute := getattr(torch.cuda.Stream, name, None):
+            setattr(torch.cuda.Stream, name, _Handle(attribute))
+    torch.cuda.Stream.__init__ = _note_new_stream  # type: ignore[assignment, method-assign]
 
 
 def connect(extension: Extension) -> None:
     global _extension
-    with _suspensions_lock:
-        _extension = extension
-        for _ in range(_suspensions.total()):
-            extension.suspend(_CAPTURE)
+    _extension = extension
     if _has_used_side_stream:
         extension.before_side_stream()
+    for stream in list(_shared_streams):
+        extension.set_shared(*stream, True)
 
-    def synchronise(*_args: object, **_kwargs: object) -> None:
-        extension.before_synchronisation()
+    def synchronise(stream: torch.Stream, host_waits: bool = False) -> None:
+        extension.before_synchronisation(stream.stream_id, stream.device_index, host_waits)
 
-    def wait_for_gpu(*_args: object, **_kwargs: object) -> None:
-        extension.before_gpu_wait()
+    def record(_event: object, stream: object = None) -> None:
+        stream = torch.cuda.current_stream() if stream is None else stream
+        # The call itself reports anything else.
+        if isinstance(stream, torch.Stream):
+            synchronise(stream)
 
     # The other stream may have been writing weights.
     def wait_for_other_stream(*_args: object, **_kwargs: object) -> None:
         extension.end_forward_pass()
 
-    run_before(torch._C, "_cuda_synchronize", wait_for_gpu)
-    run_before(torch.cuda.Stream, "synchronize", wait_for_gpu)
-    run_before(torch.cuda.Event, "record", synchronise)
+    run_before(torch._C, "_cuda_synchronize", extension.before_device_synchronisation)
+    run_before(torch.cuda.Stream, "synchronize", lambda stream: synchronise(stream, host_waits=True))
+    run_before(torch.cuda.Event, "record", record)
     run_before(torch.cuda.Stream, "query", synchronise)
     for name in ("synchronize", "query", "wait"):
         run_before(torch.cuda.Event, name, wait_for_other_stream)
@@ -74,35 +83,14 @@ def _set_stream(stream_id: int = 0, *_args: object, **_kwargs: object) -> None:
             _extension.before_side_stream()
 
 
-def _replay(_graph: object) -> None:
+def _set_shared(stream: torch.Stream, is_shared: bool) -> None:
+    key = stream.stream_id, stream.device_index
+    (_shared_streams.add if is_shared else _shared_streams.discard)(key)
     if _extension is not None:
-        _extension.before_graph_replay()
+        _extension.set_shared(*key, is_shared)
 
 
-def _suspend_in(owner: object, name: str, key_of: Callable[..., Hashable], reason: str) -> None:
-    def make_wrapper(begin: Function) -> Function:
-        def wrapper(*args: Any, **kwargs: Any) -> None:
-            key = key_of(*args, **kwargs)
-            with _suspensions_lock:
-                if _extension is not None:
-                    _extension.suspend(reason)
-                _suspensions[key] += 1
-            try:
-                begin(*args, **kwargs)
-            except BaseException:
-                _resume(key)
-                raise
-
-        return wrapper
-
-    replace(owner, name, make_wrapper)
-
-
-def _resume(key: Hashable) -> None:
-    with _suspensions_lock:
-        if _suspensions[key] > 0:
-            _suspensions.subtract([key])
-            if not _suspensions[key]:
-                del _suspensions[key]
-            if _extension is not None:
-                _extension.resume()
+def _note_new_stream(stream: torch.Stream, *_args: object, **keywords: object) -> None:
+    # Torch hands out the streams of a small pool in turn, and the program takes each to be a new one.
+    if _shared_streams and "stream_id" not in keywords:
+        _set_shared(stream, False)

@@ -186,7 +186,7 @@ def test_the_library_keeps_a_large_layer_whose_taps_mostly_miss(device):
     ],
 )
 def test_which_layers_are_generated_by_default(monkeypatch, image, outputs, taps, stride, expected):
-    monkeypatch.setattr(triton_choice, "suits_triton", lambda: True)
+    monkeypatch.setattr(triton_choice, "suits_triton", lambda _: True)
     layer = {"in_channels": image[1], "out_channels": outputs, "taps": taps, "stride": stride}
     conv = cudnn_convolution(**layer, elements=math.prod(image), input_hidden=1)
     use = triton_choice.choose(conv, as_matmul=taps == stride == 1, forced=False)
@@ -200,7 +200,7 @@ def test_which_layers_are_generated_by_default(monkeypatch, image, outputs, taps
 
 @pytest.mark.parametrize(("channels", "expected"), [(64, True), (256, True), (512, False)])
 def test_a_long_layer_takes_in_its_norm_unless_it_is_deep(monkeypatch, channels, expected):
-    monkeypatch.setattr(triton_choice, "suits_triton", lambda: True)
+    monkeypatch.setattr(triton_choice, "suits_triton", lambda _: True)
     conv = cudnn_convolution(in_channels=channels, out_channels=channels, taps=9, elements=1 << 24, trains=0)
     use = triton_choice.choose(conv, as_matmul=False, forced=False)
     assert bool(use and use.for_norm) == expected
