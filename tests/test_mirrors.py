@@ -83,7 +83,7 @@ def test_constant(path, name, mirror):
 
 
 def test_workspace_holds_what_python_lets_a_kernel_split():
-    counters, room = (cpp_constant("device/queue.h", name) for name in ("kCounters", "kPartialBytes"))
+    counters, room = (cpp_constant("device/lane.h", name) for name in ("kCounters", "kPartialBytes"))
     results = max(targets.GPU.split_rows_below, targets.GPU.split_columns_below)
     assert results <= counters
     # One chunk's partial results, of eight bytes each.

@@ -102,7 +102,7 @@ def nll_loss_backward(
     grad = trace.value(grad_output)
     if reduction == _MEAN:
         grad = math.apply(aten.div.Tensor, grad, trace.value(total_weight))
-    grad = math.mul(math.neg(grad), weight and _weights(trace, weight, classes, target))
+    grad = math.mul(math.neg(grad), None if weight is None else _weights(trace, weight, classes, target))
     by_target = math.where(math.apply(aten.ne.Scalar, trace.value(target), ignore_index), grad, 0)
     positions = math.along(math.cast(trace.arange(self.size(1)), torch.int32), self.size(1), 1, self.rank)
     picks = math.apply(aten.eq.Tensor, positions, math.cast(trace.reshape(classes, one_class), torch.int32))

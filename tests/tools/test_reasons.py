@@ -326,7 +326,7 @@ def test_names_the_line_that_waits_for_the_gpu(program, ending):
 
 
 def test_the_hook_on_synchronize_reports_its_line():
-    wait = process.start().extension.before_gpu_wait
+    wait = process.start().extension.before_device_synchronisation
     (entry,) = explained(lambda: wait()).entries
     assert (entry.kind, entry.source) == ("sync", f"{__file__}:{sys._getframe().f_lineno - 1}")
     assert entry.remedy

@@ -141,10 +141,10 @@ def test_tensor_that_outlives_the_capture_has_eagers_layout(make):
     same_as_eager(program)
 
 
-@pytest.mark.parametrize("benchmark", [False, True])
+@pytest.mark.parametrize("times_algorithms", [False, True])
 @pytest.mark.parametrize("warms_up_inside", [False, True])
-def test_captured_training_step_learns_as_eagers(monkeypatch, benchmark, warms_up_inside):
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", benchmark)
+def test_captured_training_step_learns_as_eagers(monkeypatch, times_algorithms, warms_up_inside):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", times_algorithms)
 
     def program():
         model, x, target = classifier("cuda"), images("cuda", batch=3), labels("cuda", batch=3)

@@ -69,8 +69,16 @@ def test_collective_after_the_block_has_its_data_before_the_backend_asks(
     assert state_of(x) == "plain"
 
 
+@pytest.fixture
+def group_of_one(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
 @pytest.mark.parametrize("as_bucket_views", [False, True])
-def test_gradients_are_computed_straight_into_ddps_buckets(device, group_that_moves_no_data, as_bucket_views):
+def test_gradients_are_computed_straight_into_ddps_buckets(device, group_of_one, as_bucket_views):
     def program():
         layers = torch.nn.Sequential(*(torch.nn.Linear(16, 16, bias=False, device=device) for _ in range(4)))
         model = DistributedDataParallel(layers, gradient_as_bucket_view=as_bucket_views)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import eagerlayout
+from eagerlayout.ops import replaced
 from eagerlayout.runtime import process
 from tests.lazy import hidden, pending, plain, same_as_eager
 from tests.networks import classifier, conv, conv_and_norm, images
@@ -65,7 +66,7 @@ def test_another_thread_runs_the_backward_pass(device):
 
 
 @pytest.mark.parametrize("forced_by", ["the next op", "the end of the block", "numpy"])
-def test_threads_convolve_side_by_side_on_the_cpu(aten_library, forced_by):
+def test_threads_convolve_side_by_side_on_the_cpu(aten_library, monkeypatch, forced_by):
     both_inside, below = threading.Barrier(2, timeout=30), torch._C._dispatch_keyset_full_after
     layer, x = conv(), images(size=32)
 
@@ -83,6 +84,8 @@ def test_threads_convolve_side_by_side_on_the_cpu(aten_library, forced_by):
         return {"the next op": y.sum, "the end of the block": y.detach, "numpy": y.numpy}[forced_by]()
 
     serve(0)
+    # The runtime would leave the op to a kernel of the program's, if it noticed one.
+    monkeypatch.setattr(replaced, "has_changed", lambda: False)
     aten_library.impl("_convolution", meet, "BackendSelect", with_keyset=True)
     first, second = on_threads(serve, range(2))
     assert (first == second).all() and eagerlayout.stats().hidden_convs == 3
