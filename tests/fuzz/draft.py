@@ -110,6 +110,11 @@ class Draft(random.Random):
             return results[-1 - min(int(self.expovariate(0.9)), len(results) - 1)]
         return self.choice(found)
 
+    def only(self, name):
+        """The test that picks this tensor."""
+        tensor = self.tensor(name)
+        return lambda other: other is tensor
+
     def emit(self, statement):
         differentiates = ".backward(" in statement or "autograd.grad(" in statement
         with StopAtFaults() if differentiates else contextlib.nullcontext():

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from . import addressing, losses
 from .draft import FLOATS, Unsuitable, has_dims, is_float, is_image
 
 _UNARY = """
@@ -20,7 +21,7 @@ _BINARY = """
 """
 
 
-def _template(draft, table):
+def template(draft, table):
     return draft.choice(table.split(";")).strip()
 
 
@@ -32,8 +33,8 @@ def _memory_format(draft, tensor):
 def unary(draft, *tests):
     name, _ = draft.pick(*tests)
     if draft.chance(0.35):
-        return _template(draft, _WITH_SCALAR).format(name, draft.scalar())
-    return _template(draft, _UNARY).format(name)
+        return template(draft, _WITH_SCALAR).format(name, draft.scalar())
+    return template(draft, _UNARY).format(name)
 
 
 def binary(draft, *tests):
@@ -41,7 +42,7 @@ def binary(draft, *tests):
     # Any other tensor seldom fits, which tests the errors.
     names = [name, draft.partner(tensor) if draft.chance(0.95) else draft.pick()[0]]
     draft.shuffle(names)
-    return _template(draft, _BINARY).format(*names)
+    return template(draft, _BINARY).format(*names)
 
 
 def copy(draft, *tests):
@@ -76,22 +77,16 @@ def reduction(draft):
     return name + draft.choice(options)
 
 
-def gate_or_loss(draft):
+def gate(draft):
     name, tensor = draft.pick(is_float, has_dims)
-    target, _ = draft.pick(lambda t: t.shape == tensor.shape)
-    reduction = f"reduction='{draft.one_of('mean', 'sum', 'none')}'"
-    match draft.one_of("prelu", "glu", "softmax", "mse", "bce"):
+    match draft.one_of("prelu", "glu", "softmax"):
         case "prelu":
             channels = tensor.size(1) if tensor.dim() > 1 and draft.chance(0.7) else 1
             return f"F.prelu({name}, {draft.constant([channels], tensor.dtype)})"
         case "glu":
             return f"F.glu({name}, {draft.dim(tensor)})"
-        case "softmax":
-            return f"torch._safe_softmax({name}.masked_fill({target} > 0, -torch.inf), {draft.dim(tensor)})"
-        case "mse":
-            # Eager leaves a reduced loss at the start of the storage that held every element's.
-            return f"F.mse_loss({name}, {target}, {reduction}).clone()"
-    return f"F.binary_cross_entropy_with_logits({name}, {target}.sigmoid(), {reduction})"
+    mask, _ = draft.pick(lambda t: t.shape == tensor.shape)
+    return f"torch._safe_softmax({name}.masked_fill({mask} > 0, -torch.inf), {draft.dim(tensor)})"
 
 
 def _affine(draft, shape, dtype):
@@ -121,7 +116,9 @@ def group_norm(draft, name):
 def norm(draft):
     name, tensor = draft.pick(is_float, has_dims, lambda t: t.dim() > 1)
     channels, last = tensor.size(1), tuple(tensor.shape[-draft.one_of(1, 1, 2) :])
-    match draft.one_of("batch", "batch", "group", "instance", "layer", "rms"):
+    match draft.one_of("batch", "batch", "group", "instance", "layer", "rms", "unit"):
+        case "unit":
+            return f"F.normalize({name}, {draft.one_of(1, 2, 2)}, {draft.dim(tensor)})"
         case "batch":
             return batch_norm(draft, name, draft.chance(0.7))
         case "group":
@@ -182,24 +179,39 @@ def spatial(draft):
     return draft.choice(options)
 
 
-def join(draft):
-    name, tensor = draft.pick(has_dims)
-    dim = draft.dim(tensor)
-    if draft.chance(0.35):
-        amounts = tuple(draft.one_of(0, 1, 1, 2, -1) for _ in range(2 * draft.randint(1, tensor.dim())))
-        return f"F.pad({name}, {amounts}, value={draft.one_of(0, 0, 2)})"
-    if draft.chance(0.2):
-        return name + draft.one_of(f".flip({dim})", f".roll(1, {dim})", f".repeat_interleave(2, {dim})")
-    pieces = [name] + [
-        draft.pick(lambda t: t.shape == tensor.shape)[0] for _ in range(draft.one_of(0, 1, 1, 4))
-    ]
-    if draft.chance(0.2):
-        return f"torch.stack([{', '.join(pieces)}], {dim})"
+def pool(draft):
+    """Windows of many taps, and those so large that an average is a reduction."""
+    name, tensor = draft.pick(is_image, lambda t: t.dim() == 4)
     if draft.chance(0.5):
-        shape = list(tensor.shape)
-        shape[dim] = draft.randint(0, 3)
-        pieces.insert(draft.randint(0, len(pieces)), draft.constant(shape, tensor.dtype))
-    return f"torch.cat([{', '.join(pieces)}], {dim})"
+        window = tuple(draft.choice([k for k in range(1, 19) if size % k == 0]) for size in tensor.shape[2:])
+        return f"F.{draft.one_of('avg', 'avg', 'max')}_pool2d({name}, {window})"
+    window = draft.one_of((4, 4), (4, 4), (3, 5), (2, 7), (5, 5))
+    options = f"{window}, {draft.one_of(1, 2, 4)}, {tuple(draft.one_of(0, k // 2, k // 2) for k in window)}"
+    return f"F.{draft.one_of('avg', 'max')}_pool2d({name}, {options}, ceil_mode={draft.chance(0.2)})"
+
+
+def upsample(draft):
+    name, tensor = draft.pick(is_image)
+    factors = tuple(draft.one_of(1, 2, 2, 2, 3, 4) for _ in tensor.shape[2:])
+    size = tuple(factor * size for factor, size in zip(factors, tensor.shape[2:], strict=True))
+    amount = draft.one_of(f"scale_factor={factors}", f"size={size}")
+    return f"F.interpolate({name}, {amount}, mode='{draft.one_of('nearest', 'nearest-exact')}')"
+
+
+def factory(draft):
+    """Masks and constants, as attention makes them."""
+    name, tensor = draft.pick(has_dims)
+    shape, length = tuple(tensor.shape[-2:]), tensor.size(-1)
+    positions = f"torch.arange({draft.one_of(length, f'-2, {length - 2}')}, device=device)"
+    return draft.one_of(
+        f"{name}.masked_fill(torch.ones({shape}, dtype=torch.bool, device=device).triu(1), 2)",
+        f"{name} + torch.full({shape}, {draft.scalar()}, device=device).tril()",
+        f"torch.where({positions} < {draft.randint(0, length)}, {name}, {draft.scalar()})",
+        f"{positions}[:, None] >= {positions}",
+        f"{name}.new_{draft.one_of('zeros', 'ones')}({shape})",
+        f"{name}.new_full({shape}, {draft.scalar()})",
+        f"torch.full_like({name}, {draft.scalar()})",
+    )
 
 
 def random(draft):
@@ -207,6 +219,7 @@ def random(draft):
     return draft.one_of(
         f"F.dropout({name}, 0.5)",
         f"F.dropout({name}, 0.25)",
+        f"torch.native_dropout({name}, {draft.one_of(0.1, 0.5)}, True)[{draft.one_of(0, 0, 1)}]",
         f"torch.rand_like({name})",
         f"torch.randn_like({name}) + {name}",
         f"torch.zeros_like({name})",
@@ -265,5 +278,7 @@ def view(draft, *tests):
 
 
 # The ones that other threads may run at the same time, with their weights.
-PURE = {unary: 14, binary: 14, copy: 6, reduction: 7, matmul: 2, spatial: 5, join: 5, view: 18}
-ALL = PURE | {norm: 6, gate_or_loss: 4, random: 2}
+PURE = {unary: 14, binary: 14, copy: 6, reduction: 7, matmul: 2, spatial: 4, pool: 2, upsample: 2, view: 18}
+PURE |= {addressing.join: 5, addressing.move: 4, addressing.gather: 6}
+ALL = PURE | {norm: 7, gate: 2.5, factory: 2, random: 2}
+ALL |= {addressing.scatter: 2, losses.by_element: 3, losses.by_class: 3}

@@ -40,6 +40,11 @@ def data(seed, shape, dtype, *, device, positive=False):
         return torch.tensor(values).to(device, dtype)
 
 
+def indices(seed, shape, low, high, dtype=torch.int64, *, device):
+    with plainly():
+        return torch.tensor(np.random.default_rng(seed).integers(low, high, shape)).to(device, dtype)
+
+
 def read_address(tensor):
     """The elements, as an extension would find them from `data_ptr()` and the strides."""
     if tensor.numel() == 0 or not tensor.is_cpu:
@@ -107,6 +112,7 @@ class Machine(contextlib.ExitStack):
             "pickle": pickle,
             "device": device,
             "data": functools.partial(data, device=device),
+            "indices": functools.partial(indices, device=device),
             "read_address": read_address,
             "zero_address": zero_address,
             "whole_storage": whole_storage,

@@ -9,12 +9,6 @@ from . import expressions, statements
 from .draft import FLOATS, has_dims, is_float
 
 
-def _only(draft, name):
-    """The test that picks this tensor."""
-    tensor = draft.tensor(name)
-    return lambda other: other is tensor
-
-
 def _fresh(draft, shape):
     return draft.let(
         draft.data(shape, draft.dtype) + ".requires_grad_()" * (draft.trains and draft.chance(0.7))
@@ -31,7 +25,7 @@ def _rows(draft):
 
 
 def _pointwise(draft, name):
-    return draft.let(draft.one_of(expressions.unary, expressions.binary)(draft, _only(draft, name)))
+    return draft.let(draft.one_of(expressions.unary, expressions.binary)(draft, draft.only(name)))
 
 
 def _meanwhile(draft):
@@ -46,7 +40,7 @@ def _meanwhile(draft):
 
 def _maybe_backward(draft, name):
     if draft.tensor(name).requires_grad and draft.chance(0.7):
-        statements.backward(draft, _only(draft, name))
+        statements.backward(draft, draft.only(name))
 
 
 def unread_sum(draft):
@@ -67,13 +61,13 @@ def unread_sum(draft):
             case "cast":
                 total = draft.let(f"{total}.to({draft.choice(FLOATS)})")
             case "view":
-                total = draft.let(expressions.view(draft, _only(draft, total)))
+                total = draft.let(expressions.view(draft, draft.only(total)))
             case "accumulate":
                 draft.emit(f"{draft.constant(tensor.shape, tensor.dtype, learns=False)}.add_({total})")
             case "write":
-                statements.write(draft, _only(draft, total))
+                statements.write(draft, draft.only(total))
             case "write input":
-                statements.write(draft, _only(draft, draft.choice(inputs)))
+                statements.write(draft, draft.only(draft.choice(inputs)))
             case "read input":
                 draft.let(f"{draft.choice(inputs)}.cumsum(-1)")
 
@@ -111,7 +105,7 @@ def residual_norm(draft):
             name = draft.let(_trained_norm(draft, name))
     # A second pass adds to the gradients of the first.
     for _ in range(draft.one_of(1, 1, 2)):
-        statements.backward(draft, _only(draft, name))
+        statements.backward(draft, draft.only(name))
 
 
 def siblings(draft):
@@ -123,14 +117,14 @@ def siblings(draft):
     for _ in range(draft.randint(2, 5)):
         parent = source if draft.chance(0.8) else draft.choice(names)
         kind = draft.one_of(expressions.unary, expressions.binary, expressions.binary, expressions.copy)
-        names.append(draft.let(kind(draft, _only(draft, parent))))
+        names.append(draft.let(kind(draft, draft.only(parent))))
     if draft.chance(0.4):
         draft.emit(f"del {names.pop(0)}")
     while draft.machine.blocks:
         draft.emit("leave()")
     try:
         if draft.chance(0.5):
-            statements.write(draft, _only(draft, draft.choice(names)))
+            statements.write(draft, draft.only(draft.choice(names)))
     finally:
         draft.emit("enter(enable())")
 
@@ -181,8 +175,8 @@ def held_convolution(draft):
         name = draft.let(expressions.batch_norm(draft, held, training=False))
         draft.emit(draft.one_of(f"{name} = {name}.relu()", f"{name}.relu_()"))
         if draft.chance(0.15):
-            statements.write(draft, _only(draft, held))
-        last = draft.let(expressions.convolution(draft, _only(draft, name)))
+            statements.write(draft, draft.only(held))
+        last = draft.let(expressions.convolution(draft, draft.only(name)))
         if draft.chance(0.6):
             draft.emit(f"del {name}")
         if draft.chance(0.6):
@@ -192,13 +186,13 @@ def held_convolution(draft):
     _meanwhile(draft)
     match draft.one_of("read", "compute", "write", "write operand", "delete", "keep"):
         case "read":
-            statements.read_raw(draft, _only(draft, held))
+            statements.read_raw(draft, draft.only(held))
         case "compute":
             _pointwise(draft, held)
         case "write":
-            statements.write(draft, _only(draft, held))
+            statements.write(draft, draft.only(held))
         case "write operand":
-            statements.write(draft, _only(draft, draft.choice(operands)))
+            statements.write(draft, draft.only(draft.choice(operands)))
         case "delete":
             draft.emit(f"del {held}")
 

@@ -1,6 +1,6 @@
 """Writes the program for a seed, and cuts a failing one down."""
 
-from . import patterns, statements, streams
+from . import patterns, statements, streams, updates
 from .draft import Draft
 from .machine import Machine
 
@@ -24,7 +24,8 @@ MODES = {
     "replayed": _variables(force=True),
     "interpreted": _variables(force=True, interpret=True),
 }
-PATTERN_SHARE = 0.08
+# The shares of a program's steps that are a pattern, a run of updates, or a single statement.
+STEPS = {patterns.any_pattern: 0.08, updates.any_update: 0.04, None: 0.88}
 STREAM_SHARE = 0.4
 
 
@@ -37,7 +38,7 @@ def generate(seed, device, mode, mixes_streams=False):
         if draft.chance(0.8):
             statements.add_statement(draft, statements.layer)
         for _ in range(draft.randint(4, 24)):
-            statements.add_statement(draft, patterns.any_pattern if draft.chance(PATTERN_SHARE) else None)
+            statements.add_statement(draft, *draft.choices(list(STEPS), list(STEPS.values())))
             if mixes_streams and draft.chance(STREAM_SHARE):
                 statements.add_statement(draft, streams.any_statement)
         if draft.trains:

@@ -15,9 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 ROUNDINGS = 2
 
 _INEXACT = re.compile(
-    "conv(?!ert)|norm$|norm_|sum|mean|var|std|softmax|avg_pool|upsample|mm|matmul|linear|loss|entropy"
-    "|sigmoid|tanh|silu|gelu|^elu|mish|softplus|hardswish|^exp_?$|log1p|^sin|^cos|erf|sqrt|pow|lerp|addc"
-    "|(pool.d_with_indices|pad.d|unfold)_backward"
+    "conv(?!ert)|norms?$|norm_|sum|mean|var|std|softmax|avg_pool|upsample|mm|matmul|linear|loss|entropy"
+    "|sigmoid|tanh|silu|gelu|^elu|mish|softplus|hardswish|^(exp|log)_?$|log1p|^sin|^cos|erf|sqrt|pow|lerp|addc"
+    "|(pool.d_with_indices|pad.d|unfold|embedding_dense)_backward|(index|scatter)_add|index_put"
 )
 # Exact by themselves, but after a convolution they may be folded into its weights, in another order.
 _FOLDS = re.compile("(add|r?sub|mul|div)_?$|.*batch_norm")
@@ -46,15 +46,21 @@ class OtherRounding(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name, kwargs = func._opname, kwargs or {}
-        if name.startswith("_foreach_") and name.endswith("_"):
+        writes_list = name.startswith("_foreach_") and name.endswith("_")
+        if writes_list:
             # A Python handler hides the write from the version counter, and a view would lose its gradient.
             torch.autograd.graph.increment_version(args[0])
+        name = "norms" if name == "_foreach_norm" else name.removeprefix("_foreach_")
         folds = self._may_fold(name, args)
         if not folds and not _INEXACT.search(name):
             return func(*args, **kwargs)
         other_args, other_kwargs = _pytree.tree_map_only(
             torch.Tensor, lambda t: self._nudged(t) if _is_float(t) else t.clone(), (args, kwargs)
         )
+        if name in ("binary_cross_entropy", "binary_cross_entropy_backward"):
+            first = int(name.endswith("backward"))
+            for probabilities in other_args[first : first + 2]:
+                probabilities.clamp_(0, 1)
         # The real call decides strides, aliasing and errors; the other one gives the values.
         results = func(*args, **kwargs)
         sizes = [real.numel() for real in _pytree.tree_leaves(results) if _is_float(real) and real.numel()]
@@ -74,12 +80,15 @@ class OtherRounding(TorchDispatchMode):
         for argument, real, other in zip(func._schema.arguments, args, other_args, strict=False):
             if argument.name.startswith("running_"):
                 pairs.append((real, other))
+        if writes_list:
+            pairs += zip(args[0], other_args[0], strict=True)
         largest = max(leaf.numel() for leaf in _pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor))
         pairs = [(real, other) for real, other in pairs if _is_float(real) and real.numel()]
         for real, other in pairs:
             # A norm's result inherits the error of its statistics, which it also returns.
             sums = min(sizes) if name.endswith("norm") else real.numel()
-            real.data.copy_(self._nudged(other, max(1, largest // sums)))
+            terms = 1 if func._opname.startswith("_foreach_") and name != "norms" else largest // sums
+            real.data.copy_(self._nudged(other, max(1, terms)))
         if folds and pairs:
             self._foldable.add(pairs[0][0].untyped_storage())
         return results

@@ -2,7 +2,7 @@
 
 import torch
 
-from . import expressions
+from . import addressing, expressions
 from .draft import Unsuitable, has_dims, is_dense, may_overlap_itself, share_storage
 from .machine import gradient_of
 
@@ -153,6 +153,12 @@ def write(draft, *tests):
     draft.emit(_write_text(draft, *tests))
 
 
+def scatter_into(draft, *tests):
+    name, tensor = draft.pick(has_dims, lambda t: not may_overlap_itself(t), *tests)
+    target = name + ".data" * (tensor.requires_grad and not _has_history(tensor))
+    draft.emit(target + addressing.scatter_call(draft, name, in_place=True))
+
+
 def write_out(draft):
     name, tensor = draft.pick(_is_writable, lambda t: not t.requires_grad)
     first, second = _source(draft, tensor), _source(draft, tensor)
@@ -244,8 +250,8 @@ def read_raw(draft, *tests):
     draft.emit(f"see({draft.choice(options)})")
 
 
-def export(draft):
-    name, tensor = draft.pick(has_dims)
+def export(draft, *tests):
+    name, tensor = draft.pick(has_dims, *tests)
     plain = f"{name}.detach()" if tensor.requires_grad else name
     copies = [f"copy.deepcopy({plain})", f"pickle.loads(pickle.dumps({plain}))"]
     if draft.chance(0.3):
@@ -306,6 +312,7 @@ WEIGHTS = {
     layer_again: 3,
     image: 1,
     write: 12,
+    scatter_into: 1.5,
     write_out: 2,
     change_metadata: 1.5,
     assign_data: 2,
