@@ -96,6 +96,10 @@ def nll_loss_backward(
         grad_output.dtype == total_weight.dtype == self.dtype and total_weight.rank == 0, Reason.DTYPE
     )
     trace.require_sizes(grad_output, target.sizes if reduction == _NONE else [])
+    # The 2d kernel lays the gradient out as the scores, and raises an error unless that is contiguous.
+    follows_scores = self.rank == 4
+    if follows_scores:
+        trace.require(self.is_contiguous(), reason=Reason.STRIDES)
     math = Algebra(trace)
     # On a GPU, the forward pass has checked them.
     classes, _ = in_range(trace, target, trace.value(target), self.size(1), ignored=ignore_index)
@@ -106,7 +110,11 @@ def nll_loss_backward(
     by_target = math.where(math.apply(aten.ne.Scalar, trace.value(target), ignore_index), grad, 0)
     positions = math.along(math.cast(trace.arange(self.size(1)), torch.int32), self.size(1), 1, self.rank)
     picks = math.apply(aten.eq.Tensor, positions, math.cast(trace.reshape(classes, one_class), torch.int32))
-    trace.give(math.where(picks, trace.reshape(by_target, one_class), 0))
+    spread = math.where(picks, trace.reshape(by_target, one_class), 0)
+    if follows_scores:
+        trace.give(spread, Strides.PRESERVED, self)
+    else:
+        trace.give(spread)
 
 
 def _operands(trace: Trace, reduction: int, self: Tensor, target: Tensor) -> tuple[Value, Value]:

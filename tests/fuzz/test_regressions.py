@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import eagerlayout
 from tests.fuzz.compare import first_difference
 from tests.fuzz.machine import Machine
-from tests.support import CLOSE, check, state_of
+from tests.support import CLOSE, EXACT, check, state_of
 
 PROGRAMS = {
     "conv1d reads the stride of a size-1 channel": """
@@ -62,6 +62,16 @@ PROGRAMS = {
         y = F.batch_norm(x, mean, mean.abs(), weight, mean.clone().requires_grad_())
         y.backward(data(4, (2, 4, 5, 3), torch.float64))
     """,
+    "nll_loss2d's backward rejects scores that are channels-last": """
+        x = data(0, (3, 2, 4, 5), torch.float32).requires_grad_()
+        y = F.nll_loss(x.movedim(-1, 1) * 2, indices(1, (3, 2, 4), 0, 5))
+        y.backward()
+    """,
+    "nll_loss2d's gradient keeps the stride of a size-1 dimension": """
+        x = data(0, (3, 2, 4, 1), torch.float32).movedim(-1, 1).requires_grad_()
+        y = F.nll_loss(x, indices(1, (3, 2, 4), 0, 1))
+        y = torch.autograd.grad(y, x)[0]
+    """,
 }
 
 
@@ -113,6 +123,16 @@ def test_a_replayed_op_gets_no_odd_stride_in_a_size_1_dimension(monkeypatch):
         return F.gelu(pixels)
 
     check(program, expect={"hidden_convs": 1, "replays": bool}, tolerance=CLOSE)
+
+
+@pytest.mark.xfail(reason="the large elements of a list are written before the small ones", strict=True)
+def test_a_foreach_op_whose_factor_is_in_its_list_keeps_the_lists_order():
+    def program():
+        factor, large = torch.full((), 3.0), torch.ones(128, 128)
+        torch._foreach_mul_([factor, large], factor)
+        return factor, large
+
+    check(program, expect="python_calls", tolerance=EXACT, repeats=1)
 
 
 BATCH_NORM_VECTORS = ("weight", "bias", "mean", "variance")
