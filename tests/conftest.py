@@ -118,6 +118,14 @@ def gpu_lowerings(forced, monkeypatch):
     forget_rules()
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def gpu(request, forced):
+    """A device that takes the lowerings that are written for the GPU."""
+    if request.param == "cpu":
+        request.getfixturevalue("gpu_lowerings")
+    return request.param
+
+
 @pytest.fixture
 def aten_library():
     """For giving built-in ops other kernels."""

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from bench import __main__ as models
-from bench import paired
+from bench import optimizers, paired
 from bench.conv_sweep import __main__ as conv_sweep
 from bench.dynamic import __main__ as dynamic
 from bench.jobs import __main__ as jobs
@@ -60,6 +60,14 @@ def test_kernels(run):
     forward, both = record["passes"]["forward"], record["passes"]["with_backward"]
     assert forward["bytes"] / 2 == both["bytes"] / 5
     assert both["error"] < 1e-5
+
+
+def test_optimizers(run, capsys):
+    records = run(optimizers, "--models gpt2")
+
+    assert [record["step"] for record in records] == ["eager", "fused", "eagerlayout"]
+    assert all(record["step_ms"] > 0 for record in records)
+    assert "gpt2 eagerlayout" in capsys.readouterr().out
 
 
 def test_conv_sweep(run):

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import eagerlayout
-from tests.support import CLOSE, EXACT, HALF, check, on_every_backend
+from tests.support import CLOSE, EXACT, HALF, check, on_every_backend, raised
 
 # Each takes two tensors of one shape.
 PROGRAMS = {
@@ -86,3 +86,39 @@ def test_infinities_and_nans(name, device):
     x[0, 0], x[0, 1, :7], x[0, 2, 3], x[0, 3, 5], x[1, 0] = -math.inf, -math.inf, math.inf, math.nan, 1e4
     tolerance = EXACT if name == "prelu" else CLOSE
     check(lambda: PROGRAMS[name](x * 2, y), expect={"launches": 1}, tolerance=tolerance, repeats=1)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("weighted", [False, True])
+@none_left_to_eager()
+def test_binary_cross_entropy(gpu, weighted, reduction):
+    x, truth = torch.rand(2, 3, 6, 20, device=gpu)
+    weight = torch.rand(20, device=gpu) if weighted else None
+    # Eager bounds the logarithms, and the gradient's denominator.
+    x[0, 0, :4], truth[0, 0, :4] = torch.tensor([[0, 0, 1, 1], [0, 1, 0, 1]], device=gpu)
+
+    def program():
+        leaf = x.detach().requires_grad_()
+        loss = F.binary_cross_entropy(leaf * leaf, truth, weight, reduction=reduction)
+        return loss, torch.autograd.grad(loss * 3, leaf)
+
+    check(program, expect={"launches": bool, "replays": 0}, tolerance=CLOSE)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@none_left_to_eager()
+def test_binary_cross_entropy_in_half_precision(gpu, dtype):
+    x, truth = torch.rand(2, 3, 6, 20, device=gpu).to(dtype)
+    check(
+        lambda: F.binary_cross_entropy(x * x, truth), expect={"launches": bool, "replays": 0}, tolerance=HALF
+    )
+
+
+@pytest.mark.parametrize("bad", [-0.5, 1.5, math.nan])
+def test_the_cpu_raises_for_a_probability_out_of_range(cpu_kernels, bad):
+    def program():
+        x = torch.tensor([0.5, bad]) * 1
+        return raised(lambda: F.binary_cross_entropy(x, torch.ones(2))), x
+
+    assert program()[0]
+    check(program, expect="launches")

@@ -111,13 +111,6 @@ def test_a_gpu_asserts_even_if_the_result_is_dropped(call):
     )
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def gpu(request, forced):
-    if request.param == "cpu":
-        request.getfixturevalue("gpu_lowerings")
-    return request.param
-
-
 SCATTERS = {
     "index_add": lambda x, s, i: x.index_add(0, i, s),
     "index_add_": lambda x, s, i: x.index_add_(0, i, s, alpha=2),

@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import CLOSE, EXACT, check, on_every_backend
+import eagerlayout
+from tests.support import CLOSE, EXACT, HALF, check, on_every_backend
 
 WINDOWS = [(3, 2, 1), (2, 2, 0), (3, 1, 1), (3, 2, 0), (2, 3, 1), ((1, 3), (2, 1), (0, 1))]
 
@@ -58,6 +59,45 @@ def test_average_pool(window, device):
         return y, torch.autograd.grad(y, leaf, y.detach())
 
     check(program, expect={"launches": lambda count: 1 <= count <= 2}, tolerance=CLOSE)
+
+
+def pools_left_to_eager(report):
+    return [entry.op for entry in report.entries if entry.kind == "fallback" and "pool" in entry.op]
+
+
+@pytest.mark.parametrize("window", [(4, 4, 0), (4, 2, 1), ((3, 5), (3, 2), (0, 2))], ids=str)
+@on_every_backend
+def test_max_pool_of_up_to_sixteen_taps(window, device):
+    x = torch.randint(-9, 10, (2, 8, 12, 16), device=device).float()
+    x[0, 0, 4:6, 5], x[1, 2, 3, 3] = float("nan"), float("inf")
+
+    def program():
+        leaf = x.detach().requires_grad_()
+        y, indices = F.max_pool2d(leaf * 2, *window, return_indices=True)
+        return y, indices, torch.autograd.grad(y, leaf, (y.detach() > 0) + 1.0)
+
+    with eagerlayout.explain() as report:
+        check(program, expect={"launches": bool, "replays": 0}, tolerance=EXACT, repeats=1)
+    assert pools_left_to_eager(report) == []
+
+
+@pytest.mark.parametrize("window", [4, (6, 8), (12, 16), (5, 16)], ids=str)
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@on_every_backend
+def test_average_pool_of_large_windows(window, memory_format, dtype, device):
+    """Beyond sixteen taps it is a reduction, unless the windows leave pixels over."""
+    x = torch.randn(2, 8, 12, 16, device=device).to(dtype, memory_format=memory_format)
+
+    def program():
+        leaf = x.detach().requires_grad_()
+        y = F.avg_pool2d(leaf * 2, window)
+        return y, torch.autograd.grad(y, leaf, y.detach())
+
+    tolerance = CLOSE if dtype == torch.float32 else HALF
+    with eagerlayout.explain() as report:
+        check(program, expect={"launches": bool, "replays": 0}, tolerance=tolerance, repeats=1)
+    assert bool(pools_left_to_eager(report)) == (window == (5, 16))
 
 
 @pytest.mark.parametrize(
