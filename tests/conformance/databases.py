@@ -19,7 +19,7 @@ def ops():
 
 def foreach_ops():
     module = _load("common_methods_invocations")
-    kinds = ("unary", "binary", "pointwise", "other")
+    kinds = ("unary", "binary", "pointwise", "reduce", "other")
     return [op for kind in kinds for op in getattr(module, f"foreach_{kind}_op_db")]
 
 

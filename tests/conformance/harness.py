@@ -94,7 +94,7 @@ class Comparison:
 
     def finish(self, state="hidden"):
         assert not self._failures, "\n".join([f"{len(self._failures)} differ", *self._failures.values()])
-        assert self._states[state] > 0, self._states
+        assert state is None or self._states[state] > 0, self._states
 
 
 def _assert_same(got, want, tolerance):
