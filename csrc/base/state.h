@@ -20,8 +20,6 @@ struct ProcessState {
   // While positive, every op runs as stock eager: allocations go to one of the program's memory pools, or a
   // CUDA graph capture began before the runtime started.
   std::atomic<int> suspensions = 0;
-  // Whether there has ever been such a suspension.
-  std::atomic<bool> has_used_pools = false;
   // How many other captures are open: see dispatch/capture.h.
   std::atomic<int> captures = 0;
   // Whether any thread's current stream has ever been one other than the default.

@@ -68,7 +68,8 @@ bool has_driver() {
   return is_nvidia;
 }
 
-uint64_t capture_of(void* stream) {
+uint64_t Gpu::capture_of(void* stream) {
+  const Current current(*this);
   int status = 0;
   uint64_t id = 0;
   void* const unwanted = nullptr;
@@ -129,11 +130,15 @@ Gpu::Gpu(c10::DeviceIndex index) {
 }
 
 Gpu& Gpu::get(c10::DeviceIndex index) {
-  static std::array<Gpu*, std::numeric_limits<c10::DeviceIndex>::max() + 1> gpus{};
-  if (!gpus[index]) {
-    gpus[index] = new Gpu(index);
+  static std::array<std::atomic<Gpu*>, std::numeric_limits<c10::DeviceIndex>::max() + 1> gpus{};
+  Gpu* gpu = gpus[index].load(std::memory_order_acquire);
+  if (C10_UNLIKELY(!gpu)) {
+    std::unique_ptr<Gpu> fresh(new Gpu(index));
+    if (gpus[index].compare_exchange_strong(gpu, fresh.get())) {
+      gpu = fresh.release();
+    }
   }
-  return *gpus[index];
+  return *gpu;
 }
 
 Function Gpu::load(const std::string& cubin, const std::string& name, int warps, int shared_bytes) {

@@ -9,10 +9,6 @@ namespace eagerlayout {
 // Whether torch's GPUs are NVIDIA's. Nothing else here may be used if they are not.
 bool has_driver();
 
-// The identity of the capture that records the stream's work, or zero. A capture that has failed has none of
-// its own.
-uint64_t capture_of(void* stream);
-
 // While any thread captures a CUDA graph, the driver forbids all threads to allocate, load a module or wait
 // for an event. This lifts that for one thread, for a scope.
 class RelaxedCapture {
@@ -36,7 +32,7 @@ struct Function {
   int occupancy = 0;
 };
 
-// One GPU's primary context, the one that torch uses. Needs the Lock.
+// One GPU's primary context, the one that torch uses.
 class Gpu {
  public:
   static Gpu& get(c10::DeviceIndex index);
@@ -56,6 +52,7 @@ class Gpu {
   // Allocates memory that is never freed. It bypasses torch's allocator, which could place it in one of the
   // program's memory pools.
   uintptr_t allocate(size_t bytes);
+  uint64_t capture_of(void* stream);
   // Sets memory to zero, in stream order.
   void clear(void* stream, uintptr_t address, size_t bytes);
 

@@ -1,5 +1,6 @@
 #include "device/streams.h"
 
+#include "base/extensions.h"
 #include "base/state.h"
 #include "device/queue.h"
 
@@ -33,7 +34,7 @@ bool has_foreign_context() {
 
 // Whether the stream is in a capture that the lane is not: one that has failed, or that native code began.
 bool is_captured_unseen(const Lane& lane) {
-  return !lane.is_default() && capture_of(lane.stream.native_handle()) != lane.capture;
+  return capture_of(lane.stream) != lane.capture;
 }
 
 // An event that follows the marked work, and the last epoch that it follows. Null if none can be recorded.
@@ -76,6 +77,10 @@ bool on_default_stream(c10::Device device) {
   return !device.is_cuda() || (cuda().getStream(device).id() == 0 && !has_foreign_context());
 }
 
+CaptureId capture_of(c10::Stream stream) {
+  return stream.id() == 0 ? 0 : Gpu::get(stream.device_index()).capture_of(stream.native_handle());
+}
+
 bool is_current(const Lane& lane) {
   return !lane.device().is_cuda() ||
       (cuda().getStream(lane.device()) == lane.stream && !has_foreign_context());
@@ -90,7 +95,10 @@ Lane* lane_for_ops(c10::Device device) {
     return nullptr;
   }
   Lane& lane = Lane::of(stream);
-  const CaptureId capture = capture_of(stream.native_handle());
+  // Asking the driver takes as long as a small op. Only native code can begin a capture unseen.
+  const bool may_capture =
+      process.captures > 0 || process.suspensions > 0 || lane.is_shared || extension_may_keep_addresses();
+  const CaptureId capture = may_capture ? capture_of(stream) : 0;
   if (capture != lane.capture) {
     // A stream joins a capture by waiting for one of its events.
     const Lock lock;
@@ -199,7 +207,7 @@ void follow(Mark mark) {
     return;
   }
   // No wait may cross the edge of a capture. The host has waited for all earlier work when one begins.
-  if (has_driver() ? capture_of(stream.native_handle()) != lane.capture : process.suspensions > 0) {
+  if (has_driver() ? capture_of(stream) != lane.capture : process.suspensions > 0) {
     return;
   }
   const auto [event, epoch] = end_of(mark);

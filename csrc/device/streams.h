@@ -29,6 +29,9 @@ Lane* lane_for_ops(c10::Device device);
 // Whether the lane's stream is the current one of its device.
 bool is_current(const Lane& lane);
 
+// The capture that records the stream's work, or zero. A capture that has failed has no identity of its own.
+CaptureId capture_of(c10::Stream stream);
+
 // The captures in which ops are optimised. These need the Lock.
 void add_capture(CaptureId id);
 void remove_capture(CaptureId id);

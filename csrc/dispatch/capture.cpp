@@ -43,7 +43,7 @@ void before_capture() {
 CaptureId begin_capture() {
   const Lock lock;
   const c10::impl::VirtualGuardImpl cuda(c10::kCUDA);
-  const CaptureId id = capture_of(cuda.getStream(cuda.getDevice()).native_handle());
+  const CaptureId id = capture_of(cuda.getStream(cuda.getDevice()));
   add_capture(id);
   end_forward_pass();
   return id;

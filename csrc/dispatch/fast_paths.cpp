@@ -34,8 +34,8 @@ enum class Bypass {
   IfSmallInputOnCpuWithoutGrad,
   // For such an op with a lowering, all of whose tensors must be that small.
   IfSmallOnCpuWithoutGrad,
-  // For a factory, which on another library's stream must wait for deferred work.
-  IfOnOwnStream,
+  // For a factory. The interceptor must see what is allocated on any other stream.
+  IfOnDefaultStream,
 };
 
 template <Bypass bypass, class Argument>
@@ -43,8 +43,9 @@ bool allows(const Argument& argument) {
   if constexpr (std::is_same_v<Argument, std::optional<at::Tensor>>) {
     return !argument || !argument->defined() || allows<bypass>(*argument);
   } else if constexpr (std::is_same_v<Argument, std::optional<at::Device>>) {
-    static_assert(bypass == Bypass::IfOnOwnStream);
-    return !argument || !names_foreign_stream(*argument);
+    static_assert(bypass == Bypass::IfOnDefaultStream);
+    const std::optional<c10::Device> gpu = argument ? gpu_in_use(*argument) : std::nullopt;
+    return !gpu || on_default_stream(*gpu);
   } else if constexpr (!std::is_same_v<Argument, at::Tensor>) {
     static_assert(!std::is_convertible_v<Argument, at::ITensorListRef>);
     return true;
@@ -150,7 +151,7 @@ struct UnboxedEntry<bypass, Op, Result(Arguments...)> {
     }
     if constexpr (bypass != Bypass::Never) {
       if ((allows<bypass>(arguments) && ...) && mode_allows<bypass, Op>(arguments...)) {
-        if constexpr (bypass == Bypass::IfOnOwnStream) {
+        if constexpr (bypass == Bypass::IfOnDefaultStream) {
           end_finished_loans();
         }
         if constexpr (bypass == Bypass::IfSmallInputOnCpuWithoutGrad) {
@@ -215,7 +216,7 @@ void register_fast_paths() {
   add_all<never, batch_norm, _batch_norm_impl_index, native_batch_norm, native_batch_norm_backward>(*library);
   add_all<never, to_dtype, to_dtype_layout, _to_copy, ones_like, at::_ops::clone>(*library);
   add_all<never, index_put, group_norm, softmax_int, scaled_dot_product_attention>(*library);
-  add_all<Bypass::IfOnOwnStream, empty_memory_format>(*library);
+  add_all<Bypass::IfOnDefaultStream, empty_memory_format>(*library);
   add_all<as_view, detach, t, transpose_int, permute, view, _unsafe_view, _reshape_alias>(*library);
   add_all<as_view, expand, slice_Tensor, select_int, unsqueeze, squeeze_dim, split_Tensor>(*library);
   add_all<if_small_input, reshape, narrow, linear, matmul, mm, addmm, bmm>(*library);

@@ -148,6 +148,7 @@ class Interceptor final : public c10::OperatorKernel {
       evaluate_pending_arguments(call, rule);
     }
     run_reporting_unfused(call, *rule.policy, [&] { run(call, rule); });
+    note_results(call);
   }
 
  private:

@@ -9,6 +9,7 @@
 #include "device/write_hook.h"
 #include "eval/weight_refresh.h"
 #include "ir/loans.h"
+#include "ir/stream_sharing.h"
 #include "ir/write_barrier.h"
 #include "tensor/flush.h"
 #include "tensor/lazy_tensor.h"
@@ -330,7 +331,6 @@ void suspend(const char* reason) {
     const Lock lock;
     materialise_all(reason, any_lane);
     Queue::free_spare_buffers();
-    process.has_used_pools = true;
     ++process.suspensions;
   }
   finish_owed_waits();
@@ -344,6 +344,24 @@ void resume() {
 void intercept_device_guard() {
   if (c10::impl::hasDeviceGuardImpl(c10::kCUDA)) {
     c10::impl::registerDeviceGuard(c10::kCUDA, new WatchingGuard(*c10::impl::getDeviceGuardImpl(c10::kCUDA)));
+  }
+}
+
+void note_results(const Call& call) {
+  if (!process.uses_side_streams.load(std::memory_order_relaxed) || call.op.schema().is_mutable()) {
+    return;
+  }
+  for (size_t index = call.base; index < call.stack.size(); ++index) {
+    for_each_tensor(call.stack[index], [](const at::Tensor& result) {
+      if (!result.is_cuda() || has_lazy_storage(result) || !is_ordinary(result)) {
+        return;
+      }
+      const c10::Storage& storage = result.unsafeGetTensorImpl()->unsafe_storage();
+      if (Lane& lane = Lane::current(result.device()); !lane.is_default() && storage.use_count() == 1) {
+        const Lock lock;
+        note_allocated(storage, lane);
+      }
+    });
   }
 }
 

@@ -28,6 +28,9 @@ void before_op(const Call& call, const Rule& rule);
 // streams has no lane for ops, and it must run as stock eager.
 bool join_streams(const Call& call);
 
+// After an op. Notes which stream allocated its plain results.
+void note_results(const Call& call);
+
 // Before work whose memory is unknown. Flushes this thread's lanes, and makes the current streams follow
 // them.
 void join_own_lanes(const char* reason);

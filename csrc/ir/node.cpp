@@ -4,7 +4,6 @@
 #include "device/queue.h"
 #include "device/write_hook.h"
 #include "ir/pending_writes.h"
-#include "ir/stream_uses.h"
 
 namespace eagerlayout {
 
@@ -271,7 +270,6 @@ void disarm_if_unused(BorrowedStorage& borrowed, const c10::Storage& storage) {
   if (borrowed.readers.empty() && !borrowed.loan && borrowed.pending_write < 0 &&
       std::exchange(borrowed.armed_memory, nullptr)) {
     disarm(*storage.unsafeGetStorageImpl());
-    delay_reuse(borrowed, storage);
   }
 }
 

@@ -238,8 +238,6 @@ inline void Use::reset() {
 struct StreamUse {
   Lane* lane;
   int64_t last = 0, last_write = 0;
-  // Whether torch's allocator knows that the stream uses the memory.
-  bool is_recorded = false;
 };
 
 // The runtime's record of a plain tensor's storage that it has borrowed: see write_barrier.h.
@@ -264,6 +262,8 @@ struct BorrowedStorage final : Pooled<BorrowedStorage, Threads::UnderLock> {
   Ticket last_use = 0, last_write = 0;
   // See stream_uses.h.
   c10::SmallVector<StreamUse, 1> uses;
+  // The lane that allocated the memory, if that is known.
+  Lane* home = nullptr;
   // The index of the storage's pending write, or -1: see pending_writes.h.
   int pending_write = -1;
   // The hook of the tensor that the next command writes. Valid only until that is queued.

@@ -31,25 +31,6 @@ struct BorrowedStorages {
   bool gpu_memory_has_escaped = false;
 };
 
-BorrowedStorage* find_record(c10::StorageImpl* storage) {
-  auto& table = immortal<BorrowedStorages>().by_storage;
-  const auto found = table.find(storage);
-  return found == table.end() ? nullptr : found->second.get();
-}
-
-BorrowedStorage& find_or_add_record(const c10::Storage& storage) {
-  if (BorrowedStorage* borrowed = find_record(storage.unsafeGetStorageImpl())) {
-    return *borrowed;
-  }
-  auto& borrowed_storages = immortal<BorrowedStorages>();
-  if (borrowed_storages.by_storage.size() >= borrowed_storages.next_sweep) {
-    sweep_borrowed_storages();
-  }
-  return *(
-      borrowed_storages.by_storage[storage.unsafeGetStorageImpl()] =
-          std::make_unique<BorrowedStorage>(storage));
-}
-
 void add_reader(BorrowedStorage& borrowed, Node& buffer) {
   buffer.borrowed = &borrowed;
   if (borrowed.readers.empty() && !borrowed.armed_memory) {
@@ -176,6 +157,25 @@ bool has_escaped(const BorrowedStorage& borrowed, const c10::StorageImpl& storag
 
 } // namespace
 
+BorrowedStorage* find_record(c10::StorageImpl* storage) {
+  auto& table = immortal<BorrowedStorages>().by_storage;
+  const auto found = table.find(storage);
+  return found == table.end() ? nullptr : found->second.get();
+}
+
+BorrowedStorage& find_or_add_record(const c10::Storage& storage) {
+  if (BorrowedStorage* borrowed = find_record(storage.unsafeGetStorageImpl())) {
+    return *borrowed;
+  }
+  auto& borrowed_storages = immortal<BorrowedStorages>();
+  if (borrowed_storages.by_storage.size() >= borrowed_storages.next_sweep) {
+    sweep_borrowed_storages();
+  }
+  return *(
+      borrowed_storages.by_storage[storage.unsafeGetStorageImpl()] =
+          std::make_unique<BorrowedStorage>(storage));
+}
+
 void snapshot_readers(BorrowedStorage& borrowed, c10::function_ref<bool(const Node&)> is_chosen) {
   c10::SmallVector<NodePtr, 4> chosen;
   for (Node* reader : borrowed.readers) {
@@ -262,43 +262,6 @@ void add_operand(
   } else {
     command.pointers.push_back({share_memory(storage), position, is_written});
     command.pointers.back().block->last_use = queue.next_ticket();
-  }
-}
-
-void note_filled(const c10::Storage& storage, Mark filled) {
-  if (storage.device().is_cuda()) {
-    find_or_add_record(storage).uses = {{filled.lane, mark_work(*filled.lane).epoch, filled.epoch}};
-  }
-}
-
-void join_other_streams(const c10::Storage& storage, c10::function_ref<bool()> is_written) {
-  BorrowedStorage* borrowed = find_record(storage.unsafeGetStorageImpl());
-  if (!borrowed) {
-    return;
-  }
-  if (borrowed->pending_write >= 0 && !is_current(pending_writes.all[borrowed->pending_write].value->lane)) {
-    perform_pending_writes();
-  }
-  // In another context, even the default lane's stream is another one.
-  const Lane* lane = &Lane::current(storage.device());
-  lane = is_current(*lane) ? lane : nullptr;
-  const bool is_shared =
-      std::ranges::any_of(borrowed->uses, [&](const StreamUse& use) { return use.lane != lane; }) ||
-      std::ranges::any_of(borrowed->readers, [&](const Node* reader) { return &reader->lane != lane; });
-  if (!is_shared) {
-    return;
-  }
-  if (is_written() && has_readers_elsewhere(*borrowed)) {
-    copy_for_readers(*borrowed, "written in place on another stream");
-  }
-  follow_uses(*borrowed, is_written());
-}
-
-void finish_uses(const c10::Storage& storage) {
-  if (const BorrowedStorage* borrowed = find_record(storage.unsafeGetStorageImpl())) {
-    for (const StreamUse& use : borrowed->uses) {
-      finish({use.lane, use.last});
-    }
   }
 }
 
@@ -457,7 +420,9 @@ void sweep_borrowed_storages() {
     return borrowed->readers.empty();
   });
   for (auto entry = borrowed_storages.by_storage.begin(); entry != borrowed_storages.by_storage.end();) {
-    const bool is_dead = entry->second->storage.expired() && !entry->second->mirror;
+    // The free hook of a storage that is dying on another thread has yet to read its uses.
+    const bool is_dead = entry->second->storage.expired() && !entry->second->mirror &&
+        (entry->second->uses.empty() || !entry->first->data());
     if (is_dead) {
       entry = borrowed_storages.by_storage.erase(entry);
     } else {

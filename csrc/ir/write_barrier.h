@@ -19,13 +19,9 @@ NodePtr borrow_again(const Node& reader);
 // "mirror", instead. Unchanged contents then give the same node, and so hit the weight cache.
 NodePtr borrow_weight(const at::Tensor& tensor);
 
-// These need the Lock: see stream_uses.h.
-// Notes the work that gave a lazy storage its data, which all of that lane's later work may have read.
-void note_filled(const c10::Storage& storage, Mark filled);
-// Before an op uses the storage on the current stream.
-void join_other_streams(const c10::Storage& storage, c10::function_ref<bool()> is_written);
-// Has the host wait for all our uses of the storage.
-void finish_uses(const c10::Storage& storage);
+// A storage's record, as it is. These need the Lock.
+BorrowedStorage* find_record(c10::StorageImpl* storage);
+BorrowedStorage& find_or_add_record(const c10::Storage& storage);
 
 // Needs the Lock.
 bool has_pending_write(const at::Tensor& tensor);

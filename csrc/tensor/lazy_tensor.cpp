@@ -2,10 +2,12 @@
 
 #include "base/state.h"
 #include "base/tensors.h"
+#include "device/free_hook.h"
 #include "device/queue.h"
 #include "device/streams.h"
 #include "eval/evaluate.h"
 #include "ir/loans.h"
+#include "ir/stream_sharing.h"
 #include "ir/write_barrier.h"
 #include "tensor/reducer.h"
 
@@ -124,8 +126,8 @@ class LazyImpl final : public HookedImpl, public Pooled<LazyImpl> {
   }
 };
 
-struct PooledStorage final : c10::StorageImpl, Pooled<PooledStorage> {
-  using StorageImpl::StorageImpl;
+struct PooledStorage final : HookedStorage, Pooled<PooledStorage> {
+  using HookedStorage::HookedStorage;
 };
 
 const LazyImpl* lazy_impl(const at::Tensor& tensor) {
@@ -271,8 +273,8 @@ void LazyStorage::materialise(const char* reason) {
       awaited = latest_mark(*filled.lane);
     }
     note_filled(storage, filled);
-    follow(filled);
     become_plain();
+    follow(filled);
   }
   finish(awaited);
 }

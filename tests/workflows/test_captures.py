@@ -94,7 +94,7 @@ def test_graph_captured_after_folding_reads_the_live_weights():
         net[0].weight.neg_()
         graph.replay()
     assert_same(y, net(x), **CLOSE)
-    assert eagerlayout.stats().folds == 4
+    assert eagerlayout.stats().folds == 2
 
 
 def test_runtime_is_back_on_after_a_capture_that_raised():
@@ -300,6 +300,19 @@ def test_other_threads_stay_optimised_during_a_capture(mode):
     assert_same((seen[1], y), ((x * 2).square(), x + 5), **EXACT)
 
 
+def test_an_old_graph_is_not_collected_during_a_capture():
+    x = plain("cuda")
+    with eagerlayout.enable():
+        cycle = [captured(lambda: x.cumsum(0))]
+        cycle.append(cycle)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            del cycle
+            assert not gc.isenabled()
+            y = x * 3 + 2
+    graph.replay()
+    assert gc.isenabled() and torch.equal(y, x * 3 + 2)
+
+
 def failed_capture():
     weight, graph = torch.ones(1 << 16, device="cuda"), torch.cuda.CUDAGraph()
     stream = torch.cuda.Stream()
@@ -328,11 +341,13 @@ def block_inside_a_capture():
     x, graph = torch.randn(1 << 20, device="cuda"), torch.cuda.CUDAGraph()
     double = eagerlayout.enable(lambda: x * 2 + 1)
     double()
+    eagerlayout.reset_stats()
     with torch.cuda.graph(graph):
         y = double().neg()
     x.neg_()
     graph.replay()
-    assert eagerlayout.stats().launches == 2 and torch.equal(y, -(x * 2 + 1))
+    assert eagerlayout.stats().launches == 1
+    assert torch.equal(y, -(x * 2 + 1))
 
 
 def compiled_with_graphs():

@@ -9,7 +9,7 @@ import torch
 
 import eagerlayout
 from tests.gpu_work import stall, wait_stream
-from tests.lazy import LAZY, expect_state, hidden, pending, plain, same_as_eager
+from tests.lazy import LAZY, SHAPE, expect_state, hidden, pending, plain, same_as_eager
 from tests.networks import classifier, conv_and_norm, images, loss_of
 from tests.support import CLOSE, assert_same, check, state_of
 
@@ -119,6 +119,26 @@ def test_streams_that_another_library_ordered(hazard, is_evaluated_first, swappe
     same_as_eager(program)
 
 
+@pytest.mark.parametrize("make", [pending, hidden])
+def test_late_work_does_not_take_memory_that_another_stream_still_reads(make):
+    def program():
+        wait_stream(side := torch.cuda.Stream())
+        with torch.cuda.stream(side):
+            batch = torch.rand(SHAPE, device="cuda").cumsum(0)
+        torch.cuda.current_stream().wait_stream(side)
+        with torch.cuda.stream(side):
+            upcoming = make("cuda")
+        stall()
+        result = batch.sort().values.clone()
+        del batch
+        with torch.cuda.stream(side):
+            upcoming.data_ptr()
+        torch.cuda.synchronize()
+        return result, upcoming
+
+    same_as_eager(program)
+
+
 @torch.no_grad()
 def test_threads_serve_one_model_on_their_own_streams():
     net, batches = conv_and_norm("cuda"), [images("cuda") for _ in range(4)]
@@ -132,7 +152,7 @@ def test_threads_serve_one_model_on_their_own_streams():
 
     with ThreadPoolExecutor(len(batches)) as threads:
         for results, expected in zip(threads.map(serve, batches), want, strict=True):
-            assert_same(results, [expected] * len(results), **CLOSE)
+            assert_same(results, [expected.clone() for _ in results], **CLOSE)
     assert eagerlayout.stats().folds == 200
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -19,6 +20,8 @@ _extension: Extension | None = None
 _wait_for_kernels: Callable[[], None]
 # The open captures that record our kernels, by the id of their graph.
 _captures: dict[int, int] = {}
+# The one among them that turned the garbage collector off, if any did.
+_holds_collector: set[int] = set()
 # The other open captures, and the pools in use, during which everything runs as stock eager.
 _suspensions: Counter[Hashable] = Counter()
 _suspensions_lock = threading.RLock()
@@ -60,6 +63,10 @@ def _wrap_begin(begin: Function) -> Function:
         _extension.before_capture()
         _call_unseen(begin, graph, *args, **kwargs)
         _captures[id(graph)] = _extension.begin_capture()
+        # Tracing and compiling would set off collections, and collecting an old graph ruins a capture.
+        if gc.isenabled():
+            _holds_collector.add(id(graph))
+            gc.disable()
 
     return wrapper
 
@@ -74,6 +81,9 @@ def _wrap_end(end: Function) -> Function:
                 result = _call_unseen(end, graph, *args, **kwargs)
             finally:
                 _resume(id(graph))
+                if id(graph) in _holds_collector:
+                    _holds_collector.remove(id(graph))
+                    gc.enable()
         return result
 
     return wrapper

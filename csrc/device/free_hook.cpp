@@ -1,0 +1,28 @@
+#include "device/free_hook.h"
+
+namespace eagerlayout {
+namespace {
+
+std::atomic<FreeCallback> on_free = nullptr;
+
+} // namespace
+
+void HookedStorage::release_resources() {
+  if (const FreeCallback callback = on_free.load(std::memory_order_relaxed); callback && device().is_cuda()) {
+    callback(*this);
+  }
+  StorageImpl::release_resources();
+}
+
+void hook_free(c10::StorageImpl& storage, FreeCallback callback) {
+  on_free.store(callback, std::memory_order_relaxed);
+  if (typeid(storage) == typeid(c10::StorageImpl)) {
+    // As in hook_reads(), the two types differ only in their pointer to the virtual table.
+    static_assert(sizeof(HookedStorage) == sizeof(c10::StorageImpl));
+    static const auto* const model =
+        new HookedStorage(c10::StorageImpl::use_byte_size_t(), 0, c10::DataPtr(), nullptr, false);
+    std::memcpy(static_cast<void*>(&storage), static_cast<const void*>(model), sizeof(void*));
+  }
+}
+
+} // namespace eagerlayout
