@@ -82,7 +82,7 @@ def stack(trace: Trace, tensors: list[Tensor], dim: int) -> None:
     for tensor in tensors:
         trace.require_sizes(tensor, first.sizes)
     # Other inputs may make eager's result channels-last.
-    if first.rank in (3, 4):
+    if first.rank in (3, 4, 5):
         trace.require(
             *(tensor.is_contiguous() & ~tensor.suggests_channels_last() for tensor in tensors),
             reason=Reason.NOT_ROW_MAJOR,

@@ -72,6 +72,10 @@ PROGRAMS = {
         y = F.nll_loss(x, indices(1, (3, 2, 4), 0, 1))
         y = torch.autograd.grad(y, x)[0]
     """,
+    "a stack of channels-last volumes is a view of their concatenation": """
+        x = data(0, (2, 4, 4, 3, 5), torch.float32).movedim(-1, 1) * 2
+        y = torch.stack([x, x], 2)
+    """,
 }
 
 
