@@ -46,7 +46,7 @@ def filled(value, *sizes):
 def take_chunk_and_workspace(launch):
     """Removes and checks the arguments that a split reduction adds. Returns the length of a chunk."""
     counters, partials, chunk = (launch.pop(name) for name in ("counters", "partials", "r_chunk"))
-    assert partials.address - counters.address == 4 * cpp_constant("device/queue.h", "kCounters")
+    assert partials.address - counters.address == 4 * cpp_constant("device/lane.h", "kCounters")
     assert chunk > 0 and chunk % VECTOR == 0
     return chunk
 

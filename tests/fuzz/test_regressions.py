@@ -129,7 +129,6 @@ def test_a_replayed_op_gets_no_odd_stride_in_a_size_1_dimension(monkeypatch):
     check(program, expect={"hidden_convs": 1, "replays": bool}, tolerance=CLOSE)
 
 
-@pytest.mark.xfail(reason="the large elements of a list are written before the small ones", strict=True)
 def test_a_foreach_op_whose_factor_is_in_its_list_keeps_the_lists_order():
     def program():
         factor, large = torch.full((), 3.0), torch.ones(128, 128)

@@ -13,7 +13,7 @@ from .reductions import MOMENTS, Moments, Reducer
 from .tuning import Launch
 from .writer import Writer
 
-# `Workspace` in csrc/device/queue.h has room for this many partial results for each x.
+# `Workspace` in csrc/device/lane.h has room for this many partial results for each x.
 MAX_PARTIALS = 32
 
 

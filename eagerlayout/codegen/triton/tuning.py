@@ -20,7 +20,7 @@ MAX_STAGED_BYTES = 48 << 10
 # the fewest iterations in a split-K chunk.
 ITERATION_ELEMENTS = 1 << 13
 CHUNK_ITERATIONS = 8
-# Beyond this many weights, too few split-K partial sums would fit `Workspace` in csrc/device/queue.h.
+# Beyond this many weights, too few split-K partial sums would fit `Workspace` in csrc/device/lane.h.
 MAX_SPLIT_WEIGHTS = 1 << 20
 # `tl.dot` takes no shorter side, and a chunk of r must hold whole vectors.
 MIN_SIDE = 16
