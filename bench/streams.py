@@ -1,6 +1,8 @@
 """Times our step on the default stream, on a side stream, and in a CUDA graph that the program captures.
 
-The windows of the three alternate in one process. `kernels` is the summed time of the step's kernels.
+The windows of the three alternate in one process. `kernels` is the summed time of the step's kernels. A
+graph's own kernels can be others: it stores its outputs in eager's layout, and a model may take another path
+in a capture.
 """
 
 import statistics
@@ -93,13 +95,23 @@ def _table(records: Sequence[Record]) -> str:
     fields = ("kernels_ms", "default_ms", "side_ms", "captured_ms")
     return table(
         "Milliseconds for a step.",
-        ["", "kernels", "default", "side", "captured", "side/default", "captured/kernels"],
+        [
+            "",
+            "kernels",
+            "default",
+            "side",
+            "captured",
+            "side/default",
+            "captured/kernels",
+            "captured/its own",
+        ],
         [
             [
                 f"{record['model']} {record['mode']}",
                 *(number(record[field]) for field in fields),
                 number(record["side_ms"] / record["default_ms"]),
                 number(record["captured_ms"] / record["kernels_ms"]),
+                number(record["captured_ms"] / record["graph"]["kernel_ms"]),
             ]
             for record in records
             if all(field in record for field in fields)

@@ -337,6 +337,9 @@ PYBIND11_MODULE(_eagerlayout_native, module) {
                before_device_synchronisation();
                report_synchronise_call();
              }));
+  module.def("before_stream_waits", checked([](int64_t stream, c10::DeviceIndex device) {
+               before_stream_waits(cuda_stream(stream, device));
+             }));
   module.def("set_shared", checked([](int64_t stream, c10::DeviceIndex device, bool is_shared) {
                set_shared(cuda_stream(stream, device), is_shared);
              }));

@@ -94,4 +94,4 @@ def test_cuda_graph():
     names = follow("A CUDA graph", model=model, static_input=x.clone(), batch=x * 2)
     torch.testing.assert_close(names["static_output"], want, **CLOSE)
     stats = eagerlayout.stats()
-    assert (stats.hidden_convs, stats.folds) == (0, 0), "The page says that a capture runs as stock eager."
+    assert stats.hidden_convs and stats.folds

@@ -1,8 +1,8 @@
 // A lane is the runtime's state for one stream. A value belongs to the lane on whose stream its op was
 // called, and is computed there. The CPU has one lane.
 //
-// Invariant: a pending node and its inputs have one lane, and private memory is used only on its node's.
-// Memory passes between lanes as the program's own, in plain tensors.
+// Invariant: a pending node and its inputs have one lane, and a private buffer is used only on that lane. A
+// lazy tensor becomes plain before another stream uses it.
 #pragma once
 
 #include "device/buffer_cache.h"
@@ -10,8 +10,8 @@
 namespace eagerlayout {
 
 // Scratch memory in which the thread blocks of a split reduction combine their partial results. It also has a
-// counter for each tile of x, which every kernel leaves at zero, and room for a multi-tensor kernel's table.
-// Launches on one stream do not overlap, so they can share one workspace.
+// counter for each tile of the output, which every kernel leaves at zero, and room for a multi-tensor
+// kernel's table. Launches on one stream do not overlap, so they can share one workspace.
 struct Workspace {
   static constexpr int64_t kCounters = 1 << 15;
   static constexpr int64_t kCounterBytes = kCounters * sizeof(int32_t);
@@ -31,7 +31,7 @@ class Lane {
   static Lane& of(c10::Stream stream);
   static Lane* find(c10::Stream stream);
   static void for_each(c10::function_ref<void(Lane&)> visit);
-  // The lane of the device's current stream, or of its default stream if that has none.
+  // The lane of the device's current stream, or the default lane if that stream has no lane.
   static Lane& current(c10::Device device);
 
   c10::Device device() const {
@@ -62,7 +62,7 @@ class Lane {
   // Counts the points at which the program waited for the stream or recorded an event on it. After such a
   // point it may touch, on any stream, whatever its earlier ops here read and wrote.
   std::atomic<int64_t> synchronisations = 0;
-  // That count after the last such point that left values pending.
+  // `synchronisations` as of the last such point at which the lane was not flushed.
   std::atomic<int64_t> last_unflushed = 0;
 
   // The rest need the Lock.
@@ -77,7 +77,7 @@ class Lane {
     bool has_work = false;
     // The events of the last few epochs, oldest first.
     std::deque<std::shared_ptr<c10::Event>> ends;
-    // The last epoch that the host has waited for, and that each other stream has.
+    // The last epoch that the host has waited for, and the same for each other stream.
     std::atomic<int64_t> finished = 0;
     std::unordered_map<c10::Stream, int64_t> followed_by;
   } progress;
@@ -103,8 +103,7 @@ struct Mark {
   int64_t epoch = 0;
 };
 
-// Stands for all the work that has been submitted to the lane, and any more that is before the Lock is
-// released.
+// Marks the work that is being submitted to the lane, and so keeps its epoch from counting as empty.
 inline Mark mark_work(Lane& lane) {
   lane.progress.has_work = true;
   return {&lane, lane.progress.epoch};

@@ -1,9 +1,10 @@
 // Orders other streams, and the host, after the runtime's work on a lane.
 //
-// When the program records an event or waits for a stream, that lane is flushed, so its own ordering covers
-// most of our work. It does not cover what is submitted later still: a copy into eager's layout, or anything
-// after a wait that another library made unseen. So a plain storage's record marks its last use on each lane,
-// and whoever uses the storage next on another stream follows those marks: see ir/stream_uses.h.
+// When the program records an event or waits for a stream, that lane is flushed, so the program's own
+// ordering covers most of our work. It does not cover a later copy into eager's layout, or a wait that the
+// program made through another library. So we keep marks, which name points in a lane's work, and a stream
+// can "follow" a mark: wait for that work on the GPU. A plain storage's record has the marks of its uses: see
+// ir/stream_sharing.h.
 #pragma once
 
 #include "base/calls.h"
@@ -29,7 +30,7 @@ Lane* lane_for_ops(c10::Device device);
 // Whether the lane's stream is the current one of its device.
 bool is_current(const Lane& lane);
 
-// The capture that records the stream's work, or zero. A capture that has failed has no identity of its own.
+// The capture that records the stream's work, or zero. All failed captures give one other value.
 CaptureId capture_of(c10::Stream stream);
 
 // The captures in which ops are optimised. These need the Lock.
@@ -42,8 +43,8 @@ bool names_foreign_stream(c10::Device device);
 // The GPU that an op's `device` argument names, if deferred work has run on it.
 std::optional<c10::Device> gpu_in_use(c10::Device named);
 
-// The scope in which deferred work is submitted. It makes the lane's device and stream current, and is a
-// CleanDispatch. Needs the Lock.
+// The scope in which deferred work is submitted. It makes the lane's device and stream current, and hides the
+// ops inside from autograd, autocast and modes. Needs the Lock.
 class QueueScope {
  public:
   explicit QueueScope(Lane& lane);
@@ -57,7 +58,7 @@ class QueueScope {
   std::optional<RelaxedCapture> relaxed_;
 };
 
-// Stands for all the work that has been submitted to the lane. Needs the Lock.
+// Marks the work that has been submitted to the lane, without adding any. Needs the Lock.
 Mark latest_mark(Lane& lane);
 
 // Ends the lane's epoch, so that following an earlier mark waits for nothing after this point. Needs the

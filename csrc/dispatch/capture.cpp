@@ -19,10 +19,10 @@ constexpr char kCaptureEnded[] = "the tensor outlives a CUDA graph capture";
 void abandon_work(Lane& lane) {
   const auto is_it = [&](const Lane& other) { return &other == &lane; };
   lane.drops_commands = true;
+  const auto done = c10::make_scope_exit([&] { lane.drops_commands = false; });
   abandon_values(is_it);
   const ErrorsIgnored ignored;
   Queue::of(lane.device()).drain(kCaptureEnded);
-  lane.drops_commands = false;
 }
 
 } // namespace

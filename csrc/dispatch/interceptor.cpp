@@ -148,7 +148,9 @@ class Interceptor final : public c10::OperatorKernel {
       evaluate_pending_arguments(call, rule);
     }
     run_reporting_unfused(call, *rule.policy, [&] { run(call, rule); });
-    note_results(call);
+    if (rule.kind != Rule::Kind::View) {
+      leave_streams(call);
+    }
   }
 
  private:

@@ -10,6 +10,7 @@
 #include "eval/weight_refresh.h"
 #include "ir/loans.h"
 #include "ir/stream_sharing.h"
+#include "ir/weight_cache.h"
 #include "ir/write_barrier.h"
 #include "tensor/flush.h"
 #include "tensor/lazy_tensor.h"
@@ -93,6 +94,16 @@ void report_gpu_wait(const Call& call, Rule::Waits waits) {
 
 void join_arguments(const Call& call) {
   const Lock lock;
+  finish_joins();
+  if (call.count == 2 && call.argument(1).isStream() && call.op.schema().name() == "aten::record_stream") {
+    const Stream stream = call.argument(1).toStream();
+    if (call.all_ordinary && !call.tensors.empty() && stream.device().is_cuda() &&
+        (stream.id() == 0 || is_pooled(stream))) {
+      escape(*call.tensors[0], "the op needs its arguments in memory");
+      note_recorded(call.tensors[0]->unsafeGetTensorImpl()->unsafe_storage(), Lane::of(stream));
+    }
+    return;
+  }
   const Lane* own = call.device.is_cuda() ? &Lane::current(call.device) : nullptr;
   own = own && is_current(*own) ? own : nullptr;
   for (size_t index = 0; index < call.count; ++index) {
@@ -142,11 +153,11 @@ class WatchingGuard final : public c10::impl::DeviceGuardImplInterface {
     report_synchronise_call();
     real_.synchronizeDevice(index);
   }
-  // Other streams may have been writing weights.
   void block(void* event, const Stream& stream) const override {
-    end_pass_unless_ours();
+    before_stream_waits(stream);
     real_.block(event, stream);
   }
+  // Other streams may have been writing weights.
   bool queryEvent(void* event) const override {
     end_pass_unless_ours();
     return real_.queryEvent(event);
@@ -252,6 +263,21 @@ void before_device_synchronisation() {
   before_synchronisation([](const Lane& lane) { return !lane.capture; });
 }
 
+void before_stream_waits(c10::Stream stream) {
+  if (is_ours()) {
+    return;
+  }
+  // Other streams may have been writing weights.
+  end_forward_pass();
+  // If the event is a capture's, the stream joins it, and its earlier work must not.
+  if (Lane* waiting = process.captures > 0 && is_pooled(stream) ? Lane::find(stream) : nullptr;
+      waiting && !capture_of(stream)) {
+    const Lock lock;
+    materialise_all("its stream may join a capture", [&](const Lane& lane) { return &lane == waiting; });
+    sweep_weight_cache();
+  }
+}
+
 void report_synchronise_call() {
   if (process.reporting && !is_ours() && !in_forked_child() && active_policy()) {
     const Lock lock;
@@ -309,6 +335,7 @@ void before_raw_address(const c10::Storage& storage, Address use) {
   {
     const Lock lock;
     join_other_streams(storage, [] { return true; });
+    finish_joins();
     // The program may have waited for the GPU through another library, unseen by us, and go on to use the
     // memory on a stream that we do not know. Our work may also have freed that memory since.
     if (is_newly_kept) {
@@ -347,18 +374,19 @@ void intercept_device_guard() {
   }
 }
 
-void note_results(const Call& call) {
-  if (!process.uses_side_streams.load(std::memory_order_relaxed) || call.op.schema().is_mutable()) {
+void leave_streams(const Call& call) {
+  if (!process.uses_side_streams.load(std::memory_order_relaxed)) {
     return;
   }
-  for (size_t index = call.base; index < call.stack.size(); ++index) {
+  const Lock lock;
+  finish_joins();
+  for (size_t index = call.base; index < call.stack.size() && !call.op.schema().is_mutable(); ++index) {
     for_each_tensor(call.stack[index], [](const at::Tensor& result) {
       if (!result.is_cuda() || has_lazy_storage(result) || !is_ordinary(result)) {
         return;
       }
       const c10::Storage& storage = result.unsafeGetTensorImpl()->unsafe_storage();
       if (Lane& lane = Lane::current(result.device()); !lane.is_default() && storage.use_count() == 1) {
-        const Lock lock;
         note_allocated(storage, lane);
       }
     });

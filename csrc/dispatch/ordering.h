@@ -16,6 +16,9 @@ void before_synchronisation(c10::Stream stream);
 // The same for all but those that a capture records.
 void before_device_synchronisation();
 
+// Before a stream waits for an event.
+void before_stream_waits(c10::Stream stream);
+
 // For a call that does nothing but make the host wait for the GPU.
 void report_synchronise_call();
 
@@ -28,8 +31,8 @@ void before_op(const Call& call, const Rule& rule);
 // streams has no lane for ops, and it must run as stock eager.
 bool join_streams(const Call& call);
 
-// After an op. Notes which stream allocated its plain results.
-void note_results(const Call& call);
+// After an op. Notes which stream has used its arguments, and allocated its plain results.
+void leave_streams(const Call& call);
 
 // Before work whose memory is unknown. Flushes this thread's lanes, and makes the current streams follow
 // them.

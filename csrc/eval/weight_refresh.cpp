@@ -52,9 +52,16 @@ NodePtr copy_to_current_lane(Node& node, ska::flat_hash_map<const Node*, NodePtr
   return copies[&node] = twin;
 }
 
-// The weights that have a replica in an open capture.
 struct CapturedWeights {
+  // The weights that have a replica in an open capture.
   std::vector<std::weak_ptr<RefreshedWeight>> all;
+  // What such a replica reads, until it is used.
+  struct Unused {
+    const Lane* lane;
+    std::weak_ptr<const void> replica;
+    c10::Storage storage;
+  };
+  std::vector<Unused> unused;
 };
 
 } // namespace
@@ -184,6 +191,11 @@ class RefreshedWeight::Followers {
         replica->prepare(policy);
       }
       if (replica && replica->launch && kernel_of(replica->launch->slot, policy)) {
+        if (lane.capture && replica->used_in == 0) {
+          for_each_buffer(*replica->expression, [&](const Node& buffer) {
+            immortal<CapturedWeights>().unused.push_back({&lane, replica, buffer.storage});
+          });
+        }
         ++weight->surplus_;
         launches.push_back(*replica->launch);
         replicas.push_back(std::move(replica));
@@ -248,25 +260,29 @@ RefreshedWeight::use(const std::shared_ptr<RefreshedWeight>& self, Pass& pass, c
     self->is_one_launch_ = replica->launch.has_value();
     followers->add(self);
   }
+  if (replica->lane().capture) {
+    std::erase_if(
+        immortal<CapturedWeights>().unused, [&](const auto& each) { return each.replica.lock() == replica; });
+  }
   replica->used_in = pass;
   self->surplus_ = std::max(self->surplus_ - 1, 0);
   return replica->result.storage();
 }
 
 void RefreshedWeight::forget_capture(const Lane& lane, std::vector<c10::Storage>& read_ahead) {
-  const auto keep = [&](const Node& buffer) { read_ahead.push_back(buffer.storage); };
+  std::erase_if(immortal<CapturedWeights>().unused, [&](const CapturedWeights::Unused& each) {
+    if (each.lane == &lane) {
+      read_ahead.push_back(each.storage);
+    }
+    return each.lane == &lane;
+  });
   auto& captured = immortal<CapturedWeights>().all;
   for (const std::weak_ptr<RefreshedWeight>& member : std::exchange(captured, {})) {
     const std::shared_ptr<RefreshedWeight> weight = member.lock();
     if (!weight) {
       continue;
     }
-    std::erase_if(weight->replicas_, [&](const std::shared_ptr<Replica>& replica) {
-      if (&replica->lane() == &lane && replica->used_in == 0) {
-        for_each_buffer(*replica->expression, keep);
-      }
-      return &replica->lane() == &lane;
-    });
+    std::erase_if(weight->replicas_, [&](const auto& replica) { return &replica->lane() == &lane; });
     if (std::ranges::any_of(
             weight->replicas_, [](const auto& other) { return other->lane().capture != 0; })) {
       captured.push_back(weight);

@@ -238,6 +238,8 @@ inline void Use::reset() {
 struct StreamUse {
   Lane* lane;
   int64_t last = 0, last_write = 0;
+  // Whether the program has told torch's allocator that the stream uses the memory.
+  bool is_recorded = false;
 };
 
 // The runtime's record of a plain tensor's storage that it has borrowed: see write_barrier.h.

@@ -9,6 +9,9 @@
 namespace eagerlayout {
 namespace {
 
+// The storages that this thread's op uses away from their home lanes.
+thread_local c10::SmallVector<std::pair<c10::StorageImpl*, Lane*>, 8> joined;
+
 bool is_home(const BorrowedStorage* borrowed, const Lane& lane) {
   return borrowed && borrowed->home ? borrowed->home == &lane : lane.is_default();
 }
@@ -21,7 +24,9 @@ void before_free(c10::StorageImpl& storage) noexcept {
   }
   const Lock lock;
   const BorrowedStorage* borrowed = find_record(&storage);
-  const auto is_away = [&](const StreamUse& use) { return !is_home(borrowed, *use.lane); };
+  const auto is_away = [&](const StreamUse& use) {
+    return !use.is_recorded && !is_home(borrowed, *use.lane);
+  };
   if (!borrowed || std::ranges::none_of(borrowed->uses, is_away)) {
     return;
   }
@@ -30,7 +35,9 @@ void before_free(c10::StorageImpl& storage) noexcept {
     Queue::of(storage.device()).drain("memory that two streams used was freed");
     const QueueScope at_home(
         borrowed->home ? *borrowed->home : Lane::of(c10::Stream(c10::Stream::DEFAULT, storage.device())));
-    follow_uses(*borrowed, /*is_written=*/true);
+    for (const StreamUse& use : borrowed->uses) {
+      is_away(use) ? follow({use.lane, use.last}) : void();
+    }
   } catch (const std::exception&) {
     // The device has failed, which the program's next call reports.
   }
@@ -39,7 +46,23 @@ void before_free(c10::StorageImpl& storage) noexcept {
 } // namespace
 
 void note_allocated(const c10::Storage& storage, Lane& lane) {
-  find_or_add_record(storage).home = &lane;
+  // An op may return its argument without saying so, as a collective does. If another lane allocated that, it
+  // has a record.
+  if (!find_record(storage.unsafeGetStorageImpl())) {
+    find_or_add_record(storage).home = &lane;
+  }
+}
+
+void note_recorded(const c10::Storage& storage, Lane& lane) {
+  use_on(find_or_add_record(storage), lane).is_recorded = true;
+}
+
+void finish_joins() {
+  for (const auto& [storage, lane] : std::exchange(joined, {})) {
+    if (BorrowedStorage* borrowed = find_record(storage)) {
+      note_use(*borrowed, *lane, /*is_written=*/false);
+    }
+  }
 }
 
 void note_filled(const c10::Storage& storage, Mark filled) {
@@ -69,6 +92,7 @@ void join_other_streams(const c10::Storage& storage, c10::function_ref<bool()> i
   }
   if (own && !is_home(borrowed, lane)) {
     note_use(borrowed ? *borrowed : find_or_add_record(storage), lane, /*is_written=*/false);
+    joined.emplace_back(storage.unsafeGetStorageImpl(), &lane);
     hook_free(*storage.unsafeGetStorageImpl(), &before_free);
   }
 }

@@ -6,6 +6,9 @@
 
 namespace eagerlayout {
 
+// Finds or adds the lane's entry.
+StreamUse& use_on(BorrowedStorage& borrowed, Lane& lane);
+
 // Notes that the work which is being submitted to the lane uses the storage.
 void note_use(BorrowedStorage& borrowed, Lane& lane, bool is_written);
 

@@ -422,7 +422,7 @@ void sweep_borrowed_storages() {
   for (auto entry = borrowed_storages.by_storage.begin(); entry != borrowed_storages.by_storage.end();) {
     // The free hook of a storage that is dying on another thread has yet to read its uses.
     const bool is_dead = entry->second->storage.expired() && !entry->second->mirror &&
-        (entry->second->uses.empty() || !entry->first->data());
+        (entry->second->uses.empty() || !entry->first->_mutable_data_ptr_no_checks());
     if (is_dead) {
       entry = borrowed_storages.by_storage.erase(entry);
     } else {

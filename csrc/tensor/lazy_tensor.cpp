@@ -280,9 +280,13 @@ void LazyStorage::materialise(const char* reason) {
 }
 
 void LazyStorage::abandon() {
-  if (!storage.data()) {
+  try {
     const QueueScope on_queue(node->lane);
-    storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
+    if (!storage.data()) {
+      storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
+    }
+  } catch (const c10::Error&) {
+    storage.set_nbytes(0);
   }
   become_plain();
 }

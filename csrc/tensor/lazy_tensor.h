@@ -26,7 +26,7 @@ struct LazyStorage final : ReadHook, ValueHolder, Pooled<LazyStorage> {
   void write(NodePtr value, IntArrayRef value_strides, const Policy& writer);
   // Puts the data in `storage`, with the visible strides, and makes every alias plain.
   void materialise(const char* reason);
-  // Makes every alias plain, with uninitialised memory. Needs the Lock.
+  // Makes every alias plain, with uninitialised memory if there is room for any. Needs the Lock.
   void abandon();
   // Whether nothing else can read `buffer`, in which the value is located. Needs the Lock.
   bool is_only_holder_of(const Node& buffer) const;

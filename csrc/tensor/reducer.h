@@ -1,6 +1,6 @@
 // DDP's reducer asks for a gradient's storage only to see whether it is the bucket's, and then writes the
-// gradient there by an op. If that is let past the read barrier, a pending gradient is computed straight into
-// the bucket.
+// gradient there by an op. So that `storage()` call need not materialise, and a pending gradient is computed
+// straight into the bucket.
 #pragma once
 
 #include "base/common.h"

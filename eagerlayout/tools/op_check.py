@@ -58,7 +58,8 @@ class OpCheck:
         self._extension = mode.runtime.extension
         rule = classify.classify(*table.name_of(op), mode.settings)
         self.call = reference.Call(op, args, kwargs, rule.written)
-        # The runtime works on the default stream, and nothing tells when a non-blocking copy has landed.
+        # A check reads values back, which a capture forbids and which would stall a side stream. Nothing
+        # tells when a non-blocking copy has landed.
         readable = not self.call.arguments.get("non_blocking") and all(
             torch.cuda.current_stream(gpu) == torch.cuda.default_stream(gpu) for gpu in self.call.gpus
         )

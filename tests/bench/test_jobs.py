@@ -57,7 +57,7 @@ def run(name, variant):
 @pytest.mark.parametrize(
     ("name", "op", "module", "advice"),
     [
-        ("lora_llama", "aten::embedding", "embed_tokens", "Checkpoint fewer layers"),
+        ("lora_llama", "aten::bernoulli_.float", "lora_dropout.default", "Checkpoint fewer layers"),
         ("gat_train", "aten::scatter_add_", "aggr_module", None),
         ("unet3d", "aten::bernoulli_.float", "_UNet.stem.2", None),
     ],

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import eagerlayout
 from tests.fuzz.compare import first_difference
 from tests.fuzz.machine import Machine
-from tests.support import CLOSE, EXACT, check, state_of
+from tests.support import CLOSE, EXACT, assert_same, check, state_of
 
 PROGRAMS = {
     "conv1d reads the stride of a size-1 channel": """
@@ -135,7 +135,9 @@ def test_a_foreach_op_whose_factor_is_in_its_list_keeps_the_lists_order():
         torch._foreach_mul_([factor, large], factor)
         return factor, large
 
-    check(program, expect="python_calls", tolerance=EXACT, repeats=1)
+    want = program()
+    with eagerlayout.enable():
+        assert_same(program(), want, **EXACT)
 
 
 BATCH_NORM_VECTORS = ("weight", "bias", "mean", "variance")

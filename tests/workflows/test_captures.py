@@ -313,6 +313,35 @@ def test_an_old_graph_is_not_collected_during_a_capture():
     assert gc.isenabled() and torch.equal(y, x * 3 + 2)
 
 
+def test_work_before_a_stream_joins_the_capture_runs_once():
+    def program():
+        x, side, graph = plain("cuda"), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, capture_error_mode="relaxed"):
+            origin = torch.cuda.current_stream()
+            with torch.cuda.stream(side):
+                table = expect_state(x * 2, "pending")
+                side.wait_stream(origin)
+                y = table + 1
+            origin.wait_stream(side)
+        torch.cuda.synchronize()
+        x.zero_()
+        graph.replay()
+        return table, y
+
+    same_as_eager(program)
+
+
+def test_capture_after_one_that_ran_out_of_memory():
+    x = plain("cuda", (1 << 20,))
+    with eagerlayout.enable():
+        with pytest.raises(torch.OutOfMemoryError), torch.cuda.graph(torch.cuda.CUDAGraph()):
+            kept = x[:, None] * x[None, :]
+        del kept
+        graph, y = captured(lambda: x * 2 + 1)
+    graph.replay()
+    assert torch.equal(y, x * 2 + 1)
+
+
 def failed_capture():
     weight, graph = torch.ones(1 << 16, device="cuda"), torch.cuda.CUDAGraph()
     stream = torch.cuda.Stream()
@@ -360,6 +389,11 @@ def compiled_with_graphs():
             got = torch.autograd.grad((compiled(x * 2) + 1).square().mean(), model[0].weight)
         torch.testing.assert_close(got, want, **CLOSE)
     assert eagerlayout.stats().launches
+    with eagerlayout.enable(), torch.no_grad():
+        for _ in range(1500):
+            output = compiled(x := torch.randn(32, 64, device="cuda"))
+            total = (output * 2 + 1).sum().item()
+    assert total == pytest.approx((model(x) * 2 + 1).sum().item(), rel=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -139,6 +139,23 @@ def test_late_work_does_not_take_memory_that_another_stream_still_reads(make):
     same_as_eager(program)
 
 
+def test_freeing_a_recorded_tensor_does_not_stall_its_own_stream():
+    side = torch.cuda.Stream()
+    for cycles in (1, HALF_A_SECOND):
+        torch.cuda.synchronize()
+        with eagerlayout.enable():
+            x = pending("cuda")
+            wait_stream(side)
+            with torch.cuda.stream(side):
+                torch.cuda._sleep(cycles)
+                x.cumsum(0)
+            x.record_stream(side)
+            del x
+            pending("cuda").sum().item()
+            is_still_busy = not side.query()
+    assert is_still_busy
+
+
 @torch.no_grad()
 def test_threads_serve_one_model_on_their_own_streams():
     net, batches = conv_and_norm("cuda"), [images("cuda") for _ in range(4)]

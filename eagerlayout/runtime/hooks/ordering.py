@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -57,11 +58,17 @@ def connect(extension: Extension) -> None:
     def synchronise(stream: torch.Stream, host_waits: bool = False) -> None:
         extension.before_synchronisation(stream.stream_id, stream.device_index, host_waits)
 
-    def record(_event: object, stream: object = None) -> None:
-        stream = torch.cuda.current_stream() if stream is None else stream
-        # The call itself reports anything else.
-        if isinstance(stream, torch.Stream):
-            synchronise(stream)
+    def with_its_stream(action: Callable[[torch.Stream], None]) -> Callable[..., None]:
+        def before(_event: object, stream: object = None) -> None:
+            stream = torch.cuda.current_stream() if stream is None else stream
+            # The call itself reports anything else.
+            if isinstance(stream, torch.Stream):
+                action(stream)
+
+        return before
+
+    def wait(stream: torch.Stream) -> None:
+        extension.before_stream_waits(stream.stream_id, stream.device_index)
 
     # The other stream may have been writing weights.
     def wait_for_other_stream(*_args: object, **_kwargs: object) -> None:
@@ -69,9 +76,10 @@ def connect(extension: Extension) -> None:
 
     run_before(torch._C, "_cuda_synchronize", extension.before_device_synchronisation)
     run_before(torch.cuda.Stream, "synchronize", lambda stream: synchronise(stream, host_waits=True))
-    run_before(torch.cuda.Event, "record", record)
+    run_before(torch.cuda.Event, "record", with_its_stream(synchronise))
+    run_before(torch.cuda.Event, "wait", with_its_stream(wait))
     run_before(torch.cuda.Stream, "query", synchronise)
-    for name in ("synchronize", "query", "wait"):
+    for name in ("synchronize", "query"):
         run_before(torch.cuda.Event, name, wait_for_other_stream)
 
 

@@ -113,8 +113,9 @@ def test_thresholds_choose_as_reported(where, dtype, dims, size, kind, request):
         ("channels_last", {}),
         ("channels_last", {"groups": 192}),
         ("channels_last", {"groups": 6}),
-        ("eager", {"groups": 96}),
-        ("eager", {"groups": 8}),
+        ("channels_last", {"groups": 96}),
+        ("eager", {"groups": 96, "deterministic": 1}),
+        ("eager", {"groups": 8, "dtype": torch.float32}),
         ("eager", {"groups": 192, "dilated": 1}),
         ("eager", {"groups": 192, "out_channels": 384}),
         ("channels_last", {"groups": 192, "taps": 49}),
@@ -127,7 +128,8 @@ def test_thresholds_choose_as_reported(where, dtype, dims, size, kind, request):
     ],
     ids=str,
 )
-def test_cudnn_strategies_follow_the_sweep(layout, changes):
+def test_cudnn_strategies_follow_the_sweep(monkeypatch, layout, changes):
+    monkeypatch.setattr(strategy, "suits_triton", lambda _: True)
     assert strategy.choose(cudnn_convolution(**changes), Settings()).layout == layout
 
 
