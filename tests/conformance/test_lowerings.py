@@ -78,6 +78,9 @@ def lowered_in(call, sample):
 def never_lowered(names, call, samples):
     missing = set(names)
     for sample in samples:
+        # Once torch_geometric is imported, `torch.index_select` rejects a scalar.
+        if "index_select" in names and sample.input.dim() == 0:
+            continue
         if not (missing := missing - lowered_in(call, sample)):
             break
     return missing
