@@ -99,8 +99,12 @@ void join_arguments(const Call& call) {
     const Stream stream = call.argument(1).toStream();
     if (call.all_ordinary && !call.tensors.empty() && stream.device().is_cuda() &&
         (stream.id() == 0 || is_pooled(stream))) {
-      escape(*call.tensors[0], "the op needs its arguments in memory");
-      note_recorded(call.tensors[0]->unsafeGetTensorImpl()->unsafe_storage(), Lane::of(stream));
+      const at::Tensor& tensor = *call.tensors[0];
+      const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+      constexpr char kReason[] = "the op needs its arguments in memory";
+      has_lazy_storage(tensor) ? escape(tensor, kReason)
+                               : release(storage, kReason, /*may_be_written=*/false);
+      note_recorded(storage, Lane::of(stream));
     }
     return;
   }

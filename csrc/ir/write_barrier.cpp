@@ -86,7 +86,7 @@ void snapshot(Node& reader, const char* reason) {
 
 // Ends the borrowing of a storage: drops the cached weights made from it, and gives each reader that is still
 // needed a private copy, a "snapshot".
-void copy_for_readers(BorrowedStorage& borrowed, const char* reason) {
+void copy_for_readers(BorrowedStorage& borrowed, const char* reason, bool may_be_written = true) {
   if (borrowed.pending_write >= 0) {
     perform_pending_writes();
   }
@@ -104,7 +104,7 @@ void copy_for_readers(BorrowedStorage& borrowed, const char* reason) {
       snapshot(*reader, reason);
     }
   }
-  follow_uses(borrowed, /*is_written=*/true);
+  follow_uses(borrowed, may_be_written);
 }
 
 // Recovers from a resize that the barrier could not see.
@@ -368,12 +368,12 @@ void protect_borrowed() {
   }
 }
 
-void release(const c10::Storage& storage, const char* reason) {
+void release(const c10::Storage& storage, const char* reason, bool may_be_written) {
   if (storage && may_be_armed(*storage.unsafeGetStorageImpl())) {
     const Lock lock;
     lock.make_exclusive();
     if (BorrowedStorage* borrowed = find_record(storage.unsafeGetStorageImpl())) {
-      copy_for_readers(*borrowed, reason);
+      copy_for_readers(*borrowed, reason, may_be_written);
     }
   }
 }

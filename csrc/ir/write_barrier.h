@@ -71,7 +71,7 @@ c10::SmallVector<NodePtr, 4> unprotectable_nodes();
 void protect_borrowed();
 
 // Gives the storage's readers copies and disarms it, ahead of a write. Takes the Lock if there is work.
-void release(const c10::Storage& storage, const char* reason);
+void release(const c10::Storage& storage, const char* reason, bool may_be_written = true);
 
 // The same ahead of a write that goes through the queue, which need not wait for the commands before it. Also
 // ends torch's own copy-on-write.

@@ -8,6 +8,7 @@ import torch
 
 import eagerlayout
 from eagerlayout.native.toolchain import Compiler
+from eagerlayout.runtime import process
 from tests.lazy import expect_state, plain
 from tests.processes import run, run_python
 from tests.support import state_of
@@ -58,6 +59,8 @@ def writer(tmp_path_factory):
     # Its tables are then read-only once it has loaded, unlike torch's.
     flags = ["-fvisibility=default", "-Wl,-z,relro,-z,now"]
     run(*Compiler.find().build_command(str(source), str(library)), *flags)
+    # Loading it would otherwise make every later test in this process write in place at once.
+    process.start().extension.trust_libraries_in(str(folder))
     return str(library)
 
 

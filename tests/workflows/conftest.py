@@ -58,6 +58,8 @@ def library(tmp_path_factory):
     source, library = folder / "foreign.cpp", folder / "foreign.so"
     source.write_text(EXTENSION)
     run(*Compiler.find().build_command(str(source), str(library)), "-O0", "-fvisibility=default")
+    # Loading it would otherwise make every later test in this process write in place at once.
+    process.start().extension.trust_libraries_in(str(folder))
     return library
 
 
