@@ -31,7 +31,7 @@ class StreamsTrial(CaseTrial):
     seconds: float
 
     def expected_bytes(self) -> int:
-        return 3 * super().expected_bytes()
+        return 2 * super().expected_bytes()
 
     def prepare(self) -> Record:
         variant = VARIANTS["eagerlayout"]()

@@ -33,6 +33,8 @@ struct ProcessState {
   // Whether a write on the CPU is pending. Any thread may then have to perform it in the middle of its own
   // work, where it could not wait for others, so no thread pauses. Needs the Lock.
   bool has_pending_cpu_writes = false;
+  // Whether a write to one of DDP's buckets may be pending or queued.
+  std::atomic<bool> has_bucket_writes = false;
   // How many backward passes have begun.
   std::atomic<int64_t> backward_passes = 0;
   // For tests: the CPU has a launch thread too.
@@ -47,6 +49,10 @@ struct ThreadState {
   bool inside_check = false;
   // Set while the profiler notes a tensor's address, which then needs no read barrier.
   bool only_notes_address = false;
+  // The gradient that DDP's reducer is about to write to a bucket: see tensor/reducer.h.
+  const c10::TensorImpl* reduced_gradient = nullptr;
+  // Set during that op.
+  bool writes_bucket = false;
   // See ErrorsIgnored in device/queue.h.
   bool ignores_errors = false;
   // A launch thread must never wait for the Lock, so the hooks on torch's calls ignore it.

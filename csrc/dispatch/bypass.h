@@ -14,6 +14,7 @@ class InsideOp {
   explicit InsideOp(const c10::OperatorHandle& op) : outer_op_(std::exchange(thread_state.current_op, &op)) {}
   ~InsideOp() {
     thread_state.current_op = outer_op_;
+    thread_state.writes_bucket = false;
     try {
       const ErrorsIgnored ignored;
       finish_owed_waits();

@@ -20,6 +20,7 @@
 #include "ops/matmul/padding.h"
 #include "ops/rule.h"
 #include "ops/views.h"
+#include "tensor/reducer.h"
 
 namespace eagerlayout {
 namespace {
@@ -143,6 +144,9 @@ class Interceptor final : public c10::OperatorKernel {
       return;
     }
     InsideOp inside(op);
+    if (C10_UNLIKELY(thread_state.reduced_gradient)) {
+      thread_state.writes_bucket = is_bucket_write(op, call.tensors);
+    }
     if (is_recomputed && call.any_lazy && rule.kind != Rule::Kind::View) {
       join_streams(call);
       evaluate_pending_arguments(call, rule);

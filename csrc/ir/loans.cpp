@@ -100,10 +100,16 @@ void limit_loans() {
 }
 
 void drain_queues(const char* reason) {
+  // No thread may queue a write to a bucket in between.
+  std::optional<Lock> lock;
   if (!thread_state.is_launch_thread) {
+    process.has_bucket_writes ? void(lock.emplace()) : void();
     perform_pending_writes();
   }
   Queue::drain_all(reason);
+  if (lock) {
+    process.has_bucket_writes = pending_writes.any();
+  }
   end_finished_loans();
 }
 

@@ -258,6 +258,8 @@ struct BorrowedStorage final : Pooled<BorrowedStorage, Threads::UnderLock> {
   const void* armed_memory = nullptr;
   // Whether the program holds a raw address, through which it can write without firing the write hook.
   bool escaped = false;
+  // Whether it is one of DDP's buckets: see tensor/reducer.h.
+  bool is_bucket = false;
   // Holds the storage while it is on loan to queued commands: see loans.h.
   c10::Storage loan;
   // The last such command, and the last that writes.

@@ -242,7 +242,11 @@ const char* why_unprotectable(const Node& reader) {
 
 bool hook_for_late_write(const at::Tensor& tensor, BorrowedStorage& borrowed) {
   c10::StorageImpl& storage = *tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
-  const bool sees_every_read = can_protect(borrowed, storage) && count_tensors(borrowed, storage) == 1 &&
+  if (thread_state.writes_bucket) {
+    borrowed.is_bucket = process.has_bucket_writes = true;
+  }
+  const bool sees_every_read = can_protect(borrowed, storage) &&
+      (thread_state.writes_bucket || count_tensors(borrowed, storage) == 1) &&
       !extension_may_keep_addresses();
   borrowed.read_hook = sees_every_read ? hook_reads(tensor) : nullptr;
   return borrowed.read_hook;

@@ -14,6 +14,7 @@
 #include "ops/queued_op.h"
 #include "tensor/lazy_tensor.h"
 #include "tensor/operands.h"
+#include "tensor/reducer.h"
 
 namespace eagerlayout {
 namespace {
@@ -217,6 +218,7 @@ void run_on_metadata(const Call& call) {
 
 void run_on_aliases(const Call& call, const Rule& rule) {
   note_own_kernel(call);
+  issue_bucket_writes(call.tensors);
   if (call.any_lazy && call.tensors.size() > kFewTensors && rule.constraint == Constraint::Eager) {
     const OpScope scope(call, rule);
     store_together(call.tensors);

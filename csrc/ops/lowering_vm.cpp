@@ -239,6 +239,8 @@ class Machine {
       case Op::Evaluate:
         evaluate_together();
         return true;
+      case Op::StoreChannelsLast:
+        return set_node(stored_as(node(0), channels_last_strides(node(0)->sizes), policy_));
       case Op::PrepareToAssign:
         prepare_to_assign(tensor(0));
         return true;

@@ -11,14 +11,15 @@ namespace eagerlayout {
 // clang-format off
 #define EAGERLAYOUT_STEPS(_)                                                                                \
   _(Literal) _(Argument) _(Item) _(HostValue) _(Size) _(Stride) _(Numel) _(NeedsGrad) _(IsDeterministic)    \
-  _(IsCaptured) _(WordAt)                                                                                   \
+  _(IsCaptured)                                                                                             \
   _(Add) _(Subtract) _(Multiply) _(Divide) _(FloorDivide) _(Equal) _(Less) _(LessEqual) _(And) _(Or) _(Not) \
   _(IsHidden) _(IsPending) _(IsFoldable) _(IsLazy) _(IsRebindable) _(CanDeferWrite) _(IsDense)              \
   _(IsContiguous) _(IsChannelsLast) _(IsAligned) _(Broadcast) _(BroadcastTo) _(Separate) _(Disjoint)        \
   _(InRange) _(Require)                                                                                     \
   _(Value) _(Weight) _(Apply) _(Reduce) _(Reshape) _(View) _(Concat) _(Gather) _(Constant) _(Iota)          \
-  _(Escape) _(Evaluate) _(PrepareToAssign) _(Assign) _(Scatter) _(ReserveDraws) _(ReserveGraphDraws)        \
-  _(Assert)                                                                                                 \
+  _(WordAt)                                                                                                 \
+  _(Escape) _(Evaluate) _(StoreChannelsLast) _(PrepareToAssign) _(Assign) _(Scatter) _(ReserveDraws)        \
+  _(ReserveGraphDraws) _(Assert)                                                                            \
   _(Return) _(ReturnArgument) _(ReturnNothing) _(ReturnEmpty)
 // clang-format on
 

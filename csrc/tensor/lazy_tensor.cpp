@@ -65,7 +65,9 @@ class LazyImpl final : public HookedImpl, public Pooled<LazyImpl> {
     return TensorImpl::has_storage();
   }
   const c10::Storage& storage() const override {
-    if (!is_lazy() || !is_asked_by_reducer(*this)) {
+    if (is_lazy() && is_asked_by_reducer(*this)) {
+      thread_state.reduced_gradient = this;
+    } else {
       on_raw_access();
     }
     return TensorImpl::storage();

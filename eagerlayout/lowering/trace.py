@@ -299,6 +299,10 @@ class Trace:
         pairs: list[Value | int] = [each for value, tensor in writes for each in (value, tensor.index)]
         self._act("Evaluate", [len(values), len(writes), *values, *pairs, *read_again])
 
+    def store_channels_last(self, image: Value) -> Value:
+        """The same value, computed now into a buffer in that layout."""
+        return self._node("StoreChannelsLast", [image], (image.dtype, image.rank))
+
     def assign(self, tensor: Tensor, make: Callable[[], Value]) -> None:
         """Gives a dense tensor the value that `make` builds. It comes before any `value`."""
         assert not self._values

@@ -71,6 +71,8 @@ def dropout(trace: Trace, input: Tensor, p: Number, train: bool | None) -> None:
     # In another order than eager's, neighbouring elements would not share a draw.
     if input.is_hidden():
         trace.evaluate(mask)
+        # Several kernels read the mask beside the image, and lose more to its layout than a copy costs.
+        mask = trace.store_channels_last(mask) if input.rank in (4, 5) else mask
     scale = math.apply(aten.reciprocal.default, trace.constant(1 - p, [], torch.float32))
     trace.give(math.cast(math.mul(x, mask, scale), input.dtype), Strides.PRESERVED, input)
     trace.give(mask, Strides.PRESERVED, input)

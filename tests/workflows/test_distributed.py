@@ -94,3 +94,23 @@ def test_gradients_are_computed_straight_into_ddps_buckets(device, group_of_one,
         return [parameter.grad for parameter in model.parameters()]
 
     check(program, expect="launches")
+
+
+def test_writes_to_a_bucket_are_queued_and_a_hook_sees_them(device, slow_thread, group_of_one):
+    def program():
+        layers = torch.nn.Sequential(*(torch.nn.Linear(16, 16, bias=False, device=device) for _ in range(12)))
+        model, seen = DistributedDataParallel(layers, gradient_as_bucket_view=True), []
+        for _ in range(3):
+            model.zero_grad()
+            x = torch.randn(8, 16, device=device, requires_grad=True)
+            first = layers[2].register_full_backward_hook(
+                lambda *_: seen.append(layers[-1].weight.grad.unique())
+            )
+            with torch.autocast(device, torch.bfloat16):
+                loss = model(x).float().sum()
+            eagerlayout.reset_stats()
+            loss.backward()
+            first.remove()
+        return seen, [parameter.grad for parameter in model.parameters()]
+
+    check(program, expect={"queued": bool, "waits": lambda count: count < 12})
