@@ -42,7 +42,8 @@ find_pending(c10::function_ref<bool(const LazyStorage&)> wanted, int64_t since, 
     if (lazy->node->failed || is_settled(*lazy->node)) {
       lazy->settle();
     } else if ((whose == Whose::AllThreads || !lazy->belongs_to_another_thread()) && wanted(*lazy)) {
-      found.push_back({lazy->node, lazy->policy});
+      found.push_back(
+          {lazy->node, lazy->policy, lazy->node->from_hidden ? std::nullopt : std::optional(lazy->strides)});
     }
   }
   // Waiting sums go last, so that they can join the other values' kernels as siblings.
@@ -64,7 +65,7 @@ std::exception_ptr evaluate_each(c10::ArrayRef<Pending> values, std::optional<co
     }
     try {
       evaluate(
-          {.roots = Root{value.node},
+          {.roots = Root{value.node, flush_reason ? value.strides : std::nullopt},
            .siblings = neighbours_of(values),
            .store_live = flush_reason.has_value()},
           *value.policy,

@@ -11,6 +11,8 @@ enum class Whose { ThisThreads, AllThreads };
 struct Pending {
   NodePtr node;
   const Policy* policy;
+  // The visible strides, unless the value comes from a hidden layout.
+  std::optional<Dims> strides;
 };
 
 // The pending values that `wanted` accepts, newest first, among the storages bound when the op clock was

@@ -300,8 +300,9 @@ def write(trace: Trace, destination: Tensor, sources: Sequence[Tensor], make: Ca
     if not destination.is_rebindable():
         trace.require_kernels(exact=True)
         gains = [other.is_pending() | other.is_hidden() for other in others]
-        if len(others) < len(sources):
-            # It may begin a chain of updates, as in an optimizer.
+        # It may begin a chain of updates, as in an optimizer. A GPU's `out=` op cannot be queued, and would
+        # wait for its inputs.
+        if len(others) < len(sources) or (trace.target.on_gpu and trace.op._schema.arguments[-1].is_out):
             gains.append(destination.can_defer_write() & (destination.numel <= MAX_UPDATED_ELEMENTS))
         trace.insist(bool(gains), Reason.IN_PLACE)
         trace.require_any(gains, Reason.IN_PLACE)

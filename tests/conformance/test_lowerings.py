@@ -104,8 +104,10 @@ def doubling(op):
 def test_entry(gpu, name, count):
     (op,) = (op for op in databases.ops() if name_of(op) == name)
     op = doubling(op) if "interpolate" in name else op
-    compare([op], gpu, torch.float32, count).finish(None)
-    samples = op.sample_inputs_func(op, gpu, torch.float32, op.supports_autograd)
+    # Only a range of integers is fused.
+    dtype = torch.int64 if name == "arange" else torch.float32
+    compare([op], gpu, dtype, count).finish(None)
+    samples = op.sample_inputs_func(op, gpu, dtype, op.supports_autograd)
     assert not never_lowered(LOWERED[name].split(), out_of_place(op), samples)
 
 

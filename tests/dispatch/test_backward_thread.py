@@ -1,6 +1,5 @@
 """A backward pass stays on the calling thread only if none of the program's code runs in it."""
 
-import contextlib
 import threading
 import weakref
 
@@ -207,13 +206,19 @@ def test_a_pass_that_fails_raises_eagers_error_and_frees_its_activations(stayed,
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
-@pytest.mark.parametrize("elsewhere", ["the CPU", "another stream"])
-def test_work_elsewhere_goes_as_in_eager(stayed, leaf, elsewhere):
-    torch.cuda.synchronize()
-    on_cpu = elsewhere == "the CPU"
-    with eagerlayout.enable(), contextlib.nullcontext() if on_cpu else torch.cuda.stream(torch.cuda.Stream()):
-        loss_of(leaf.cpu().sin().cuda() if on_cpu else leaf).backward()
+def test_work_on_two_devices_goes_as_in_eager(stayed, leaf):
+    with eagerlayout.enable():
+        loss_of(leaf.cpu().sin().cuda()).backward()
     assert stayed == [False]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_a_pass_on_a_side_stream_stays(stayed, leaf):
+    torch.cuda.synchronize()
+    with eagerlayout.enable(), torch.cuda.stream(torch.cuda.Stream()):
+        loss_of(leaf).backward()
+    assert stayed == [True]
 
 
 @pytest.mark.gpu

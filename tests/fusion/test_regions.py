@@ -266,7 +266,7 @@ def test_data_dependent_sizes_share_a_kernel(device):
         for count in (101, 333, 997):
             mask = masks[count]
             # In a process that has used a side stream, each of these would flush what is pending.
-            masked, indexed = x[mask], y[mask.nonzero()[:, 0]]
+            masked, indexed = x[mask], y.masked_select(mask)
             results.append((masked * 2 + indexed).roll(1))
         return results
 

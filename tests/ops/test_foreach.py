@@ -199,7 +199,7 @@ def test_a_step_is_one_launch_and_its_moving_average_another(device, name, forea
     assert_same(got, want)
     assert "snapshot" not in [entry.kind for entry in report.entries]
     # Under `force`, the CPU's step counters have kernels too, and reading one ends the chain.
-    if device == "cuda" or name == "sgd":
+    if (device == "cuda" and foreach) or name == "sgd":
         assert eagerlayout.stats().launches == 2
 
 

@@ -156,6 +156,17 @@ def test_freeing_a_recorded_tensor_does_not_stall_its_own_stream():
     assert is_still_busy
 
 
+def test_a_prefetched_batch_is_ready_in_the_layout_that_the_program_chose():
+    def program():
+        with torch.cuda.stream(side := torch.cuda.Stream()):
+            batch = pending("cuda").contiguous(memory_format=torch.channels_last)
+        torch.cuda.current_stream().wait_stream(side)
+        batch.record_stream(torch.cuda.current_stream())
+        return batch
+
+    check(program, expect={"launches": 1, "restores": 0})
+
+
 @torch.no_grad()
 def test_threads_serve_one_model_on_their_own_streams():
     net, batches = conv_and_norm("cuda"), [images("cuda") for _ in range(4)]

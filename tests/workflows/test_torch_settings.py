@@ -188,7 +188,13 @@ def test_pluggable_allocator(tmp_path):
 def test_ops_run_one_by_one_while_a_kernel_does_not_load(forced, monkeypatch):
     started = process.start()
     unused = "shared_bytes extra_pointers programs_per_multiprocessor sums_rows partials parameters".split()
-    fields = dict.fromkeys(unused, 0) | {"warps": 4, "x_block": 1024, "r_block": 1, "ops": 1}
+    fields = dict.fromkeys(unused, 0) | {
+        "warps": 4,
+        "x_block": 1024,
+        "r_block": 1,
+        "ops": 1,
+        "reads_table": False,
+    }
     broken = started.extension.Kernel(name="missing", cubin=b"no cubin", interpreter=None, **fields)
     monkeypatch.setattr(started.kernels, "compile_now", lambda slot: slot.install(broken))
     x = plain("cuda")
