@@ -1,6 +1,7 @@
 #include "eval/multi_tensor.h"
 
 #include "base/key_map.h"
+#include "base/report.h"
 #include "base/state.h"
 #include "device/grid.h"
 #include "device/lane.h"

@@ -3,7 +3,6 @@
 #include "base/tensors.h"
 #include "device/queue.h"
 #include "device/write_hook.h"
-#include "ir/pending_writes.h"
 
 namespace eagerlayout {
 

@@ -281,6 +281,15 @@ struct BorrowedStorage final : Pooled<BorrowedStorage, Threads::UnderLock> {
 // dies or gets a private copy.
 void stop_borrowing(Node& node);
 
+// While pending writes are performed, collects the plain storages that the runtime lets go of. Freeing one
+// may run a finalizer, which must not find only some of the writes done.
+inline std::vector<c10::Storage>* freed_after_writes = nullptr;
+inline void free_after_writes(const c10::Storage& storage) {
+  if (freed_after_writes) {
+    freed_after_writes->push_back(storage);
+  }
+}
+
 void disarm_if_unused(BorrowedStorage& borrowed, const c10::Storage& storage);
 // How many of the program's tensors and storage objects have a borrowed storage.
 int64_t count_tensors(const BorrowedStorage& borrowed, c10::StorageImpl& storage);

@@ -38,9 +38,6 @@ struct PendingWrites {
   // Performs them all. Null while there are none, which may be tested without the Lock.
   std::atomic<void (*)()> perform = nullptr;
   bool are_being_performed = false;
-  // The plain storages that have been let go of meanwhile. Freeing one may run a finalizer, which must not
-  // find only some of the writes done.
-  std::vector<c10::Storage> freed_later;
   // Whether any lacks a hook.
   bool are_due = false;
   // Whether any, on the CPU and on a GPU, has more than one element. Others, such as the counters of batch
@@ -53,12 +50,6 @@ inline PendingWrites& pending_writes = immortal<PendingWrites>();
 inline void perform_pending_writes() {
   if (void (*const perform)() = pending_writes.perform) {
     perform();
-  }
-}
-
-inline void free_after_writes(const c10::Storage& storage) {
-  if (pending_writes.are_being_performed) {
-    pending_writes.freed_later.push_back(storage);
   }
 }
 
