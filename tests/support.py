@@ -1,6 +1,7 @@
 """Runs a program in stock eager and inside `eagerlayout.enable()`, and compares all that it can see."""
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -73,6 +74,11 @@ def check(program, *, expect, tolerance=None, repeats=2, seed=0, **options):
         count = getattr(stats, name)
         assert test(count) if callable(test) else count == test, f"{name} is {count} in {stats}"
     return stats
+
+
+def on_another_thread(function):
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()
 
 
 def raised(function):

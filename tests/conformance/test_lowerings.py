@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import eagerlayout
 import eagerlayout.ops
@@ -13,6 +12,7 @@ from eagerlayout.lowering import table
 from tests.conformance import databases
 from tests.conformance.harness import Comparison
 from tests.conformance.test_op_db import compare, in_place, name_of, out_of_place
+from tests.idle_mode import OpLog
 from tests.operands import pending
 from tests.support import on_every_backend
 
@@ -54,20 +54,10 @@ LOWERED = {
 }
 
 
-class Calls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = set()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.names.add(func._opname)
-        return func(*args, **(kwargs or {}))
-
-
 def lowered_in(call, sample):
     """The ops that the call makes in eager, less those that eagerlayout reports leaving to it."""
     operands = sample.input, sample.args, sample.kwargs
-    with Calls() as calls:
+    with OpLog() as calls:
         call(operands, lambda tensor: tensor)
     with eagerlayout.explain() as report, eagerlayout.enable():
         call(_pytree.tree_map_only(torch.Tensor, pending, operands), pending)

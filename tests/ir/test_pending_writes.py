@@ -13,7 +13,7 @@ import torch
 import eagerlayout
 from tests.lazy import expect_state, is_on, plain
 from tests.raw_memory import native_address, read_floats
-from tests.support import EXACT, check, on_every_backend, state_of
+from tests.support import EXACT, check, on_another_thread, on_every_backend, state_of
 
 SQUARE = (8, 8)
 unseen = torch._C._DisableTorchDispatch
@@ -23,14 +23,6 @@ def updated(device):
     x = plain(device, SQUARE)
     x.mul_(2).add_(plain(device, SQUARE))
     return expect_state(x, "pending")
-
-
-def on_another_thread(function):
-    results = []
-    thread = threading.Thread(target=lambda: results.append(function()))
-    thread.start()
-    thread.join()
-    return results[0]
 
 
 def saved_and_loaded(x):

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import eagerlayout
 from eagerlayout.config.settings import Settings
 from tests.conformance import databases
-from tests.idle_mode import IdleMode
+from tests.idle_mode import OpLog
 from tests.processes import REPOSITORY, run_python
 from tests.support import CLOSE, EXACT, check, state_of
 
@@ -147,16 +147,6 @@ NOT_CALLED_BY_THE_SAMPLES = set(
     """_addmm_activation _fused_rms_norm _fused_rms_norm_backward cudnn_batch_norm cudnn_batch_norm_backward
     native_dropout unsafe_split_with_sizes _reshape_alias zero_""".split()
 )
-
-
-class OpLog(IdleMode):
-    def __init__(self):
-        super().__init__()
-        self.names = set()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.names.add(func._opname)
-        return func(*args, **(kwargs or {}))
 
 
 def both_passes(op, sample):

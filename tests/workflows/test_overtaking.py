@@ -2,7 +2,6 @@
 
 import copy
 import ctypes
-import threading
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import eagerlayout
 from tests.lazy import expect_state, hidden, plain
 from tests.raw_memory import native_address, read_floats, write_floats
-from tests.support import CLOSE, EXACT, check, raised
+from tests.support import CLOSE, EXACT, check, on_another_thread, raised
 
 pytestmark = pytest.mark.usefixtures("slow_thread")
 
@@ -29,14 +28,6 @@ def same_when_queued(program, tolerance=EXACT):
 
 def impl(tensor):
     return ctypes.c_void_p(tensor._cdata)
-
-
-def on_another_thread(function):
-    results = []
-    thread = threading.Thread(target=lambda: results.append(function()))
-    thread.start()
-    thread.join()
-    return results[0]
 
 
 def by_a_library(x):
