@@ -149,7 +149,8 @@ MaybeTensor intercept(
   }
   at::Tensor rows = *mask;
   if (rows.scalar_type() == at::kBool) {
-    // For cuDNN, torch would hide an element with a finite value, and a row that is all hidden would not be zero.
+    // For cuDNN, torch would hide an element with a finite value, and a row that is all hidden would not be
+    // zero.
     rows = at::zeros_like(rows, query.options()).masked_fill(rows.logical_not(), -INFINITY);
   } else if (rows.scalar_type() == at::kBFloat16) {
     // The backends multiply by log2(e), which must not turn the lowest finite value into minus infinity.
