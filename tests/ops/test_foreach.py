@@ -260,8 +260,4 @@ def test_the_cpu_takes_elements_in_order(cpu_kernels, use):
         large, small = tensors("cpu", shapes=[(1 << 16,), ()])
         return use(large, small), large * 2 + 1, small
 
-    torch.manual_seed(0)
-    want = program()
-    torch.manual_seed(0)
-    with eagerlayout.enable():
-        assert_same(program(), want)
+    check(program, expect="launches")
