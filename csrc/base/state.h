@@ -53,6 +53,8 @@ struct ThreadState {
   const c10::TensorImpl* reduced_gradient = nullptr;
   // Set during that op.
   bool writes_bucket = false;
+  // While set, a kernel that is missing is compiled at once, and ATen does not stand in for it.
+  bool waits_for_kernels = false;
   // See ErrorsIgnored in device/queue.h.
   bool ignores_errors = false;
   // A launch thread must never wait for the Lock, so the hooks on torch's calls ignore it.

@@ -24,8 +24,8 @@ struct KernelCache {
 
 bool compiles_synchronously(const KernelSlot& slot, const Policy& policy) {
   const bool is_interpreted = slot.device.is_cpu() && slot.backend == Backend::Triton;
-  return policy.force || is_interpreted || Lane::current(slot.device).capture ||
-      at::globalContext().deterministicAlgorithms();
+  return policy.force || is_interpreted || thread_state.waits_for_kernels ||
+      Lane::current(slot.device).capture || at::globalContext().deterministicAlgorithms();
 }
 
 // Loads the kernel on a GPU. The module and the workspace are allocated outside torch's allocator, which may

@@ -71,10 +71,12 @@ void perform_group(const WriteGroup& group, bool store_live, Batch& batch) {
   evaluate({.roots = roots, .store_live = store_live, .are_pending_writes = true}, policy, batch);
 }
 
-// For when the program is about to get an error, usually of memory. A write that cannot be made is given up,
-// as in eager that error would have kept it from running. Otherwise every later op would fail too.
-// Returns whether all could be made.
+// For after an error, usually of memory. ATen needs temporaries where a kernel needs none, so this waits for
+// the kernels. A write that still fails depends on a value that cannot be computed. Eager would have raised
+// at that value's op and never reached the write, so it is given up. Returns whether all could be made.
 bool perform_or_abandon_each() {
+  thread_state.waits_for_kernels = true;
+  const auto done = c10::make_scope_exit([] { thread_state.waits_for_kernels = false; });
   bool made_all = true;
   for (size_t index = 0; index < pending_writes.all.size(); ++index) {
     try {

@@ -58,6 +58,34 @@ def test_write_is_refused_if_its_readers_cannot_be_saved(forced, device):
         assert (reader[0, 0].item(), x[0, 0].item()) == (2, 0)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_write_is_made_with_no_memory_and_no_kernel_yet(device):
+    weight, first, second = (torch.full((SIDE, SIDE), value, device=device) for value in (1.0, 6.0, 4.0))
+    with eagerlayout.enable():
+        # The compiler starts while there is memory.
+        warm = first.cos().sin()
+        eagerlayout.wait_for_kernels()
+        del warm
+        second.mul_(4)
+        expect_state(weight.addcdiv_(first.neg(), second.sqrt().abs().sub_(1), value=3), "pending")
+        eagerlayout.reset_stats()
+        with little_memory(device):
+            assert (weight[-1, -1].item(), second[-1, -1].item()) == (-5, 16)
+    assert eagerlayout.stats().replays and eagerlayout.stats().launches
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_write_that_eager_would_not_have_reached_is_dropped(forced, device):
+    total, steps = torch.zeros(SIDE, device=device), torch.zeros(8, device=device)
+    with eagerlayout.enable():
+        square, _ = large_sum(device)
+        steps.add_(1)
+        expect_state(total.add_(square.softmax(0).softmax(1).sum(0)), "pending")
+        with little_memory(device), out_of_memory(device):
+            total.tolist()
+        assert (total.sum().item(), steps.sum().item()) == (0, 8)
+
+
 def test_exception_in_mid_chain_loses_nothing(device):
     def program():
         values = []
