@@ -106,10 +106,9 @@ class Pool:
                     entry.run("profile")
                     yield entry
             self._log(f"measured {len(ready)}")
+            self._run_together("close", ready)
             if self._fresh_processes:
                 list(self._threads.map(lambda entry: entry.worker.stop(), ready))
-            else:
-                self._run_together("close", ready)
 
     def _prepare_while_memory_lasts(self, waiting: list[_Entry]) -> list[_Entry]:
         """Prepares all the entries, unless those already prepared (CUDA graphs, say) keep too much memory."""

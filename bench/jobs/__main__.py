@@ -26,6 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--seconds", type=cli.positive_float, default=2.0, help="how long to time each case (default: 2)"
     )
+    parser.add_argument("--profile", action="store_true", help="also record one step's GPU kernels")
     args = cli.parse(parser, argv)
     jobs, variants = args.jobs or list(JOBS), cli.eager_first(args.variants)
 
@@ -33,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     share_compile_threads(min(args.workers, len(jobs)))
     with (
         tempfile.TemporaryDirectory() as references,
-        Pool(args.device, args.workers, fresh_processes=True) as pool,
+        Pool(args.device, args.workers, profile=args.profile, fresh_processes=True) as pool,
     ):
         for variant in variants:
             print(f"{variant}:", file=sys.stderr)

@@ -45,6 +45,7 @@ def _speed_table(rows: dict[str, list[Record]], variants: Sequence[str]) -> str:
             "FAILED" if "failure" in eager else number(eager.get("step_ms")),
             *(_speedup_cell(eager, rival) for rival in rivals),
             numbers((record.get("host_ms") for record in records), ".1f"),
+            numbers((record.get("kernel_ms") for record in records), ".1f"),
             number(ratio(eager.get("peak_bytes"), GIB)),
             numbers(ratio(rival.get("peak_bytes"), eager.get("peak_bytes")) for rival in rivals),
             numbers((record.get("first_step_s") for record in records), ".1f"),
@@ -53,7 +54,7 @@ def _speed_table(rows: dict[str, list[Record]], variants: Sequence[str]) -> str:
     return table(
         f"Speed-up over eager (~: windows differ by over {NOISY_SPREAD:.0%}). "
         f"Lists are {'/'.join(variants)}.",
-        ["", "eager ms", *variants[1:], "host ms", "GiB", "x eager's", "first step s"],
+        ["", "eager ms", *variants[1:], "host ms", "kernel ms", "GiB", "x eager's", "first step s"],
         [[job, *cells(records)] for job, records in rows.items()],
     )
 

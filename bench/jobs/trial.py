@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from bench.harness import accuracy, timing
+from bench.harness import accuracy, profiling, timing
 from bench.harness.trial import GIB, Record, Trial
 from bench.harness.variants import MAX_SETTLING_ROUNDS, VARIANTS
 from bench.jobs.catalog import JOBS
@@ -61,9 +61,15 @@ class JobTrial(Trial):
             record["peak_bytes"] = (
                 torch.cuda.max_memory_reserved() if in_a_graph else self._variant.peak_bytes()
             )
-        record |= self._variant.count(self._step)
-        leave_group()  # The process ends next, with no `close`.
-        return record
+        return record | self._variant.count(self._step)
+
+    def profile(self) -> Record:
+        self._step()
+        return profiling.summarize(profiling.record_kernels(self._step))
+
+    def close(self) -> Record:
+        leave_group()
+        return {}
 
     def _counted_step(self) -> None:
         self._step()

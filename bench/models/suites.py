@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from bench.models import workloads
+from bench.models import untuned, workloads
 
 MODES = ("train", "infer")
 SMALL_BATCH = 2
@@ -63,6 +63,19 @@ SUITES: dict[str, dict[str, Model]] = {
         "mobilevit_s": _timm("mobilevit_s"),
         "swin_t": _torchvision("swin_t"),
         "t5_gated": Model(workloads.t5_gated, 8),
+    },
+    # Chosen once the product was built. What they showed is fixed only in general form.
+    "untuned": {
+        "efficientnet_v2_s": _torchvision("efficientnet_v2_s", 32),
+        "nfnet_l0": _timm("nfnet_l0"),
+        "maxvit_tiny_tf_224": _timm("maxvit_tiny_tf_224"),
+        "eva02_small_patch14_224": _timm("eva02_small_patch14_224", 128),
+        "segformer": Model(untuned.segformer, 8, has_convolutions=True),
+        "whisper": Model(untuned.whisper, 16),
+        "wav2vec2": Model(untuned.wav2vec2, 32),
+        "clip": Model(untuned.clip, 128),
+        "deberta": Model(untuned.deberta, 8),
+        "gemma3": Model(untuned.gemma3, 4),
     },
     # Work that waits on the host, where there is nothing to gain and only overhead to measure.
     "overhead": {

@@ -97,7 +97,7 @@ def gpt2(batch: int, small: bool) -> Workload:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     config = GPT2Config(**({"n_layer": 2, "n_embd": 64, "n_head": 2} if small else {}))
-    return _language_workload(GPT2LMHeadModel(config), batch, 1024, small)
+    return language_workload(GPT2LMHeadModel(config), batch, 1024, small)
 
 
 def llama(batch: int, small: bool) -> Workload:
@@ -107,14 +107,14 @@ def llama(batch: int, small: bool) -> Workload:
     config = LlamaConfig(
         num_hidden_layers=layers, hidden_size=width, intermediate_size=mlp_width, num_attention_heads=heads
     )
-    return _language_workload(LlamaForCausalLM(config), batch, 1024, small)
+    return language_workload(LlamaForCausalLM(config), batch, 1024, small)
 
 
 def bert(batch: int, small: bool) -> Workload:
     from transformers import BertConfig, BertForMaskedLM
 
     config = BertConfig(**({"num_hidden_layers": 2, "hidden_size": 96} if small else {}))
-    return _language_workload(BertForMaskedLM(config), batch, 512, small)
+    return language_workload(BertForMaskedLM(config), batch, 512, small)
 
 
 def narrow_language_model(family: str, batch: int, small: bool) -> Workload:
@@ -129,14 +129,14 @@ def narrow_language_model(family: str, batch: int, small: bool) -> Workload:
             family, num_attention_heads=4, vocab_size=4096, bos_token_id=0, eos_token_id=0, **sizes
         )
     )
-    return _language_workload(model, batch, 128, small)
+    return language_workload(model, batch, 128, small)
 
 
 def t5(batch: int, small: bool) -> Workload:
     from transformers import T5Config, T5ForConditionalGeneration
 
     config = T5Config(**({"num_layers": 2, "d_model": 64} if small else {}))
-    return _language_workload(T5ForConditionalGeneration(config), batch, 512, small, _translate)
+    return language_workload(T5ForConditionalGeneration(config), batch, 512, small, _translate)
 
 
 def t5_gated(batch: int, small: bool) -> Workload:
@@ -144,7 +144,7 @@ def t5_gated(batch: int, small: bool) -> Workload:
 
     sizes = {"num_layers": 2, "d_model": 64} if small else {}
     config = T5Config(feed_forward_proj="gated-gelu", decoder_start_token_id=0, **sizes)
-    return _language_workload(T5ForConditionalGeneration(config), batch, 1024, small, _score_translation)
+    return language_workload(T5ForConditionalGeneration(config), batch, 1024, small, _score_translation)
 
 
 def gpt2_generation(batch: int, small: bool) -> Workload:
@@ -181,7 +181,7 @@ def _generate(model: Any, with_loss: bool, tokens: Tensor, new_tokens: int) -> t
     return result.logits, None
 
 
-def _language_workload(
+def language_workload(
     model: Any, batch: int, length: int, small: bool, forward: Forward = _predict_tokens
 ) -> Workload:
     tokens = torch.randint(model.config.vocab_size, (batch, SMALL_SEQUENCE_LENGTH if small else length))
