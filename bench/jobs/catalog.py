@@ -6,7 +6,10 @@ import torch
 
 from bench.harness.variants import VARIANTS, Variant
 from bench.jobs import (
+    char_gpt,
+    dcgan_train,
     ddp_tuned_resnet,
+    embed_sentences,
     fsdp_llama,
     gat_train,
     generate_qwen,
@@ -56,4 +59,8 @@ JOBS = {
         fsdp_llama.build, why_no_graphs="FSDP reallocates the parameters, whose addresses a graph fixes"
     ),
     "served_in_a_graph": Job(served_in_a_graph.build, captures_graphs=True),
+    # Chosen once the product was built. What they showed is fixed only in general form.
+    "dcgan_train": Job(dcgan_train.build),
+    "char_gpt": Job(char_gpt.build),
+    "embed_sentences": Job(embed_sentences.build),
 }

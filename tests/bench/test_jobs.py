@@ -29,6 +29,9 @@ EXPECTED = {
     "ddp_tuned_resnet": ("torchvision", ["replays"]),
     "fsdp_llama": ("transformers", ["replays"]),
     "served_in_a_graph": ("torchvision", ["hidden_convs", "folds"]),
+    "dcgan_train": ("torch", ["hidden_convs", "replays"]),
+    "char_gpt": ("torch", ["replays"]),
+    "embed_sentences": ("transformers", ["replays"]),
 }
 
 
