@@ -79,11 +79,21 @@ def test_no_cpp_modules_include_each_other():
     assert len(list(graphlib.TopologicalSorter(modules).static_order())) == len(modules)
 
 
-def test_each_cpp_file_compiles_by_itself_and_with_all_the_others(tmp_path):
-    """Which files share a unit of the build depends on the machine's cores."""
+def each_file():
     includes = cpp_includes()
     # A header is checked by the source that includes it first, if there is one.
     first_included = {headers[0] for name, headers in includes.items() if name.endswith(".cpp")}
+    return [f'#include "csrc/{name}"\n' for name in includes.keys() - first_included]
+
+
+def fewest_and_most_units():
+    files = sources.read(sources.CHECKOUT)
+    return [*units.divide(files, 1), *units.divide(files, units.MAX_UNITS)]
+
+
+@pytest.mark.parametrize("divide", [fewest_and_most_units, pytest.param(each_file, marks=pytest.mark.slow)])
+def test_the_cpp_compiles_however_it_is_divided(tmp_path, divide):
+    """Which files share a unit of the build depends on the machine's cores."""
     command = Compiler.find().compile_command()
     # Torch's headers are precompiled, since they take ten times as long as any of our files.
     (tmp_path / "csrc").symlink_to(sources.CHECKOUT)
@@ -95,8 +105,9 @@ def test_each_cpp_file_compiles_by_itself_and_with_all_the_others(tmp_path):
 
     assert errors_in("-xc++-header", "torch.h", "-o", "torch.h.gch") == ""
     flags = ["-xc++", "-fsyntax-only", "-include", "torch.h"]
-    (tmp_path / "all.cpp").write_text(units.divide(sources.read(sources.CHECKOUT), 1)[0])
-    paths = ["all.cpp", *(f"csrc/{name}" for name in includes.keys() - first_included)]
+    paths = [f"unit{index}.cpp" for index, _ in enumerate(divide())]
+    for path, text in zip(paths, divide(), strict=True):
+        (tmp_path / path).write_text(text)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         errors = "".join(pool.map(lambda path: errors_in(*flags, path), paths))
     # It takes most of a gigabyte.

@@ -154,10 +154,12 @@ def test_unread_results_do_not_keep_their_large_inputs_alive(forced, device, ear
         if earlier_peak == "in the same block":
             read_large_tensors()
         before, peak, log = in_use(), 0, []
-        for _ in range(200):
+        for step in range(200):
             # 4 MB each, so 800 MB in all.
             log.append(torch.empty(1024, 1024, device=device).fill_(1).cumsum(1)[0, :4] * 2)
-            peak = max(peak, in_use() - before)
+            # Counting walks the whole heap.
+            if step % 7 == 0:
+                peak = max(peak, in_use() - before)
     assert peak < 200 << 20
     assert log[0].tolist() == [2, 4, 6, 8]
     assert eagerlayout.stats().launches + eagerlayout.stats().replays > 0
