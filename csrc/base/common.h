@@ -17,6 +17,27 @@ T& immortal() {
   return *instance;
 }
 
+// The object in `slot`, which is never destroyed. Threads that race may each call `make`, and one wins.
+template <class T, class Make>
+T& get_or_make(std::atomic<T*>& slot, Make make) {
+  T* object = slot.load(std::memory_order_acquire);
+  if (C10_UNLIKELY(!object)) {
+    std::unique_ptr<T> fresh(make());
+    if (slot.compare_exchange_strong(object, fresh.get())) {
+      object = fresh.release();
+    }
+  }
+  return *object;
+}
+
+// Gives an object the type of `model`, a subclass with no fields of its own, at the same address. In the
+// Itanium C++ ABI the two differ only in their first word, the pointer to the virtual table.
+template <class Base, class Derived>
+void change_type(Base& object, const Derived& model) {
+  static_assert(std::is_base_of_v<Base, Derived> && sizeof(Derived) == sizeof(Base));
+  std::memcpy(static_cast<void*>(&object), static_cast<const void*>(&model), sizeof(void*));
+}
+
 // The reference count of a TensorImpl or StorageImpl, not counting a Python wrapper that only the impl itself
 // keeps alive.
 template <class Impl>

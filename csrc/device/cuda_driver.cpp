@@ -131,14 +131,7 @@ Gpu::Gpu(c10::DeviceIndex index) {
 
 Gpu& Gpu::get(c10::DeviceIndex index) {
   static std::array<std::atomic<Gpu*>, std::numeric_limits<c10::DeviceIndex>::max() + 1> gpus{};
-  Gpu* gpu = gpus[index].load(std::memory_order_acquire);
-  if (C10_UNLIKELY(!gpu)) {
-    std::unique_ptr<Gpu> fresh(new Gpu(index));
-    if (gpus[index].compare_exchange_strong(gpu, fresh.get())) {
-      gpu = fresh.release();
-    }
-  }
-  return *gpu;
+  return get_or_make(gpus[index], [&] { return new Gpu(index); });
 }
 
 Function Gpu::load(const std::string& cubin, const std::string& name, int warps, int shared_bytes) {

@@ -17,11 +17,9 @@ void HookedStorage::release_resources() {
 void hook_free(c10::StorageImpl& storage, FreeCallback callback) {
   on_free.store(callback, std::memory_order_relaxed);
   if (typeid(storage) == typeid(c10::StorageImpl)) {
-    // As in hook_reads(), the two types differ only in their pointer to the virtual table.
-    static_assert(sizeof(HookedStorage) == sizeof(c10::StorageImpl));
     static const auto* const model =
         new HookedStorage(c10::StorageImpl::use_byte_size_t(), 0, c10::DataPtr(), nullptr, false);
-    std::memcpy(static_cast<void*>(&storage), static_cast<const void*>(model), sizeof(void*));
+    change_type(storage, *model);
   }
 }
 

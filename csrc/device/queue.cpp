@@ -48,15 +48,7 @@ void drain_before_each_fork() {
 
 Queue& Queue::of(c10::Device device) {
   TORCH_INTERNAL_ASSERT(device.is_cpu() || device.has_index());
-  std::atomic<Queue*>& slot = queues[device];
-  Queue* queue = slot.load(std::memory_order_acquire);
-  if (C10_UNLIKELY(!queue)) {
-    std::unique_ptr<Queue> fresh(new Queue(device));
-    if (slot.compare_exchange_strong(queue, fresh.get())) {
-      queue = fresh.release();
-    }
-  }
-  return *queue;
+  return get_or_make(queues[device], [&] { return new Queue(device); });
 }
 
 void Queue::for_each(c10::function_ref<void(Queue&)> visit) {

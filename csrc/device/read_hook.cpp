@@ -55,12 +55,10 @@ ReadHook* hook_reads(const at::Tensor& tensor) {
     return nullptr;
   }
   if (is_torchs) {
-    // Python and autograd know the tensor by its address, so its type changes in place. In the Itanium C++
-    // ABI, the two types differ only in their first word, the pointer to the virtual table.
-    static_assert(sizeof(HookedImpl) == sizeof(c10::TensorImpl));
+    // Python and autograd know the tensor by its address, so its type changes in place.
     static const auto* const model = new HookedImpl(
         c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta(), c10::Device(c10::kCPU));
-    std::memcpy(static_cast<void*>(impl), static_cast<const void*>(model), sizeof(void*));
+    change_type(*impl, *model);
   }
   return hook;
 }

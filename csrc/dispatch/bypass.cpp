@@ -4,6 +4,7 @@
 
 #include "base/lock.h"
 #include "dispatch/ordering.h"
+#include "dispatch/stream_joins.h"
 #include "dispatch/unfused.h"
 #include "ops/call.h"
 #include "ops/fallback.h"

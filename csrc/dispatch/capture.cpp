@@ -4,6 +4,7 @@
 #include "device/queue.h"
 #include "device/streams.h"
 #include "dispatch/ordering.h"
+#include "dispatch/stream_joins.h"
 #include "eval/weight_refresh.h"
 #include "ir/loans.h"
 #include "ir/weight_cache.h"

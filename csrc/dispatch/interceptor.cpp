@@ -11,6 +11,7 @@
 #include "dispatch/recomputation.h"
 #include "dispatch/shortcuts.h"
 #include "dispatch/skip.h"
+#include "dispatch/stream_joins.h"
 #include "dispatch/unfused.h"
 #include "ops/call.h"
 #include "ops/conv/convolution.h"

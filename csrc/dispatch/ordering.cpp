@@ -1,7 +1,5 @@
 #include "dispatch/ordering.h"
 
-#include <torch/csrc/autograd/graph_task.h>
-
 #include "base/state.h"
 #include "base/tensors.h"
 #include "device/queue.h"
@@ -37,8 +35,9 @@ void note_unflushed_synchronisation() {
   });
 }
 
-// A stream without a lane may be a blocking one, whose work follows the default stream's.
-bool is_current_or_stands_in(const Lane& lane) {
+// Whether a wait for the current stream covers the lane. A stream that has no lane counts as the default
+// stream, whose work it follows unless it was made non-blocking.
+bool is_awaited_with_current_stream(const Lane& lane) {
   return &lane == &Lane::current(lane.device());
 }
 
@@ -90,42 +89,6 @@ void report_gpu_wait(const Call& call, Rule::Waits waits) {
           : waits == Rule::Waits::WithAMask    ? "the host waits for the GPU, to count a mask's elements"
                                                : "the host waits for the GPU, to read a value or a size",
       0);
-}
-
-void join_arguments(const Call& call) {
-  const Lock lock;
-  finish_joins();
-  if (call.count == 2 && call.argument(1).isStream() && call.op.schema().name() == "aten::record_stream") {
-    const Stream stream = call.argument(1).toStream();
-    if (call.all_ordinary && !call.tensors.empty() && stream.device().is_cuda() &&
-        (stream.id() == 0 || is_pooled(stream))) {
-      const at::Tensor& tensor = *call.tensors[0];
-      const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
-      constexpr char kReason[] = "the op needs its arguments in memory";
-      has_lazy_storage(tensor) ? escape(tensor, kReason)
-                               : release(storage, kReason, /*may_be_written=*/false);
-      note_recorded(storage, Lane::of(stream));
-    }
-    return;
-  }
-  const Lane* own = call.device.is_cuda() ? &Lane::current(call.device) : nullptr;
-  own = own && is_current(*own) ? own : nullptr;
-  for (size_t index = 0; index < call.count; ++index) {
-    for_each_tensor(call.argument(index), [&](const at::Tensor& tensor) {
-      if (!tensor.is_cuda() || !is_ordinary(tensor)) {
-        return;
-      }
-      if (LazyStorage* lazy = peek_lazy_storage(tensor);
-          lazy && &lazy->node->lane != own && !is_current(lazy->node->lane)) {
-        lazy->materialise("it was used on another stream");
-      }
-      if (!has_lazy_storage(tensor)) {
-        join_other_streams(tensor.unsafeGetTensorImpl()->unsafe_storage(), [&] {
-          return is_written(call.op.schema().arguments()[index]);
-        });
-      }
-    });
-  }
 }
 
 // Observes stream and event calls, and forwards everything to CUDA's own device guard.
@@ -273,7 +236,8 @@ void before_stream_waits(c10::Stream stream) {
   }
   // Other streams may have been writing weights.
   end_forward_pass();
-  // If the event is a capture's, the stream joins it, and its earlier work must not.
+  // If the event is a capture's, the stream joins that capture. The graph would then record the work that we
+  // have deferred on the stream so far.
   if (Lane* waiting = process.captures > 0 && is_pooled(stream) ? Lane::find(stream) : nullptr;
       waiting && !capture_of(stream)) {
     const Lock lock;
@@ -295,7 +259,7 @@ void before_op(const Call& call, const Rule& rule) {
     end_finished_loans();
   }
   if (waits_for_gpu(call, rule.waits)) {
-    process.uses_side_streams ? before_synchronisation(is_current_or_stands_in)
+    process.uses_side_streams ? before_synchronisation(is_awaited_with_current_stream)
                               : note_unflushed_synchronisation();
     if (process.reporting && !call.tensors.empty()) {
       report_gpu_wait(call, rule.waits);
@@ -376,72 +340,6 @@ void intercept_device_guard() {
   if (c10::impl::hasDeviceGuardImpl(c10::kCUDA)) {
     c10::impl::registerDeviceGuard(c10::kCUDA, new WatchingGuard(*c10::impl::getDeviceGuardImpl(c10::kCUDA)));
   }
-}
-
-void leave_streams(const Call& call) {
-  if (!process.uses_side_streams.load(std::memory_order_relaxed)) {
-    return;
-  }
-  const Lock lock;
-  finish_joins();
-  for (size_t index = call.base; index < call.stack.size() && !call.op.schema().is_mutable(); ++index) {
-    for_each_tensor(call.stack[index], [](const at::Tensor& result) {
-      if (!result.is_cuda() || has_lazy_storage(result) || !is_ordinary(result)) {
-        return;
-      }
-      const c10::Storage& storage = result.unsafeGetTensorImpl()->unsafe_storage();
-      if (Lane& lane = Lane::current(result.device()); !lane.is_default() && storage.use_count() == 1) {
-        note_allocated(storage, lane);
-      }
-    });
-  }
-}
-
-void join_own_lanes(const char* reason) {
-  const Lock lock;
-  flush(reason);
-  Lane::for_each([](Lane& lane) {
-    if (lane.device().is_cuda() && is_own_lane(lane)) {
-      follow(latest_mark(lane));
-    }
-  });
-}
-
-bool join_streams(const Call& call) {
-  bool has_lanes = true;
-  const auto enter = [&](Device device) {
-    Lane* lane = lane_for_ops(device);
-    has_lanes &= lane != nullptr;
-    if (!lane || !lane->is_default()) {
-      before_side_stream();
-    }
-    // Autograd's threads work for whichever thread started the pass.
-    if (lane && process.uses_side_streams.load(std::memory_order_relaxed) &&
-        torch::autograd::get_current_graph_task_id() < 0) {
-      lane->thread.store(this_thread(), std::memory_order_relaxed);
-    }
-  };
-  if (call.several_gpus || !call.all_ordinary) {
-    for (const at::Tensor* tensor : call.tensors) {
-      tensor->is_cuda() ? enter(tensor->device()) : void();
-    }
-  } else if (call.device.is_cuda()) {
-    enter(call.device);
-  }
-  // A factory or a transfer may be given memory that deferred work has freed, but is still reading.
-  bool is_foreign = !has_lanes;
-  for (size_t index = 0; index < call.count; ++index) {
-    const c10::IValue& argument = call.argument(index);
-    is_foreign |= argument.isDevice() && names_foreign_stream(argument.toDevice());
-  }
-  if (is_foreign) {
-    join_own_lanes("an op ran on another library's stream");
-  }
-  if (process.uses_side_streams.load(std::memory_order_relaxed) &&
-      (call.device.is_cuda() || !call.all_ordinary)) {
-    join_arguments(call);
-  }
-  return has_lanes;
 }
 
 } // namespace eagerlayout

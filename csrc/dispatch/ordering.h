@@ -27,17 +27,6 @@ void report_synchronise_call();
 // only work on a raw address can overtake the default stream, and the host waits when that address is taken.
 void before_op(const Call& call, const Rule& rule);
 
-// Before an op. Orders it after our work on its arguments on other streams. Returns false if one of its
-// streams has no lane for ops, and it must run as stock eager.
-bool join_streams(const Call& call);
-
-// After an op. Notes which stream has used its arguments, and allocated its plain results.
-void leave_streams(const Call& call);
-
-// Before work whose memory is unknown. Flushes this thread's lanes, and makes the current streams follow
-// them.
-void join_own_lanes(const char* reason);
-
 // Says whether another library has, or is about to get, a stream's handle.
 void set_shared(c10::Stream stream, bool is_shared);
 

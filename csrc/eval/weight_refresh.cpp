@@ -35,21 +35,9 @@ void for_each_buffer(const Node& node, Visit visit) {
   }
 }
 
-// The expression on the current lane. Null if it reads another lane's private buffer.
-NodePtr copy_to_current_lane(Node& node, ska::flat_hash_map<const Node*, NodePtr>& copies) {
-  if (node.is_buffer()) {
-    return is_current(node.lane) ? NodePtr(&node) : node.borrowed ? borrow_again(node) : NodePtr();
-  }
-  if (const auto found = copies.find(&node); found != copies.end()) {
-    return found->second;
-  }
-  NodePtr twin = make_twin(node);
-  for (Use& input : twin->inputs) {
-    if (!(input = copy_to_current_lane(*input, copies))) {
-      return {};
-    }
-  }
-  return copies[&node] = twin;
+// Null for another lane's private buffer.
+NodePtr on_current_lane(Node& buffer) {
+  return is_current(buffer.lane) ? NodePtr(&buffer) : buffer.borrowed ? borrow_again(buffer) : NodePtr();
 }
 
 struct CapturedWeights {
@@ -223,8 +211,7 @@ std::shared_ptr<RefreshedWeight::Replica> RefreshedWeight::replica_here(
       return replica;
     }
   }
-  ska::flat_hash_map<const Node*, NodePtr> copies;
-  NodePtr expression = copy_to_current_lane(*self->expression_, copies);
+  NodePtr expression = GraphCopier(on_current_lane).copy(*self->expression_);
   if (!expression) {
     return nullptr;
   }

@@ -223,14 +223,16 @@ NodePtr make_twin(const Node& node) {
 
 NodePtr GraphCopier::copy(Node& node) {
   if (node.is_buffer()) {
-    return NodePtr(&node);
+    return for_buffer_(node);
   }
   if (auto found = copies_.find(&node); found != copies_.end()) {
     return found->second;
   }
   NodePtr twin = make_twin(node);
   for (Use& input : twin->inputs) {
-    input = copy(*input);
+    if (!(input = copy(*input))) {
+      return {};
+    }
   }
   return copies_[&node] = twin;
 }

@@ -147,6 +147,8 @@ struct History {
   bool failed = false;
   // Whether the node is the value of a pending write, and so will become a borrowed buffer.
   bool is_written_later = false;
+  // For a view: whether the rest of its input is zeros, which follow it along each dimension.
+  bool omits_padding = false;
   // Whether a Batch holds the launch that stores the node.
   bool is_batched = false;
 };
@@ -337,9 +339,15 @@ NodePtr make_twin(const Node& node);
 // Copies pending nodes and shares buffers, so that a graph can be evaluated and still be left as it was.
 class GraphCopier {
  public:
+  // What stands for a buffer in the copy. If that is null, so is the copy.
+  using ForBuffer = NodePtr (*)(Node&);
+  explicit GraphCopier(ForBuffer for_buffer = [](Node& buffer) { return NodePtr(&buffer); })
+      : for_buffer_(for_buffer) {}
+
   NodePtr copy(Node& node);
 
  private:
+  const ForBuffer for_buffer_;
   ska::flat_hash_map<Node*, NodePtr> copies_;
 };
 

@@ -417,8 +417,8 @@ void store_together(c10::ArrayRef<const LazyStorage*> storages) {
 void store_together(c10::ArrayRef<const at::Tensor*> tensors) {
   std::vector<const LazyStorage*> storages;
   for (const at::Tensor* tensor : tensors) {
-    if (has_lazy_storage(*tensor)) {
-      storages.push_back(lazy_impl(*tensor)->lazy.get());
+    if (const LazyStorage* lazy = peek_lazy_storage(*tensor)) {
+      storages.push_back(lazy);
     }
   }
   store_together(storages);

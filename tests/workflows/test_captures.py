@@ -340,6 +340,7 @@ def test_capture_after_one_that_ran_out_of_memory():
         graph, y = captured(lambda: x * 2 + 1)
     graph.replay()
     assert torch.equal(y, x * 2 + 1)
+    assert eagerlayout.stats().launches and not eagerlayout.stats().replays
 
 
 def failed_capture():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from ...native.interface import Extension
-from .wrapping import run_before
+from .wrapping import Function, replace, run_before
 
 # These read a stream's handle to compare it, or to launch a kernel on it at once.
 _TRANSIENT_PACKAGES = ("torch", "triton")
@@ -58,14 +59,15 @@ def connect(extension: Extension) -> None:
     def synchronise(stream: torch.Stream, host_waits: bool = False) -> None:
         extension.before_synchronisation(stream.stream_id, stream.device_index, host_waits)
 
-    def with_its_stream(action: Callable[[torch.Stream], None]) -> Callable[..., None]:
-        def before(_event: object, stream: object = None) -> None:
+    def with_its_stream(action: Callable[[torch.Stream], None], original: Function) -> Function:
+        def wrapper(event: object, stream: object = None) -> Any:
             stream = torch.cuda.current_stream() if stream is None else stream
             # The call itself reports anything else.
             if isinstance(stream, torch.Stream):
                 action(stream)
+            return original(event, stream)
 
-        return before
+        return wrapper
 
     def wait(stream: torch.Stream) -> None:
         extension.before_stream_waits(stream.stream_id, stream.device_index)
@@ -76,8 +78,8 @@ def connect(extension: Extension) -> None:
 
     run_before(torch._C, "_cuda_synchronize", extension.before_device_synchronisation)
     run_before(torch.cuda.Stream, "synchronize", lambda stream: synchronise(stream, host_waits=True))
-    run_before(torch.cuda.Event, "record", with_its_stream(synchronise))
-    run_before(torch.cuda.Event, "wait", with_its_stream(wait))
+    replace(torch.cuda.Event, "record", functools.partial(with_its_stream, synchronise))
+    replace(torch.cuda.Event, "wait", functools.partial(with_its_stream, wait))
     run_before(torch.cuda.Stream, "query", synchronise)
     for name in ("synchronize", "query"):
         run_before(torch.cuda.Event, name, wait_for_other_stream)
