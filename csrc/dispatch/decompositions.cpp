@@ -21,13 +21,46 @@ bool is_by_columns(const at::Tensor& matrices) {
   return matrices.stride(1) == 1 && matrices.stride(2) != 1;
 }
 
+// What `matrices` was padded to for an earlier product, if that has these sizes.
+at::Tensor earlier_padding(const at::Tensor& matrices, IntArrayRef sizes, const Policy& policy) {
+  const Lock lock;
+  const LazyStorage* lazy = peek_lazy_storage(matrices);
+  const bool is_kept = lazy && !lazy->belongs_to_another_thread() && lazy->node->omits_padding &&
+      lazy->node->kind == Node::Kind::View && has_geometry(matrices, *lazy) &&
+      sizes.equals(lazy->node->inputs[0]->sizes) && &lazy->node->lane == &Lane::current(matrices.device());
+  return is_kept ? make_lazy(lazy->node->inputs[0], row_major_strides(sizes), policy) : at::Tensor();
+}
+
+// A backward pass multiplies most operands again. So one that is pending becomes a view of its padded copy,
+// and is neither computed nor padded twice.
+void keep_padding(const at::Tensor& matrices, const at::Tensor& padded) {
+  const Lock lock;
+  LazyStorage* lazy = peek_lazy_storage(matrices);
+  const LazyStorage* whole = peek_lazy_storage(padded);
+  if (lazy && whole && !lazy->belongs_to_another_thread() && !lazy->node->is_buffer() &&
+      covers_storage(matrices, *lazy) && &lazy->node->lane == &whole->node->lane) {
+    const Dims strides = row_major_strides(padded.sizes());
+    NodePtr part = make_view(whole->node, strides, {matrices.sizes(), strides}, 0);
+    part->omits_padding = true;
+    lazy->bind(std::move(part), matrices.strides());
+  }
+}
+
 // Adds zeros below and to the right, and keeps the order of the rows and columns in memory.
-at::Tensor pad_matrices(const at::Tensor& matrices, int64_t below, int64_t right) {
+at::Tensor pad_matrices(const at::Tensor& matrices, int64_t below, int64_t right, const Policy& policy) {
   if (below + right == 0) {
     return matrices;
   }
-  return is_by_columns(matrices) ? at::constant_pad_nd(matrices.mT(), {0, below, 0, right}).mT()
-                                 : at::constant_pad_nd(matrices, {0, right, 0, below});
+  if (is_by_columns(matrices)) {
+    return pad_matrices(matrices.mT(), right, below, policy).mT();
+  }
+  const IntArrayRef sizes = matrices.sizes();
+  at::Tensor padded = earlier_padding(matrices, {sizes[0], sizes[1] + below, sizes[2] + right}, policy);
+  if (!padded.defined()) {
+    padded = at::constant_pad_nd(matrices, {0, right, 0, below});
+    keep_padding(matrices, padded);
+  }
+  return padded;
 }
 
 // The padding joins the kernels that compute the operands, and the slice those that read the product.
@@ -47,8 +80,9 @@ bool run_padded_bmm(const Call& call, const Policy& policy) {
   if (more_rows + more_columns + more_depth == 0 || !pays) {
     return false;
   }
-  const at::Tensor product =
-      at::bmm(pad_matrices(left, more_rows, more_depth), pad_matrices(right, more_depth, more_columns));
+  const at::Tensor product = at::bmm(
+      pad_matrices(left, more_rows, more_depth, policy),
+      pad_matrices(right, more_depth, more_columns, policy));
   call.finish(product.slice(1, 0, rows).slice(2, 0, columns).clone(at::MemoryFormat::Contiguous));
   return true;
 }

@@ -26,6 +26,11 @@ bool is_column_major(const at::Tensor& matrix) {
   return matrix.strides()[0] == 1 && matrix.strides()[1] == matrix.sizes()[0];
 }
 
+bool will_be_computed(const at::Tensor& tensor) {
+  const Lock lock;
+  return is_pending(tensor);
+}
+
 // The gradients of `rows @ columns + bias`, where `rows` is the flattened input and `columns` the transposed
 // weight.
 struct LinearGradients {
@@ -54,9 +59,13 @@ struct LinearGradients {
             columns_are_column_major ? at::mm(t(gradient), rows) : t(at::mm(t(rows), gradient));
       }
     };
+    // As a waiting sum, the bias's gradient joins the kernel that computes the output's.
+    if (wanted[kBias] && !is_tracked && will_be_computed(gradient)) {
+      results[kBias] = gradient.sum(0);
+    }
     // In the order of torch's derivatives of `addmm` and `mm`.
     has_bias ? (of_input(), of_weight()) : (of_weight(), of_input());
-    if (wanted[kBias]) {
+    if (wanted[kBias] && !results[kBias].defined()) {
       results[kBias] = gradient.sum(0);
     }
     return results;

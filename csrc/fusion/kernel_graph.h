@@ -67,7 +67,8 @@ struct Instruction {
   // Apply, Reduce, SumOfRows: the operands. Within: an Iota. Select: a Within and the two choices. Load: the
   // indices of the gathers above it.
   c10::SmallVector<int, 3> inputs = {};
-  // The Within that masks this Load, or that must also hold for this Within to hold. -1 if there is none.
+  // The Within that masks this Load or the operand of this Reduce, or that must also hold for this Within to
+  // hold. -1 if there is none.
   int guard = -1;
   // Load: the address, in elements. Iota: the value, by the same formula.
   AxisStrides strides{};

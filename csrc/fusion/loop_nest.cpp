@@ -16,8 +16,8 @@ int64_t round_up_to_power_of_two(int64_t size) {
 }
 
 // A tile width that wastes few lanes on an axis of this size.
-int64_t tile_width(int64_t size, const Tiling& tiling) {
-  int64_t width = std::clamp(round_up_to_power_of_two(size), tiling.vector, tiling.widest_tile);
+int64_t tile_width(int64_t size, int64_t widest, const Tiling& tiling) {
+  int64_t width = std::clamp(round_up_to_power_of_two(size), tiling.vector, widest);
   while (width > 4 * tiling.vector && 4 * (-size & (width - 1)) > size) {
     width /= 2;
   }
@@ -65,6 +65,13 @@ KernelKind LoopNest::form_groups(const KernelGraph& kernel, c10::ArrayRef<Walk> 
       x_.erase(x_.begin());
       return KernelKind::Tiled;
     }
+  }
+  // Only a loop of whole vectors lets neighbouring elements share the divisions that split a flat index.
+  if (x_.size() > 1 && x_[0].size % tiling_.vector != 0 && x_[0].size >= tiling_.odd_row_length &&
+      kernel.extent(false) >= tiling_.odd_row_elements && kernel.scatter_index < 0) {
+    r_.push_back(x_[0]);
+    x_.erase(x_.begin());
+    return KernelKind::Tiled;
   }
   return KernelKind::Flat;
 }
@@ -142,6 +149,9 @@ void LoopNest::add_instruction(const Instruction& instruction) {
     case Op::Reduce:
     case Op::SumOfRows:
       key.push_back(node->primitive->id);
+      if (instruction.op == Op::Reduce) {
+        key.push_back(instruction.guard);
+      }
       for (size_t i = 0; i < node->scalars.size(); ++i) {
         add_scalar(*node, i, node->primitive->scalar_types[i]);
       }
@@ -199,14 +209,16 @@ LoopNest::LoopNest(const KernelGraph& kernel, const Tiling& tiling) : tiling_(ti
   extents.x /= extents.r;
 
   // The key's only size, coarsely rounded, which tile shapes depend on: the row length of a persistent
-  // reduction, or the tile width of a column reduction. A single row is not worth a kernel for each length.
+  // reduction, or the width of a tile. A single row is not worth a kernel for each length.
   int64_t width = 0;
   if (kind == KernelKind::Rows && !kernel.split && extents.x > 1 &&
       extents.r <= tiling_.persistent_row_length) {
     width = std::max(round_up_to_power_of_two(extents.r), tiling_.vector);
   } else if (kind == KernelKind::Columns) {
     const bool is_short = extents.r <= tiling_.short_column && extents.x >= tiling_.many_columns;
-    width = is_short ? 0 : tile_width(x_[0].size, tiling_);
+    width = is_short ? 0 : tile_width(x_[0].size, tiling_.widest_tile, tiling_);
+  } else if (kind == KernelKind::Tiled) {
+    width = tile_width(r_[0].size, tiling_.widest_pointwise_tile, tiling_);
   }
   // Only the axis that is contiguous in memory gains from a size that is a multiple of the vector width.
   const bool x_vector = kind != KernelKind::Rows && !x_.empty() && x_[0].size % tiling_.vector == 0;

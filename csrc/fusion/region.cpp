@@ -1,5 +1,6 @@
 #include "fusion/region.h"
 
+#include "base/limits.h"
 #include "fusion/loop_order.h"
 #include "fusion/region_builder.h"
 #include "fusion/stores.h"
@@ -45,8 +46,38 @@ bool suits_siblings(const KernelGraph& kernel, const Tiling& tiling) {
   return !uncoalesced_load && !uncoalesced_store && suits_sums_of_rows(kernel, tiling);
 }
 
+// A reduction that must be stored first is seldom alone. Those like it, such as the variance beside a mean,
+// would be next, and can share its pass over the input.
+void add_like_reductions(c10::SmallVector<Root, 2>& prerequisites, const Demand& demand) {
+  constexpr size_t kMaxTogether = 3;
+  const Node& first = *prerequisites[0].node;
+  c10::SmallVector<Node*, 64> met;
+  for (const Root& root : demand.roots) {
+    met.push_back(root.node.get());
+  }
+  if (first.kind != Node::Kind::Reduction || prerequisites[0].strides || contains(met, &first)) {
+    return;
+  }
+  for (size_t next = 0; next < met.size() && std::ssize(met) < limits.kernel_instructions; ++next) {
+    for (const NodePtr& input : met[next]->inputs) {
+      if (contains(met, input.get())) {
+        continue;
+      }
+      met.push_back(input.get());
+      if (input->kind == first.kind && input.get() != &first && input->dims == first.dims &&
+          input->sizes == first.sizes && input->inputs[0]->sizes == first.inputs[0]->sizes &&
+          prerequisites.size() < kMaxTogether) {
+        prerequisites.push_back({input});
+      }
+    }
+  }
+}
+
 Region build_region(const Demand& demand, const Tiling& tiling) {
-  Region region = RegionBuilder().run(demand);
+  Region region = RegionBuilder(tiling).run(demand);
+  if (region.prerequisites.size() == 1) {
+    add_like_reductions(region.prerequisites, demand);
+  }
   if (region.prerequisites.empty()) {
     order_loops(region.kernel, tiling);
     region.prerequisites = unfinished_reductions(region.kernel);
@@ -59,14 +90,14 @@ Region build_region(const Demand& demand, const Tiling& tiling) {
 
 } // namespace
 
+// Siblings are given up one by one, the first in the list first.
 Region plan_region(const Demand& demand, const Tiling& tiling) {
-  Region region = build_region(demand, tiling);
-  if (!region.met_siblings || (region.prerequisites.empty() && suits_siblings(region.kernel, tiling))) {
-    return region;
+  for (Demand attempt = demand;; attempt.siblings = attempt.siblings.slice(1)) {
+    Region region = build_region(attempt, tiling);
+    if (!region.met_siblings || (region.prerequisites.empty() && suits_siblings(region.kernel, tiling))) {
+      return region;
+    }
   }
-  Demand alone = demand;
-  alone.siblings = {};
-  return build_region(alone, tiling);
 }
 
 } // namespace eagerlayout

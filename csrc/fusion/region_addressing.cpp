@@ -65,7 +65,7 @@ int RegionBuilder::visit_view(Node& node, const Access& access, int guard) {
     return visit(base, *inner, guard);
   }
   if (const std::optional<Location> location = locate(node)) {
-    return add_load(load_from(*location, access, guard));
+    return add_once(load_from(*location, access, guard));
   }
   // The view merges dimensions of a pending base. Splitting an axis may leave each within one of those.
   if (const std::optional<Access> inner =
@@ -111,7 +111,7 @@ int RegionBuilder::visit_concat(Node& node, const Access& access, int guard) {
       reach += access.steps[axis] * (axes[axis].size - 1);
     }
   }
-  int iota = kStop, result = kStop;
+  int result = kStop;
   // The bounds of each piece, relative to where the access starts.
   int64_t high = -access.offsets[dim];
   for (const NodePtr& piece : node.inputs) {
@@ -127,10 +127,7 @@ int RegionBuilder::visit_concat(Node& node, const Access& access, int guard) {
     if (node.inputs.size() > kMaxSelectedPieces) {
       return visit_piecewise(node, access, guard);
     }
-    if (iota == kStop && (iota = add(index)) == kStop) {
-      return kStop;
-    }
-    const int within = add({.op = Op::Within, .inputs = {iota}, .guard = guard, .low = low, .high = high});
+    const int within = add_within(index, guard, low, high);
     const int instruction = within == kStop ? kStop : visit(*piece, inner, within);
     if (instruction == kStop) {
       return kStop;
@@ -160,7 +157,7 @@ int RegionBuilder::visit_piecewise(Node& node, const Access& access, int guard) 
   // The last piece stands for them all in the choice of the loops' order.
   Instruction load = load_from(*locate(*node.inputs.back()), access, guard);
   load.node = &node;
-  const int instruction = add_load(std::move(load));
+  const int instruction = add_once(std::move(load));
   piecewise = Visit{&node, access, guard, instruction};
   piecewise_axis = axis;
   return instruction;

@@ -174,17 +174,34 @@ int RegionBuilder::add(Instruction instruction) {
   return instructions.size() - 1;
 }
 
-int RegionBuilder::add_load(Instruction load) {
-  const auto address = [](const Instruction& each) {
-    return std::tie(each.node, each.strides, each.offset, each.guard, each.inputs, each.index_strides);
+// Adds a Load, or a guard or its index, unless the kernel has it.
+int RegionBuilder::add_once(Instruction instruction) {
+  const auto fields = [](const Instruction& each) {
+    return std::tie(
+        each.op,
+        each.node,
+        each.strides,
+        each.offset,
+        each.guard,
+        each.inputs,
+        each.index_strides,
+        each.low,
+        each.high);
   };
   for (size_t i = 0; i < instructions.size(); ++i) {
-    if (address(instructions[i]) == address(load)) {
+    if (fields(instructions[i]) == fields(instruction)) {
       return i;
     }
   }
-  ++loads_;
-  return add(std::move(load));
+  loads_ += instruction.op == Op::Load;
+  return add(std::move(instruction));
+}
+
+int RegionBuilder::add_within(const Instruction& index, int guard, int64_t low, int64_t high) {
+  const int iota = add_once(index);
+  return iota == kStop
+      ? kStop
+      : add_once({.op = Op::Within, .inputs = {iota}, .guard = guard, .low = low, .high = high});
 }
 
 // A mask of the dimensions along which the access is indirect, or out of bounds for some index. An access
@@ -216,7 +233,7 @@ int RegionBuilder::visit(Node& node, const Access& access, int guard) {
   int instruction = kStop;
   switch (node.kind) {
     case Kind::Buffer:
-      instruction = add_load(load_from({&node, node.strides, node.offset}, access, guard));
+      instruction = add_once(load_from({&node, node.strides, node.offset}, access, guard));
       break;
     case Kind::View:
       instruction = visit_view(node, access, guard);
@@ -312,7 +329,8 @@ int RegionBuilder::visit_reduction(Node& node, const Access& access, int guard) 
       }
     }
   }
-  if (free_extent * node.numel != input.numel) {
+  const bool is_padded = free_extent * node.numel != input.numel;
+  if (is_padded && (sums_rows || !can_pad(node, access))) {
     return require(node);
   }
   reduces = true;
@@ -327,15 +345,41 @@ int RegionBuilder::visit_reduction(Node& node, const Access& access, int guard) 
     }
   }
   Access inner = rename_dims(access, kept.size(), [&](size_t dim) { return kept[dim]; });
-  if (const Access* shared = siblings.empty() ? nullptr : shared_access_under(node, inner)) {
+  if (is_padded) {
+    const size_t axis = std::ranges::find(access.dims, -1) - access.dims.begin();
+    inner.dims[axis] = std::countr_zero(node.dims);
+    inner.steps[axis] = 1;
+    Instruction index{.op = Op::Iota};
+    index.strides[axis] = 1;
+    if ((guard = add_within(index, -1, 0, input.sizes[inner.dims[axis]])) == kStop) {
+      return kStop;
+    }
+  } else if (const auto shared = siblings.empty() ? std::nullopt : shared_access_under(node, inner)) {
     inner = *shared;
   } else if (!assign_free_axes(node, inner)) {
     return kStop;
   }
   const int operand = visit(input, inner, guard);
-  return operand == kStop
-      ? kStop
-      : add({.op = sums_rows ? Op::SumOfRows : Op::Reduce, .node = &node, .inputs = {operand}});
+  return operand == kStop ? kStop
+                          : add(
+                                {.op = sums_rows ? Op::SumOfRows : Op::Reduce,
+                                 .node = &node,
+                                 .inputs = {operand},
+                                 .guard = guard});
+}
+
+// Whether a reduction can run over an axis that is a little longer than its input, as a softmax does under
+// the padding of its rows.
+bool RegionBuilder::can_pad(const Node& reduction, const Access& access) const {
+  const Primitive::Role role = reduction.primitive->role;
+  const auto dims = std::span(access.dims).first(axes.size());
+  if (!tiling_.pads_reductions || (role != Primitive::Role::FloatTotal && role != Primitive::Role::Extreme) ||
+      std::popcount(reduction.dims) != 1 || std::ranges::count(dims, -1) != 1) {
+    return false;
+  }
+  const int64_t length = reduction.inputs[0]->sizes[std::countr_zero(reduction.dims)];
+  const int64_t size = axes[std::ranges::find(dims, -1) - dims.begin()].size;
+  return length < size && size < 2 * length;
 }
 
 // Assigns the axes that `access` leaves free to the reduced dimensions, both taken from last to first.

@@ -2,12 +2,15 @@
 // accesses along a kernel's axes.
 #pragma once
 
+#include "base/target.h"
 #include "fusion/kernel_graph.h"
 
 namespace eagerlayout {
 
 class RegionBuilder : KernelGraph {
  public:
+  explicit RegionBuilder(const Tiling& tiling) : tiling_(tiling) {}
+
   // Sets the kernel's axes and instructions, or else the region's prerequisites.
   Region run(const Demand& demand) &&;
 
@@ -24,9 +27,11 @@ class RegionBuilder : KernelGraph {
   int visit_broadcast(Node& input, const Node& node, const Access& access, int guard);
   int visit_pointwise(Node& node, const Access& access, int guard);
   int visit_reduction(Node& node, const Access& access, int guard);
+  bool can_pad(const Node& reduction, const Access& access) const;
   bool assign_free_axes(Node& reduction, Access& access);
   int add(Instruction instruction);
-  int add_load(Instruction load);
+  int add_once(Instruction instruction);
+  int add_within(const Instruction& index, int guard, int64_t low, int64_t high);
   int require(Node& node, std::optional<Dims> strides = std::nullopt);
   bool split_axis(size_t axis, int64_t inner);
   void shrink(const Demand& demand);
@@ -41,10 +46,11 @@ class RegionBuilder : KernelGraph {
 
   // In region_siblings.cpp.
   bool visit_siblings(const Demand& demand);
-  const Access* shared_access(const Node& node, int levels) const;
-  const Access* shared_access_under(const Node& reduction, const Access& kept) const;
+  std::optional<Access> shared_access(const Node& node, int levels) const;
+  std::optional<Access> shared_access_under(const Node& reduction, const Access& kept) const;
   std::optional<Access> access_to(Node& sibling) const;
 
+  const Tiling& tiling_;
   c10::SmallVector<Root, 2> prerequisites_;
   int loads_ = 0;
   bool too_large_ = false, unplannable_ = false, met_siblings_ = false;

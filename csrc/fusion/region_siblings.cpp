@@ -21,30 +21,42 @@ Dims sizes_within(Dims sizes, uint32_t dims) {
 
 } // namespace
 
-// The access with which the region has already visited `node`, or an input of the same shape at most `levels`
-// pointwise ops below it. Null if there is none.
-const Access* RegionBuilder::shared_access(const Node& node, int levels) const {
+// The access with which the region has already visited `node`, or an input with the same elements at most
+// `levels` pointwise ops and reshapes below it.
+std::optional<Access> RegionBuilder::shared_access(const Node& node, int levels) const {
   for (const Visit& visit : visits) {
     if (visit.node == &node && visit.guard < 0) {
-      return &visit.access;
+      return visit.access;
     }
   }
+  if (levels == 0) {
+    return std::nullopt;
+  }
+  if (node.kind == Node::Kind::View && node.numel == node.inputs[0]->numel &&
+      is_dense(node.sizes, node.strides)) {
+    const std::optional<Access> base = shared_access(*node.inputs[0], levels - 1);
+    if (!base || base->is_indirect() || base->offsets != Access().offsets) {
+      return std::nullopt;
+    }
+    Placement placement;
+    return place_axes(address_strides(*base, node.base_strides), 0, {node.sizes, node.strides}, placement);
+  }
   for (const NodePtr& input : node.inputs) {
-    const bool follows = node.kind == Node::Kind::Pointwise && input->sizes == node.sizes && levels > 0;
-    if (const Access* access = follows ? shared_access(*input, levels - 1) : nullptr) {
+    const bool follows = node.kind == Node::Kind::Pointwise && input->sizes == node.sizes;
+    if (std::optional<Access> access = follows ? shared_access(*input, levels - 1) : std::nullopt) {
       return access;
     }
   }
-  return nullptr;
+  return std::nullopt;
 }
 
 // A shared access to a reduction's input that agrees with `kept` on the kept dimensions, and whose other axes
 // reach each element of the reduced dimensions once, in any order.
-const Access* RegionBuilder::shared_access_under(const Node& reduction, const Access& kept) const {
+std::optional<Access> RegionBuilder::shared_access_under(const Node& reduction, const Access& kept) const {
   const Node& input = *reduction.inputs[0];
-  const Access* shared = shared_access(input, kLevelsSearched);
+  const std::optional<Access> shared = shared_access(input, kLevelsSearched);
   if (!shared || shared->offsets != kept.offsets) {
-    return nullptr;
+    return std::nullopt;
   }
   const AxisStrides addresses =
       address_strides(*shared, row_major_strides(sizes_within(input.sizes, reduction.dims)));
@@ -53,23 +65,24 @@ const Access* RegionBuilder::shared_access_under(const Node& reduction, const Ac
     const int dim = shared->dims[axis];
     if (kept.dims[axis] >= 0 ? dim != kept.dims[axis] || shared->steps[axis] != kept.steps[axis]
                              : dim < 0 || !(reduction.dims >> dim & 1)) {
-      return nullptr;
+      return std::nullopt;
     }
     if (kept.dims[axis] < 0) {
       sizes.push_back(axes[axis].size);
       strides.push_back(addresses[axis]);
     }
   }
-  return is_dense(sizes, strides) ? shared : nullptr;
+  return is_dense(sizes, strides) ? shared : std::nullopt;
 }
 
 // The access to a sibling under which it reads a shared input at the same index as the region does, so that
 // the input is loaded once. Any other access would give the right value too.
 std::optional<Access> RegionBuilder::access_to(Node& sibling) const {
   const Node* reduction = reduction_under(sibling);
-  const Access* shared = shared_access(reduction ? *reduction->inputs[0] : sibling, kLevelsSearched);
+  const std::optional<Access> shared =
+      shared_access(reduction ? *reduction->inputs[0] : sibling, kLevelsSearched);
   if (!shared || !reduction) {
-    return shared ? std::optional(*shared) : std::nullopt;
+    return shared;
   }
   const Dims kept = sizes_within(reduction->inputs[0]->sizes, ~reduction->dims);
   Dims strides = row_major_strides(kept);

@@ -32,15 +32,14 @@ void store_reductions_still_needed(KernelGraph& kernel) {
 } // namespace
 
 void choose_stores(KernelGraph& kernel, const Demand& demand) {
-  // An instruction's sources are the buffers that recomputing it would read. They form a bit mask, whose bits
-  // index `source_bytes`.
-  c10::SmallVector<std::pair<const Node*, int64_t>, 32> source_bytes;
-  const auto source = [&](const Node* node, int64_t bytes) {
-    const auto found =
-        std::find_if(source_bytes.begin(), source_bytes.end(), [&](auto& s) { return s.first == node; });
+  // An instruction's sources are the loads that recomputing it would make, each named by an instruction. They
+  // form a bit mask, whose bits index `source_bytes`.
+  c10::SmallVector<std::pair<size_t, int64_t>, 32> source_bytes;
+  const auto source = [&](size_t instruction, int64_t bytes) {
+    const auto found = std::ranges::find(source_bytes, instruction, &std::pair<size_t, int64_t>::first);
     const size_t bit = found - source_bytes.begin();
     if (found == source_bytes.end()) {
-      source_bytes.emplace_back(node, bytes);
+      source_bytes.emplace_back(instruction, bytes);
     }
     return uint64_t{1} << bit % 64;
   };
@@ -93,9 +92,9 @@ void choose_stores(KernelGraph& kernel, const Demand& demand) {
         const int64_t elements = instruction.inputs.empty()
             ? std::min(kernel.elements_read(instruction), buffer.numel)
             : buffer.numel;
-        bits = source(&buffer, elements * c10::elementSize(buffer.dtype));
+        bits = source(sources.size(), elements * c10::elementSize(buffer.dtype));
       } else if (instruction.op == Op::Apply && instruction.node->has_role(Primitive::Role::Random)) {
-        bits = source(instruction.node, kBytesPerRandomValue * instruction.node->numel);
+        bits = source(sources.size(), kBytesPerRandomValue * instruction.node->numel);
       }
       for (int input : instruction.inputs) {
         bits |= sources[input];
@@ -134,7 +133,7 @@ void choose_stores(KernelGraph& kernel, const Demand& demand) {
     if (wanted && static_cast<int64_t>(kernel.stores.size()) < limits.kernel_operands &&
         kernel.covers(visit)) {
       store(kernel, visit);
-      sources[visit.instruction] = source(&node, node.bytes());
+      sources[visit.instruction] = source(visit.instruction, node.bytes());
     }
   }
   if (std::ranges::none_of(kernel.stores, &Store::destination)) {

@@ -16,8 +16,9 @@ struct Primitive {
     c10::IValue value; // Of a Fixed argument.
   };
   // The ops that folding and fusion need to recognise. A FloatTotal is a sum that accumulates in float32.
-  // A Random op maps positions to random values, and costs more than its inputs suggest.
-  enum class Role { Other, Cast, Sum, Relu, Hardtanh, FloatTotal, Rsqrt, Random };
+  // An Extreme is a reduction to the maximum or minimum. A Random op maps positions to random values, and
+  // costs more than its inputs suggest.
+  enum class Role { Other, Cast, Sum, Relu, Hardtanh, FloatTotal, Rsqrt, Random, Extreme, Silu, Gelu };
 
   int64_t id;
   c10::OperatorHandle op;

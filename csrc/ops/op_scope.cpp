@@ -17,14 +17,14 @@ constexpr int64_t kOpsPerLoanCheck = 8;
 
 OpScope::OpScope(const Call& call, const Rule& rule, Lowers lowers)
     : call_(call), rule_(rule), lowers_(lowers) {
-  lock();
+  lock_.emplace();
+  claim_arguments();
   if (lowers == Lowers::No && rule.kind != Rule::Kind::Foreach && pending_writes.are_urgent_on(call.device)) {
     perform_pending_writes();
   }
 }
 
-void OpScope::lock() {
-  lock_.emplace();
+void OpScope::claim_arguments() {
   const auto is_shared = [&](const at::Tensor* tensor) {
     if (!tensor->is_cpu()) {
       return false;

@@ -30,13 +30,15 @@ class OpScope {
       return std::move(*results);
     }
     const auto tensors = to_tensors(own.operands);
-    unlock();
     PreparedCall::Values values = [&] {
+      unlock();
+      // Even if the call throws, since the handler may hold nodes.
+      const auto relock = c10::make_scope_exit([&] { lock_.emplace(); });
       const CleanDispatch dispatch;
       const NoBenchmarksInCapture untimed(call_.device);
       return Queue::of(call_.device).issue(LibraryCall{[&] { return own.function(tensors); }});
     }();
-    lock();
+    claim_arguments();
     return to_results(std::move(values));
   }
 
@@ -50,7 +52,7 @@ class OpScope {
   }
 
  private:
-  void lock();
+  void claim_arguments();
   void unlock();
 
   const Call& call_;

@@ -11,14 +11,11 @@
 #include "ir/write_barrier.h"
 
 namespace eagerlayout {
-namespace {
 
 bool has_geometry(const at::Tensor& tensor, const LazyStorage& lazy) {
   return tensor.storage_offset() == 0 && tensor.sizes().equals(lazy.node->sizes) &&
       same_layout(tensor.sizes(), tensor.strides(), lazy.strides);
 }
-
-} // namespace
 
 bool is_representable(const at::Tensor& tensor) {
   if (!is_ordinary(tensor) || tensor.numel() == 0 || static_cast<size_t>(tensor.dim()) > kMaxRank) {

@@ -17,6 +17,9 @@ NodePtr value_of(const at::Tensor& tensor);
 // The same for a weight: see borrow_weight().
 NodePtr weight_of(const at::Tensor& tensor);
 
+// Whether the tensor has the sizes of its lazy storage's node, and the storage's strides.
+bool has_geometry(const at::Tensor& tensor, const LazyStorage& lazy);
+
 // Whether the tensor has each element of its lazy storage exactly once.
 bool covers_storage(const at::Tensor& tensor, const LazyStorage& lazy);
 

@@ -32,8 +32,13 @@ class Tiling:
     summed_row_elements: int
     # Operands in different layouts are read in tiles if both their innermost axes are this long.
     tile_extent: int
+    # So are this many elements, in rows of this length or more that are not whole vectors.
+    odd_row_elements: int
+    odd_row_length: int
     # If the output's innermost axis is shorter than this, the other operand's becomes the innermost loop.
     shortest_loop: int
+    # Whether a reduction may run over an axis that is longer than its input.
+    pads_reductions: int
 
     # The rest say what a kernel is specialised for. First, whether sizes and strides are multiples of this,
     # and addresses of this many bytes.
@@ -43,6 +48,7 @@ class Tiling:
     narrow_index: int
     # A row up to this long gets a persistent reduction: it stays in registers, and so is read once.
     persistent_row_length: int
+    widest_pointwise_tile: int
     # The widest tile of a column reduction. One with `many_columns` of at most `short_column` has no tiles.
     widest_tile: int
     many_columns: int
@@ -57,13 +63,17 @@ GPU = Tiling(
     split_columns_below=32768,
     split_column_length=256,
     summed_row_elements=8192,
-    tile_extent=16,
+    tile_extent=8,
     shortest_loop=0,
+    odd_row_elements=1 << 20,
+    odd_row_length=24,
+    pads_reductions=True,
     vector=8,
     vector_bytes=16,
     # This leaves room for the masked lanes of the last tile.
     narrow_index=(1 << 31) - (1 << 24),
     persistent_row_length=8192,
+    widest_pointwise_tile=1024,
     widest_tile=128,
     # One thread for each column then fills the GPU, whereas a 2-D tile would leave lanes idle.
     many_columns=1 << 17,
@@ -81,10 +91,14 @@ CPU = Tiling(
     summed_row_elements=1 << 14,
     tile_extent=8,
     shortest_loop=8,
+    odd_row_elements=0,
+    odd_row_length=0,
+    pads_reductions=False,
     vector=1,
     vector_bytes=1,
     narrow_index=0,
     persistent_row_length=0,
+    widest_pointwise_tile=1,
     widest_tile=1,
     many_columns=0,
     short_column=0,

@@ -155,6 +155,8 @@ class Apply:
 class Reduce:
     primitive: Primitive
     input: int
+    # A `Within`, if the loops run past the end of the input.
+    guard: int | None = None
 
 
 @dataclass(frozen=True)
@@ -208,7 +210,7 @@ class Program:
     # Whether indices need 64 bits.
     wide: bool
     # ROWS: for a persistent reduction, a power of two that holds a whole row; otherwise 0. COLUMNS: a tile
-    # width that suits the innermost loop, or 0 for many short columns.
+    # width that suits the innermost loop, or 0 for many short columns. TILED: one that suits r.
     width: int
     x: Group
     r: Group
@@ -237,11 +239,11 @@ def inputs_of(instruction: Instruction) -> tuple[int, ...]:
     match instruction:
         case Apply(inputs=inputs):
             return inputs
-        case Reduce(input=input) | SumOfRows(input=input):
+        case SumOfRows(input=input):
             return (input,)
         case Select(condition, chosen, otherwise):
             return (condition, chosen, otherwise)
-        case Within(guard=guard, index=index):
+        case Within(guard=guard, index=index) | Reduce(guard=guard, input=index):
             return (index,) if guard is None else (index, guard)
         case Load(guard=guard, address=address):
             return address.indices if guard is None else (guard, *address.indices)
@@ -333,7 +335,8 @@ def _read_instruction(reader: KeyReader, x: Group, r: Group) -> Instruction:
             primitive = reader.primitive()
             return Apply(primitive, tuple(reader.word() for _ in primitive.inputs))
         case Opcode.REDUCE:
-            return Reduce(reader.primitive(), reader.word())
+            primitive, limit = reader.primitive(), guard()
+            return Reduce(primitive, reader.word(), limit)
         case Opcode.WITHIN:
             return Within(guard(), reader.flag(), reader.word())
         case Opcode.SELECT:

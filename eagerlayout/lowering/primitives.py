@@ -42,6 +42,10 @@ class Role(enum.IntEnum):
     RSQRT = 6
     # It maps positions to random values.
     RANDOM = 7
+    # A reduction to the maximum or the minimum.
+    EXTREME = 8
+    SILU = 9
+    GELU = 10
 
 
 @dataclass(frozen=True)

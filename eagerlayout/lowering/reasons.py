@@ -41,7 +41,7 @@ class Reason(enum.Enum):
     DIVISOR = "an integer divisor is a tensor, which may hold a zero"
     TOO_FEW = "it has too few elements for a variance"
     TOO_LARGE = "it has too many elements for a fused kernel's indices"
-    CROPS = "its padding is negative"
+    CROPS = "it both pads and crops, or crops to strides that are not row-major"
     INTEGER_FILL = "it pads integers with a value other than zero"
     UNEVEN_STEP = "its step or stride does not divide the dimension evenly"
     WINDOW = "its window is too large for a fused kernel"

@@ -125,7 +125,7 @@ pointwise(
     lambda site, grad_output, output: site.rounded(grad_output * site.rounded(1 - output)) * output,
 )
 pointwise(aten.tanh_backward.default, _tanh_backward)
-pointwise(aten.silu.default, lambda site, self: _sigmoid(site, self, self))
+pointwise(aten.silu.default, lambda site, self: _sigmoid(site, self, self), role=Role.SILU)
 pointwise(aten.silu_backward.default, _silu_backward)
 
 # GELU.
@@ -159,7 +159,7 @@ def _gelu_backward(site: Site, grad_output: Expression, self: Expression, approx
     return grad_output * F.FMA(self, density, 0.5 * _one_plus_erf(site, self))
 
 
-pointwise(aten.gelu.default, _gelu)
+pointwise(aten.gelu.default, _gelu, role=Role.GELU)
 pointwise(aten.gelu_backward.default, _gelu_backward)
 
 # ELU, softplus and Mish.

@@ -36,7 +36,7 @@ def reduction(
     elif kind == "welford_mean":
         replay = Replay(aten.var_mean.correction, (*first, (Source.FIXED, 0, 0), keepdim), result=1)
     elif kind in ("max", "min"):
-        replay = Replay(getattr(aten, f"a{kind}").default, (*first, keepdim))
+        replay = Replay(getattr(aten, f"a{kind}").default, (*first, keepdim), role=Role.EXTREME)
     else:
         op = aten.sum.dim_IntList if kind == "sum" else aten.mean.dim
         role = Role.FLOAT_TOTAL if (kind, widened(dtype)) == ("sum", torch.float32) else Role.OTHER

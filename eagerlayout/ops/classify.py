@@ -34,7 +34,8 @@ class Kind(enum.IntEnum):
     READS = 5
     CONVOLUTION = 6
     CONVOLUTION_BACKWARD = 7
-    # Like READS, but its matrices may get rows that are padded to the alignment of tensor cores.
+    # Like READS, but its matrices may get rows that are padded to the alignment of tensor cores, or go
+    # to another library.
     MATMUL = 8
     # Like READS, but its lowerings are for one element of its lists.
     FOREACH = 9

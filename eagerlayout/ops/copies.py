@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+
 import torch
 
 from ..lowering.elementwise import cast, require_gain, require_representable, write
@@ -81,12 +84,12 @@ def stack(trace: Trace, tensors: list[Tensor], dim: int) -> None:
     dim = wrap_dim(trace, dim, first.rank + 1)
     for tensor in tensors:
         trace.require_sizes(tensor, first.sizes)
-    # Other inputs may make eager's result channels-last.
-    if first.rank in (3, 4, 5):
-        trace.require(
-            *(tensor.is_contiguous() & ~tensor.suggests_channels_last() for tensor in tensors),
-            reason=Reason.NOT_ROW_MAJOR,
-        )
+    # Eager joins the inputs themselves, or for a new last dimension their unsqueezed views. Its result is
+    # channels-last if they all suggest that, which such a view can only with one channel.
+    if dim < first.rank and first.rank in (4, 5):
+        trace.require_any((~tensor.suggests_channels_last() for tensor in tensors), Reason.NOT_ROW_MAJOR)
+    elif dim == first.rank and first.rank in (3, 4):
+        trace.require(first.size(1) > 1, reason=Reason.FORMAT)
     sizes: list[Scalar] = [*first.sizes[:dim], 1, *first.sizes[dim:]]
     trace.give(trace.concat([trace.reshape(trace.value(tensor), sizes) for tensor in tensors], dim))
 
@@ -102,11 +105,25 @@ def cat(trace: Trace, tensors: list[Tensor], dim: int) -> None:
     trace.give(trace.concat([trace.value(tensor) for tensor in tensors], dim), Strides.SUGGESTED, *tensors)
 
 
+def _crop(trace: Trace, self: Tensor, pad: list[Number]) -> None:
+    """A padding's backward pass. Eager clones a slice, whose strides are row-major if no size is 1."""
+    trace.require(*(amount <= 0 for amount in pad), reason=Reason.CROPS)
+    trace.require(self.is_contiguous(), self.is_lazy(), reason=Reason.CROPS)
+    value, sizes = trace.value(self), self.sizes
+    for dim, before, after in zip(reversed(range(self.rank)), pad[::2], pad[1::2], strict=False):
+        trace.require(sizes[dim] + before + after > 1, reason=Reason.CROPS)
+        value = Algebra(trace).narrow(value, sizes, dim, 0 - before, sizes[dim] + before + after)
+        sizes[dim] += before + after
+    trace.require(*(size > 1 for size in sizes), reason=Reason.CROPS)
+    trace.give(value)
+
+
 @lowering("copy", aten.constant_pad_nd.default)
 def constant_pad(trace: Trace, self: Tensor, pad: list[Number], value: Number) -> None:
     trace.require_kernels(exact=True)
     trace.insist(len(pad) % 2 == 0 and 0 < len(pad) <= 2 * self.rank, Reason.INVALID)
-    trace.require(*(amount >= 0 for amount in pad), reason=Reason.CROPS)
+    if functools.reduce(operator.or_, (amount < 0 for amount in pad)):
+        return _crop(trace, self, pad)
     if sum(pad[1:], pad[0]) == 0:
         trace.give(trace.value(self), Strides.PRESERVED, self)
         return

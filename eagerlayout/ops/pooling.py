@@ -249,9 +249,14 @@ def _average_windows(
     count_include_pad: bool,
     divisor_override: int | None,
 ) -> _Windows:
-    trace.insist(divisor_override is None and not ceil_mode, Reason.OPTION)
+    trace.insist(divisor_override is None, Reason.OPTION)
     # ATen's channels-last backward kernel is wrong for padded windows, so lowering those pays at any size.
-    return _Windows(trace, self, kernel_size, stride, padding, ceil_mode, any_size=any(padding))
+    windows = _Windows(trace, self, kernel_size, stride, padding, ceil_mode=False, any_size=any(padding))
+    # Ceil mode changes nothing if the windows cover the image exactly.
+    if ceil_mode:
+        trace.insist(windows.tile, Reason.OPTION)
+        windows.cell_counts()
+    return windows
 
 
 @lowering("pooling", aten.avg_pool2d.default)

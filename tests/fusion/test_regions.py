@@ -6,6 +6,8 @@ import torch.nn.functional as F
 
 import eagerlayout
 from eagerlayout.config.limits import LIMITS
+from eagerlayout.config.targets import GPU
+from eagerlayout.runtime import process
 from tests.lazy import plain
 from tests.support import CLOSE, EXACT, HALF, check, on_every_backend, state_of
 
@@ -358,3 +360,40 @@ def test_the_odd_end_of_a_matmuls_sum_is_not_rounded_on_its_own(dtype, device):
     )
     left[:, 0], left[:, 8], right[0], right[8] = 302, 302, -300, 302
     check(lambda: left @ right, expect="launches", tolerance=EXACT)
+
+
+@pytest.mark.parametrize("padding", [(0, 7), (3, 4), (0, 2)], ids=str)
+@pytest.mark.parametrize("length", [9, 49, 8201])
+@pytest.mark.parametrize("function", [torch.softmax, lambda x, dim: x - x.amin(dim, keepdim=True)])
+def test_a_reduction_runs_under_the_padding_of_its_rows(device, function, length, padding):
+    # What follows each row in memory must not count.
+    rows = torch.full((3, 2, length // 8 * 8 + 8), float("nan"), device=device)[..., :length].normal_()
+    check(lambda: F.pad(function(rows * 2, -1), padding), expect={"launches": 1}, tolerance=CLOSE)
+
+
+@on_every_backend
+def test_reductions_that_must_be_stored_first_share_a_kernel(device):
+    x = torch.randn(6, 10, 40, device=device)
+    check(lambda: F.layer_norm(x, [40]).roll(3, 1), expect={"launches": 2}, tolerance=CLOSE)
+
+
+@pytest.mark.parametrize("length", [25, 1001])
+def test_long_rows_of_odd_length_are_read_in_tiles(device, length):
+    x = torch.randn(GPU.odd_row_elements // length + 1, length + 7, device=device)[:, :length]
+    check(lambda: x * 2, expect={"launches": 1}, tolerance=EXACT)
+    assert any("r_chunk" in source for source in process.start().kernels.sources["fused_mul"].values())
+
+
+@pytest.mark.parametrize(
+    "start", [lambda x: x.sum(0), lambda x: x.T.contiguous() + x.T], ids=["sum", "tiles"]
+)
+def test_a_chain_that_reads_each_value_thrice_is_written_in_linear_time(device, start):
+    x = torch.rand(600, 16, device=device) * 1e-6
+
+    def program():
+        value = start(x * 2)
+        for _ in range(24):
+            value = torch.addcmul(value, value, value, value=-1)
+        return value
+
+    check(program, expect={"launches": bool, "replays": 0}, tolerance=CLOSE)

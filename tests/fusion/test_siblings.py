@@ -119,6 +119,40 @@ def test_a_bias_gradient_joins_the_activations_backward_kernel(rows, device):
     check(lambda: backward_of(activation, x, parameters, upstream), expect={"launches": 1}, tolerance=CLOSE)
 
 
+@pytest.mark.parametrize("shape", [(700, 16), (7, 100, 16), (2, 5, 70, 16)], ids=str)
+def test_a_linear_layers_bias_gradient_joins_the_kernel_before_it(shape, device):
+    layer = torch.nn.Linear(16, 64).to(device)
+    x, upstream = torch.randn(shape, device=device), torch.randn(*shape[:-1], 64, device=device)
+
+    def program():
+        output = F.gelu(layer(x))
+        read(output)
+        eagerlayout.reset_stats()
+        return torch.autograd.grad(output, list(layer.parameters()), upstream)
+
+    check(program, expect={"launches": 1, "replays": 0}, tolerance=LOOSE)
+
+
+def test_a_convolutions_bias_gradient_joins_the_kernel_before_it(device):
+    layer = torch.nn.Conv2d(8, 16, 3, padding=1).to(device)
+    x, upstream = (torch.randn(4, channels, 9, 9, device=device) for channels in (8, 16))
+    upstream = upstream.contiguous(memory_format=torch.channels_last)
+    with eagerlayout.enable(), eagerlayout.explain() as report:
+        got = torch.autograd.grad(F.gelu(layer(x)), layer.bias, upstream)
+    torch.testing.assert_close(got, torch.autograd.grad(F.gelu(layer(x)), layer.bias, upstream), **LOOSE)
+    assert any("gelu_backward_sum" in entry.detail for entry in report.entries)
+
+
+def test_a_sibling_that_does_not_fit_leaves_the_others_in(device):
+    x = torch.randn(6, GPU.summed_row_elements // 2, device=device)
+
+    def program():
+        totals = [(x * factor).sum(0) for factor in (2, 3, 4)]
+        return read(x - x.amax(1, keepdim=True)), totals
+
+    check(program, expect={"launches": 2}, tolerance=CLOSE)
+
+
 def test_a_sum_takes_in_its_cast(device):
     x = torch.randn(600, 64, device=device).bfloat16()
     check(

@@ -20,7 +20,7 @@ INSTRUCTIONS = {
     Opcode.IOTA: ([1, 0], program.Iota(True, BROADCAST)),
     Opcode.CONSTANT: ([FLOAT32], program.Constant(torch.float32)),
     Opcode.APPLY: ([0, 2, 0], program.Apply(ADD, (2, 0))),
-    Opcode.REDUCE: ([1, 3], program.Reduce(SUM, 3)),
+    Opcode.REDUCE: ([1, -1, 3], program.Reduce(SUM, 3)),
     Opcode.WITHIN: ([-1, 0, 1], program.Within(None, False, 1)),
     Opcode.SELECT: ([5, 2, 3], program.Select(5, 2, 3)),
     Opcode.SUM_OF_ROWS: ([1, 6], program.SumOfRows(SUM, 6)),

@@ -123,7 +123,7 @@ def test_error(device, call):
     def program():
         a, b = tensors(device), tensors(device)
         torch._foreach_mul_(a, 2)
-        return raised(lambda: call(a, b)), a[-1]
+        return raised(lambda: call(a, b)), a
 
     check(program, expect="launches", tolerance=EXACT)
 

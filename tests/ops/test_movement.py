@@ -1,12 +1,14 @@
 """Ops that only rearrange elements become part of the next kernel's addressing."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import eagerlayout
 from tests.lazy import expect_state, hidden, pending, plain
-from tests.support import CLOSE, EXACT, check, on_every_backend
+from tests.support import CLOSE, EXACT, HALF, assert_same, check, on_every_backend, state_of
 
 # Each takes a tensor of shape (2, 16, 4, 4).
 MOVES = {
@@ -21,6 +23,9 @@ MOVES = {
     "repeat with a new dimension": lambda x: x[0, 0].repeat(3, 2, 1),
     "stack": lambda x: torch.stack([x, x * 2, -x], 2),
     "stack of many": lambda x: torch.stack([x * each for each in range(7)], 1),
+    "interleaved": lambda x: torch.stack([-x[..., 1::2], x[..., ::2]], -1),
+    "stack of transposes": lambda x: torch.stack([x.transpose(1, 2), x.transpose(1, 2) * 2]),
+    "crop": lambda x: F.pad(x * 2, (-1, 0, 0, -2)),
     "upsample": lambda x: F.interpolate(x, scale_factor=2),
     "upsample by size": lambda x: F.interpolate(x, size=(4, 16), mode="nearest-exact"),
     "tril": lambda x: x.tril(-1),
@@ -44,6 +49,20 @@ def test_move(device, name, make):
         return moved.relu(), moved.sum(-1), moved.amax(1), moved[1:] * 2, moved
 
     check(program, expect={"launches": bool, "replays": 0, "restores": 0}, tolerance=EXACT, repeats=1)
+
+
+@pytest.mark.parametrize(
+    "shape", [(2, 3, 4), (2, 1, 4), (2, 3, 1, 2), (1, 1, 2, 3), (2, 2, 1, 3, 2)], ids=str
+)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_stack_has_eagers_strides_whatever_its_inputs_have(forced, device, shape):
+    for order in itertools.permutations(range(len(shape))):
+        x = torch.empty_permuted(shape, order, device=device).normal_()
+        want = [torch.stack([x, x * 2], dim) for dim in range(x.dim() + 1)]
+        with eagerlayout.enable():
+            got = [torch.stack([x, x * 2], dim) for dim in range(x.dim() + 1)]
+            assert "pending" in map(state_of, got) or shape[1] == 1
+        assert_same(got, want, **EXACT)
 
 
 @on_every_backend
@@ -89,3 +108,18 @@ def test_batched_matmul_with_unaligned_rows(device, transposed):
         return expect_state(product, "hidden"), torch.autograd.grad(product, operands, product.sign())
 
     check(program, expect="launches", tolerance=CLOSE)
+
+
+def test_an_operand_is_padded_once_for_all_its_products(device):
+    x, other = plain(device, (3, 13, 13)).bfloat16(), plain(device, (3, 13, 16)).bfloat16()
+
+    def program():
+        shared = x * 2
+        products = [torch.bmm(shared.mT, other) for _ in range(3)]
+        copies = eagerlayout.stats().launches
+        assert copies == eagerlayout.is_enabled()
+        # Its value must outlive the padding, and a write must end that.
+        before = shared.clone()
+        return products, before, torch.bmm(shared.add_(1).mT, other), shared
+
+    check(program, expect="launches", tolerance=HALF)

@@ -40,6 +40,17 @@ def test_max_pool_without_grad_keeps_the_first_of_tied_zeros(window, memory_form
     )
 
 
+@pytest.mark.parametrize("width", [6, 7])
+def test_average_pool_in_ceil_mode_fuses_if_its_windows_fit(device, width):
+    x = torch.randn(2, 8, 4, width, device=device, requires_grad=True)
+
+    def program():
+        y = F.avg_pool2d(x, 2, ceil_mode=True, count_include_pad=False)
+        return y, torch.autograd.grad(y, x, y.detach())
+
+    check(program, expect={"launches": lambda count: bool(count) == (width == 6)}, tolerance=CLOSE)
+
+
 @pytest.mark.parametrize(("kernel", "padding"), [(1, 0), (2, 0), (2, 1), (3, 0), (3, 1)])
 def test_max_pool_in_ceil_mode_has_eagers_last_window(forced, kernel, padding):
     for stride, size in itertools.product(range(1, 5), range(3, 9)):

@@ -55,7 +55,7 @@ NodePtr defer(
   if (conv->plan->im2col) {
     Im2col rewritten(*conv, value_of(input), weight_of(weight));
     inputs = {std::move(rewritten.input), std::move(rewritten.weight)};
-    conv = std::make_shared<ConvolutionCall>(std::move(rewritten.call));
+    conv = std::move(rewritten.call);
   } else {
     const LazyStorage* lazy = lazy_storage_of(input);
     const bool input_waits = lazy && may_fold_later(*lazy->node);
@@ -72,28 +72,96 @@ NodePtr defer(
   return node;
 }
 
+// A tensor or a node as a lifted operand: an image in the backend's layout, or else the weight.
+struct OperandReader {
+  Operand image(const auto& value, IntArrayRef sizes) const {
+    return read(value, triton.call.layout(sizes));
+  }
+  Operand weight(const auto& value) const {
+    return read(value, triton.weight_strides());
+  }
+  Operand read(const at::Tensor& tensor, IntArrayRef strides) const {
+    return triton.call.lift(read_as(tensor, strides, policy));
+  }
+  Operand read(const NodePtr& node, IntArrayRef strides) const {
+    return triton.call.lift(read_node_as(node, strides, policy));
+  }
+
+  TritonConv triton;
+  const Policy& policy;
+};
+
 NodePtr run_at_once(
     OpScope& scope,
-    const ConvolutionCall& conv,
-    const at::Tensor& input,
-    const at::Tensor& weight,
-    const at::Tensor* bias,
-    const Policy& policy) {
+    const OperandReader& reader,
+    const auto& input,
+    const auto& weight,
+    const at::Tensor* bias) {
+  const auto& [triton, policy] = reader;
+  const ConvolutionCall& conv = triton.call;
   const bool fuses_bias = bias && conv.plan->add_bias;
-  const TritonConv triton{conv, input.sizes(), weight.sizes(), input.scalar_type()};
   Operand operands[3];
   auto& [image, filters, addend] = operands;
-  filters = conv.lift(read_as(weight, triton.weight_strides(), policy));
-  image = conv.lift(read_as(input, conv.layout(input.sizes()), policy));
+  filters = reader.weight(weight);
+  image = reader.image(input, triton.image);
   addend = bias && !fuses_bias ? read_as(*bias, 1, policy) : Operand();
   scope.run_now();
   Operand output = run_bare(triton, TritonConv::Result::Output, image, filters, policy);
-  note_convolution(conv, c10::multiply_integers(conv.output_sizes) * input.itemsize());
+  note_convolution(conv, c10::multiply_integers(conv.output_sizes) * c10::elementSize(triton.dtype));
   if (!output) {
     output = std::move(scope.call_library(convolution_call(conv, operands))[0].buffer);
   }
   return convolution_result(
       conv, std::move(output), conv.output_sizes, fuses_bias ? value_of(*bias) : NodePtr());
+}
+
+using Wanted = std::array<bool, 3>;
+
+// Sets the wanted gradients of the input, the weight and the bias.
+void differentiate(
+    OpScope& scope,
+    const OperandReader& reader,
+    const Operand& output_gradient,
+    const auto& input,
+    const auto& weight,
+    Wanted wanted,
+    std::array<Operand, 3>& grads) {
+  const auto& [triton, policy] = reader;
+  const Operand operands[] = {output_gradient, reader.image(input, triton.image), reader.weight(weight)};
+  scope.run_now();
+  if (wanted[0]) {
+    grads[0] = run_bare(triton, TritonConv::Result::InputGradient, operands[0], operands[2], policy);
+  }
+  if (wanted[1]) {
+    grads[1] = run_bare(triton, TritonConv::Result::WeightGradient, operands[1], operands[0], policy);
+  }
+  const Wanted missing{wanted[0] && !grads[0], wanted[1] && !grads[1], wanted[2]};
+  if (!contains(missing, true)) {
+    return;
+  }
+  Key key = triton.call.key();
+  key.push_back(missing[0] | missing[1] << 1 | missing[2] << 2);
+  const auto by_library = [conv = triton.call.shared_from_this(), missing](Tensors tensors) {
+    const std::array<at::Tensor, 3> all = convolve_backward(*conv, tensors, missing);
+    return PreparedCall::Values(all.begin(), all.end());
+  };
+  CallResults computed = scope.call_library(OwnCall{std::move(key), operands, by_library});
+  for (size_t i = 0; i < 3; ++i) {
+    if (missing[i]) {
+      grads[i] = std::move(computed[i].buffer);
+    }
+  }
+}
+
+at::Tensor
+bias_gradient(const ConvolutionCall& conv, const at::Tensor& output_gradient, const Policy& policy) {
+  const uint32_t all_but_channels = ((1u << conv.output_sizes.size()) - 1) & ~2u;
+  NodePtr sum = make_reduction(*conv.plan->sum_bias, value_of(output_gradient), all_but_channels, false, {});
+  // It would borrow a plain tensor.
+  if (!lazy_storage_of(output_gradient)) {
+    evaluate(sum, std::nullopt, policy);
+  }
+  return make_lazy(std::move(sum), 1, policy);
 }
 
 } // namespace
@@ -110,9 +178,17 @@ bool run_convolution(const Call& call, const Rule& rule) {
     return false;
   }
   OpScope scope(call, rule);
-  NodePtr result = planned->plan->deferred && !call.needs_grad
-      ? defer(planned, input, weight, bias, policy)
-      : run_at_once(scope, *planned, input, weight, bias, policy);
+  const ScalarType dtype = input.scalar_type();
+  NodePtr result;
+  if (planned->plan->deferred && !call.needs_grad) {
+    result = defer(planned, input, weight, bias, policy);
+  } else if (planned->plan->im2col) {
+    const auto [conv, rows, filters] = Im2col(*planned, value_of(input), value_of(weight));
+    result = run_at_once(scope, {{*conv, rows->sizes, filters->sizes, dtype}, policy}, rows, filters, bias);
+  } else {
+    result =
+        run_at_once(scope, {{*planned, input.sizes(), weight.sizes(), dtype}, policy}, input, weight, bias);
+  }
   scope.commit(
       make_lazy(std::move(result), format_strides(planned->output_sizes, planned->visible_format), policy));
   return true;
@@ -127,7 +203,6 @@ bool run_convolution_backward(const Call& call, const Rule& rule) {
     return false;
   }
   const ConvolutionCall& conv = *planned;
-  const Dims& sizes = conv.output_sizes;
   if (call.device.is_cuda() &&
       (may_suggest_another_format(*call.tensors[0], conv) ||
        may_suggest_another_format(*call.tensors[1], conv))) {
@@ -135,49 +210,33 @@ bool run_convolution_backward(const Call& call, const Rule& rule) {
   }
   const c10::ArrayRef<c10::IValue> mask = call.argument(10).toListRef();
   const bool fuses_bias = mask[2].toBool() && conv.plan->sum_bias;
-  const TritonConv triton{
-      conv, call.tensors[1]->sizes(), call.tensors[2]->sizes(), call.tensors[1]->scalar_type()};
-  Operand operands[3], grads[3];
+  Wanted wanted{mask[0].toBool(), mask[1].toBool(), mask[2].toBool() && !fuses_bias};
+  const at::Tensor &output_gradient = *call.tensors[0], &input = *call.tensors[1], &weight = *call.tensors[2];
+  const OperandReader reader{{conv, input.sizes(), weight.sizes(), input.scalar_type()}, policy};
+  std::array<Operand, 3> grads;
   at::Tensor results[3];
   OpScope scope(call, rule);
-  for (size_t i = 0; i < 3; ++i) {
-    const Dims strides = i == 2 ? triton.weight_strides() : conv.layout(call.tensors[i]->sizes());
-    operands[i] = conv.lift(read_as(*call.tensors[i], strides, policy));
+  // The bias's gradient is a waiting sum. It joins the kernel that computes the output's gradient if there is
+  // to be one, and otherwise autocast's cast.
+  if (fuses_bias && is_pending(output_gradient)) {
+    results[2] = bias_gradient(conv, output_gradient, policy);
   }
-  scope.run_now();
-  // The bias's gradient stays pending, so that it fuses with autocast's cast. It is evaluated now only if it
-  // would borrow a plain tensor.
-  if (fuses_bias) {
-    const uint32_t all_but_channels = ((1u << sizes.size()) - 1) & ~2u;
-    NodePtr sum =
-        make_reduction(*conv.plan->sum_bias, value_of(*call.tensors[0]), all_but_channels, false, {});
-    if (!lazy_storage_of(*call.tensors[0])) {
-      evaluate(sum, std::nullopt, policy);
-    }
-    results[2] = make_lazy(std::move(sum), 1, policy);
+  const Operand gradient = reader.image(output_gradient, conv.output_sizes);
+  note_convolution(conv, gradient.bytes());
+  if (conv.plan->im2col && std::exchange(wanted[1], false)) {
+    const auto [narrow, rows, filters] = Im2col(conv, value_of(input), value_of(weight));
+    const OperandReader unfolded{{*narrow, rows->sizes, filters->sizes, rows->dtype}, policy};
+    differentiate(scope, unfolded, gradient, rows, filters, {false, true, false}, grads);
+    results[1] = make_lazy(
+        fold_weight_gradient(result_node(std::exchange(grads[1], {}), filters->sizes), weight.sizes()),
+        format_strides(weight.sizes(), conv.visible_format),
+        policy);
   }
-  if (mask[0].toBool()) {
-    grads[0] = run_bare(triton, TritonConv::Result::InputGradient, operands[0], operands[2], policy);
+  if (contains(wanted, true)) {
+    differentiate(scope, reader, gradient, input, weight, wanted, grads);
   }
-  if (mask[1].toBool()) {
-    grads[1] = run_bare(triton, TritonConv::Result::WeightGradient, operands[1], operands[0], policy);
-  }
-  note_convolution(conv, operands[0].bytes());
-  const auto is_missing = [&](size_t i) { return mask[i].toBool() && !grads[i]; };
-  const std::array<bool, 3> missing{is_missing(0), is_missing(1), mask[2].toBool() && !fuses_bias};
-  if (contains(missing, true)) {
-    Key key = conv.key();
-    key.push_back(missing[0] | missing[1] << 1 | missing[2] << 2);
-    const auto differentiate = [planned, missing](Tensors tensors) {
-      const std::array<at::Tensor, 3> all = convolve_backward(*planned, tensors, missing);
-      return PreparedCall::Values(all.begin(), all.end());
-    };
-    CallResults computed = scope.call_library(OwnCall{std::move(key), operands, differentiate});
-    for (size_t i = 0; i < 3; ++i) {
-      if (!grads[i]) {
-        grads[i] = std::move(computed[i].buffer);
-      }
-    }
+  if (fuses_bias && !results[2].defined()) {
+    results[2] = bias_gradient(conv, output_gradient, policy);
   }
 
   for (size_t i = 0; i < 2; ++i) {

@@ -8,12 +8,15 @@
 
 namespace eagerlayout {
 
-// An equivalent 2d convolution whose filter has width 1.
+// An equivalent convolution whose filter has width 1.
 struct Im2col {
   Im2col(const ConvolutionCall& original, NodePtr image, NodePtr kernel);
 
-  ConvolutionCall call;
+  std::shared_ptr<const ConvolutionCall> call;
   NodePtr input, weight;
 };
+
+// The gradient of an original weight with these sizes, from that of Im2col::weight.
+NodePtr fold_weight_gradient(NodePtr gradient, IntArrayRef sizes);
 
 } // namespace eagerlayout

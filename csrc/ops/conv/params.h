@@ -18,7 +18,7 @@ struct ConvPlan {
   bool deferred;
   // Whether an unpadded 1x1 convolution and its gradients run as matmuls, which take less host time.
   bool as_matmul;
-  // Whether a deferred convolution is rewritten as im2col.h describes.
+  // Whether the convolution and its weight's gradient are rewritten as im2col.h describes.
   bool im2col;
   // Whether a Triton kernel (see triton_conv.h) runs the convolution, and whether one computes the weight's
   // gradient. The library then never adds the bias.

@@ -287,9 +287,11 @@ std::shared_ptr<const ConvolutionCall> plan_convolution(
     }
     planned = std::make_shared<ConvolutionCall>(std::move(conv));
     // Torch picks a backend by more than the key holds, and picks again when the convolution runs. A stale
-    // choice can only cost speed, as long as every backend would give a contiguous result.
-    if (input.suggest_memory_format() == at::MemoryFormat::Contiguous &&
-        weight.suggest_memory_format() == at::MemoryFormat::Contiguous) {
+    // choice can only cost speed, as long as every backend would give a contiguous result. On a GPU, only a
+    // depthwise convolution's backend depends on more.
+    if ((input.is_cuda() && planned->groups == 1) ||
+        (input.suggest_memory_format() == at::MemoryFormat::Contiguous &&
+         weight.suggest_memory_format() == at::MemoryFormat::Contiguous)) {
       Lock lock;
       remembered.remember(key, planned, limits.exact_shapes);
     }

@@ -115,11 +115,11 @@ def _write_passes(writer: Writer, launch: Launch, reducers: Sequence[Reducer]) -
         passes_before.append(max((passes_before[input] for input in inputs), default=0) + (number in read_by))
     by_row = [number for number, store in enumerate(program.stores) if not writer.after_rows[store.value]]
     along_r = [number for number in by_row if writer.store_varies_along_r(number)]
+    last = [number for number in by_row if number not in along_r]
 
     def finish_stores() -> None:
-        for number in by_row:
-            if number not in along_r:
-                writer.store(number)
+        for number in last:
+            writer.store(number)
 
     for this_pass in range(max(passes_before) + 1):
         active = [reducer for reducer in reducers if passes_before[reducer.input] == this_pass]
@@ -134,6 +134,10 @@ def _write_passes(writer: Writer, launch: Launch, reducers: Sequence[Reducer]) -
         if program.split:
             _leave_partials(writer, active)
             with writer.block("if rt.is_last(counters + tl.program_id(0), chunks):"):
+                # The rest of the GPU is idle by now, so these loads overlap with the merge's. Triton 3.6
+                # rejects some kernels if the values themselves all come before the first store.
+                for number in last:
+                    writer.load_for(program.stores[number].value)
                 _merge_partials(writer, launch, active)
                 finish_stores()
             return

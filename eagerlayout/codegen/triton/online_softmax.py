@@ -33,7 +33,7 @@ class SumOfPowers(Reducer):
     def in_loop(self) -> None:
         line = self._writer.line
         sample, peaks, ratio, tile = map(self.name, ("sample", "peaks", "ratio", "tile"))
-        line(f'{sample} = tl.where(r_mask, {self._operand()}, float("-inf"))')
+        line(f'{sample} = tl.where({self._mask()}, {self._operand()}, float("-inf"))')
         line(f"{ratio} = tl.exp2(tl.abs({sample} - {peaks}) * {-math.log2(math.e)})")
         line(f"{tile} = tl.where({sample} > {peaks}, tl.fma({tile}, {ratio}, 1.0), {tile} + {ratio})")
         line(f"{peaks} = tl.maximum({peaks}, {sample})")
@@ -68,6 +68,6 @@ def _powers_below_peak(program: Program, total: Reduce) -> tuple[int, int] | Non
         match _inputs(program, shifted, FIRST - SECOND):
             case (x, peak):
                 match program.instructions[peak]:
-                    case Reduce(primitive, input) if (primitive.name, input) == ("max", x):
+                    case Reduce(top, input, guard) if (top.name, input, guard) == ("max", x, total.guard):
                         return x, peak
     return None

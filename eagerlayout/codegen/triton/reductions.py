@@ -25,6 +25,7 @@ class Reducer:
         self.results = [number]
         self.input = instruction.input
         self._writer = writer
+        self._guard = instruction.guard
         self._primitive = instruction.primitive
         self._kind = instruction.primitive.name
         self._dtype = widened(instruction.primitive.inputs[0])
@@ -40,6 +41,9 @@ class Reducer:
         operand = self._writer.operand(self._primitive, 0, self.input)
         whole = self._writer.groups[self.input] == {"x", "r"}
         return operand if whole else f"tl.broadcast_to({operand}, {self._tile})"
+
+    def _mask(self) -> str:
+        return "r_mask" if self._guard is None else f"r_mask & {self._writer.value(self._guard)}"
 
     def _neutral(self) -> str:
         if self._kind in ("sum", "mean"):
@@ -62,14 +66,14 @@ class Reducer:
 
     def persistent(self) -> None:
         """Reduces a row that fits in one tile."""
-        tile = f"tl.where(r_mask, {self._operand()}, {self._neutral()})"
+        tile = f"tl.where({self._mask()}, {self._operand()}, {self._neutral()})"
         self._writer.line(f"{self.name('total')} = {self._over_tile(tile)}")
 
     def before_loop(self) -> None:
         self._writer.line(f"{self.name('tile')} = tl.full({self._tile}, {self._neutral()}, {self.type})")
 
     def in_loop(self) -> None:
-        self._add(self._operand(), "r_mask")
+        self._add(self._operand(), self._mask())
 
     def after_loop(self) -> None:
         self._writer.line(f"{self.name('total')} = {self._over_tile(self.name('tile'))}")

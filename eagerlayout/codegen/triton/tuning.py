@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass, replace
 
 from ...ir.convolution import ITERATION_CHANNELS, TILE_CHANNELS, Result, TritonConv
-from ...ir.program import Kind, Load, Program, Reduce
+from ...ir.program import Kind, Load, Program, Reduce, Stride
 
 # Enough that every tile gets a thread block of its own.
 UNLIMITED = 1 << 20
@@ -59,7 +59,10 @@ def _for_program(program: Program) -> Launch:
     if program.kind == Kind.FLAT:
         return Launch(1024, 1, 4)
     if program.kind == Kind.TILED:
-        return Launch(64, 64, 8, UNLIMITED)
+        operands = [*program.stores, *(each for each in program.instructions if isinstance(each, Load))]
+        transposes = any(each.address.x[0] == Stride.UNIT and any(each.address.r) for each in operands)
+        width = min(program.width, 64) if transposes else program.width
+        return Launch((4096 if transposes else 2048) // width, width, 8, UNLIMITED)
     if program.kind == Kind.COLUMNS:
         return _for_columns(program)
     if program.split:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
@@ -16,6 +16,7 @@ from ...ir.program import (
     Given,
     Instruction,
     Iota,
+    Kind,
     Load,
     Primitive,
     Program,
@@ -49,6 +50,8 @@ class Writer:
         self.after_rows = program.after_rows
         # By store: the address, and the groups that it varies along.
         self._targets: list[tuple[str, frozenset[str]]] = []
+        # By guard: the same test for whole vectors, as a format string that takes their length.
+        self._vector_guards: dict[int, str] = {}
         self._indent = 1
         self._written: set[int] = set()
 
@@ -132,13 +135,28 @@ class Writer:
         self.line(f"v{number} = {expression}")
         self._written.add(number)
 
+    def _below(self, number: int, descends: Callable[[int], bool]) -> list[int]:
+        """An instruction and, under each one for which `descends` holds, its inputs, depth first."""
+        met: dict[int, None] = {}
+        stack = [number]
+        while stack:
+            if (each := stack.pop()) not in met:
+                met[each] = None
+                stack += reversed(inputs_of(self.program.instructions[each])) if descends(each) else ()
+        return list(met)
+
     def hoist(self, number: int) -> None:
         """Writes the parts of an instruction that do not vary along r."""
-        if "r" not in self.groups[number]:
-            self.value(number)
-        elif number not in self._written:
-            for input in inputs_of(self.program.instructions[number]):
-                self.hoist(input)
+        for each in self._below(number, lambda each: "r" in self.groups[each] and each not in self._written):
+            if "r" not in self.groups[each]:
+                self.value(each)
+
+    def load_for(self, number: int) -> None:
+        """Writes the loads that an instruction makes besides its reductions', if no index is computed."""
+        instructions = self.program.instructions
+        for each in self._below(number, lambda each: isinstance(instructions[each], Apply)):
+            if isinstance(instructions[each], Load) and not inputs_of(instructions[each]):
+                self.value(each)
 
     def store_varies_along_r(self, number: int) -> bool:
         return "r" in self._targets[number][1] | self.groups[self.program.stores[number].value]
@@ -186,6 +204,21 @@ class Writer:
     def operand(self, primitive: Primitive, position: int, input: int) -> str:
         return casts.converted(f"v{input}", self.dtypes[input], primitive.inputs[position])
 
+    def _is_vector(self, instruction: Instruction) -> bool:
+        """Whether its address is aligned, and counts up along the innermost loop and no other."""
+        assert isinstance(instruction, Load | Iota)
+        address, program = instruction.address, self.program
+        along_r = program.kind in (Kind.ROWS, Kind.TILED)
+        group, strides = (program.r, address.r) if along_r else (program.x, address.x)
+        is_unit = [*address.x, *address.r].count(Stride.UNIT) == 1 and strides[:1] == (Stride.UNIT,)
+        return address.aligned and group.vector and is_unit and not address.indices
+
+    def _guard_for(self, load: Load) -> str | None:
+        """A guard that ends inside a vector would rule out vector loads, though all of it is readable."""
+        if load.guard in self._vector_guards and self._is_vector(load):
+            return self._vector_guards[load.guard].format(min(VECTOR_BYTES // load.dtype.itemsize, VECTOR))
+        return None if load.guard is None else f"v{load.guard}"
+
     def _declare(self, number: int, instruction: Instruction) -> None:
         groups = frozenset[str]().union(*(self.groups[input] for input in inputs_of(instruction)))
         scalars = []
@@ -196,7 +229,7 @@ class Writer:
             case Load(dtype, guard, address):
                 pointer, varying = self._pointer(f"in{number}", dtype, address)
                 groups |= varying
-                arguments = [_spread(pointer, groups - varying), _mask(groups, guard)]
+                arguments = [_spread(pointer, groups - varying), _mask(groups, self._guard_for(instruction))]
                 expression = casts.loaded(f"tl.load({', '.join(filter(None, arguments))})", dtype)
             case Iota(is_value, address):
                 start = self.integer(f"start{number}", address.aligned)
@@ -220,6 +253,10 @@ class Writer:
                     "" if guard is None else f" & v{guard}"
                 )
                 dtype = torch.bool
+                if not aligned and guard is None and self._is_vector(self.program.instructions[index]):
+                    self._vector_guards[number] = (
+                        f"(v{index} >= {low} // {{0}} * {{0}}) & (v{index} < tl.cdiv({high}, {{0}}) * {{0}})"
+                    )
             case Select(condition, chosen, otherwise):
                 expression, dtype = f"tl.where(v{condition}, v{chosen}, v{otherwise})", self.dtypes[chosen]
         self._expressions.append(expression)
@@ -233,6 +270,6 @@ def _spread(pointer: str, groups: frozenset[str]) -> str:
     return " + ".join([pointer, *(f"tl.zeros_like({group})" for group in sorted(groups))])
 
 
-def _mask(groups: frozenset[str], guard: int | None) -> str:
+def _mask(groups: frozenset[str], guard: str | None) -> str:
     masks = [f"{group}_mask" for group in "xr" if group in groups]
-    return " & ".join(masks if guard is None else [*masks, f"v{guard}"])
+    return " & ".join(masks if guard is None else [*masks, guard])

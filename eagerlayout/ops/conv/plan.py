@@ -19,6 +19,7 @@ aten = torch.ops.aten
 MAX_UNALIGNED_MATMUL_ELEMENTS = 1 << 16
 # Im2col writes several times the input's size, which only a network's large first layer repays.
 MIN_IM2COL_TAPS = 25
+MIN_IM2COL_TAPS_OF_ONE_CHANNEL = 9
 MIN_IM2COL_ELEMENTS = 1 << 20
 MIN_IM2COL_OUT_CHANNELS = 32
 
@@ -44,10 +45,9 @@ class ConvPlan:
 
 
 def _is_worth_im2col(conv: strategy.Convolution, forced: bool) -> bool:
-    plain = conv.dims == 2 and conv.groups == 1 and not (conv.dilated or conv.transposed or conv.trains)
-    stem = (
-        conv.dtype in HALVES and conv.in_channels <= strategy.IMAGE_CHANNELS and conv.taps >= MIN_IM2COL_TAPS
-    )
+    plain = conv.groups == 1 and not (conv.dilated or conv.transposed)
+    has_many_taps = conv.taps >= (MIN_IM2COL_TAPS if conv.in_channels > 1 else MIN_IM2COL_TAPS_OF_ONE_CHANNEL)
+    stem = conv.dtype in HALVES and conv.in_channels <= strategy.IMAGE_CHANNELS and has_many_taps
     large = conv.elements >= MIN_IM2COL_ELEMENTS and conv.out_channels >= MIN_IM2COL_OUT_CHANNELS
     return plain and stem and (forced or (large and conv.backend == "Cudnn"))
 
@@ -76,7 +76,7 @@ def lower(conv: strategy.Convolution, target: Target) -> ConvPlan:
         dims = [0, *range(2, conv.dims + 2)]
         sum_bias = target.primitives.handle(*reduction("sum", conv.dtype, conv.dtype, dims, False))
     like_gpu = target.compiles and not target.in_cpp
-    im2col = channels_last and like_gpu and settings.folding and _is_worth_im2col(conv, settings.force)
+    im2col = channels_last and like_gpu and _is_worth_im2col(conv, settings.force)
     has_epilogue = conv.backend == "Cudnn" and channels_last and conv.dims == 2 and conv.groups == 1
     aligned = (im2col or conv.in_channels % 8 == 0) and conv.out_channels % 8 == 0
     has_epilogue &= conv.dtype != torch.float64 and aligned

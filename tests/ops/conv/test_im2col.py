@@ -36,6 +36,30 @@ def test_gives_eagers_result(name, channels, device):
     check_im2col(lambda: stem(x.bfloat16()))
 
 
+TRAINED = {
+    "7x7": (lambda: nn.Conv2d(3, 16, **STEMS["7x7"]), (2, 3, 27, 30)),
+    "uneven": (lambda: nn.Conv2d(2, 8, **STEMS["uneven"], bias=False), (2, 2, 9, 30)),
+    "sound": (lambda: nn.Conv1d(1, 16, 10, 5, padding=2), (3, 1, 203)),
+    "volume": (lambda: nn.Conv3d(1, 8, 3, padding=1), (2, 1, 5, 6, 7)),
+}
+
+
+@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize("of_input", [False, True])
+def test_gives_eagers_gradients(name, of_input, device, without_onednn):
+    make, shape = TRAINED[name]
+    stem = make().to(device, torch.bfloat16)
+    x = torch.randn(shape, device=device).bfloat16().requires_grad_(of_input)
+
+    @torch.enable_grad()
+    def program():
+        y = stem(x)
+        upstream = torch.randn(y.shape).to(y) / y[:, 0].numel() ** 0.5
+        return y, torch.autograd.grad(y, [*stem.parameters(), *([x] if of_input else [])], upstream)
+
+    check_im2col(program, hidden_convs=2)
+
+
 def test_folds_a_norm_and_takes_its_input_in_one_kernel(device):
     model = nn.Sequential(nn.Conv2d(3, 16, **STEMS["7x7"]), nn.BatchNorm2d(16), nn.ReLU()).to(device).eval()
     x = torch.randn(2, 3, 32, 32, device=device)
