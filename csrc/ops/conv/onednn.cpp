@@ -25,7 +25,42 @@ double measure(const at::Tensor& dense) {
   return std::abs(low.item<double>()) + std::abs(high.item<double>());
 }
 
+using Scalars = c10::List<std::optional<at::Scalar>>;
+
+at::Tensor convolve_then(
+    const ConvolutionCall& call,
+    Tensors operands,
+    const char* activation,
+    const Scalars& scalars,
+    std::string_view algorithm = "") {
+  return call_op(
+      "mkldnn::_convolution_pointwise",
+      operands[0],
+      operands[1],
+      operands[2],
+      IntArrayRef(call.padding),
+      IntArrayRef(call.stride),
+      IntArrayRef(call.dilation),
+      call.groups,
+      activation,
+      scalars,
+      algorithm);
+}
+
 } // namespace
+
+bool is_smooth_activation(const Node& activation) {
+  return activation.dtype == at::kFloat &&
+      (activation.has_role(Primitive::Role::Silu) || activation.has_role(Primitive::Role::Gelu));
+}
+
+at::Tensor convolve_smoothly(const ConvolutionCall& call, Tensors operands, const Node& activation) {
+  if (activation.has_role(Primitive::Role::Silu)) {
+    return convolve_then(call, operands, "swish", Scalars());
+  }
+  return convolve_then(
+      call, operands, "gelu", Scalars(), activation.primitive->arguments.back().value.toStringView());
+}
 
 CachedWeights prepack(
     const ConvolutionCall& call,
@@ -59,12 +94,15 @@ std::pair<at::Tensor, double> convolve_prepacked(
     return boundable && result < kSafeMagnitude ? result : kUnknown;
   };
   double magnitude = bound(input_magnitude);
+  if (activation && is_smooth_activation(*activation)) {
+    return {convolve_smoothly(call, {input, weights.weight, bias}, *activation), magnitude};
+  }
   const char* name = "none";
-  c10::List<std::optional<at::Scalar>> scalars;
+  Scalars scalars;
   if (activation) {
-    // oneDNN's activations turn a NaN into a number, so we must prove that none arises. Finite inputs that
-    // cannot overflow make none. Scanning the input costs less than a separate activation over an output that
-    // is no smaller.
+    // oneDNN's ReLU and hardtanh turn a NaN into a number, so we must prove that none arises. Finite inputs
+    // that cannot overflow make none. Scanning the input costs less than a separate activation over an output
+    // that is no smaller.
     if (boundable && magnitude == kUnknown && input.numel() <= activation->numel) {
       magnitude = bound(measure(input));
     }
@@ -82,19 +120,7 @@ std::pair<at::Tensor, double> convolve_prepacked(
       scalars.push_back(high);
     }
   }
-  const at::Tensor output = call_op(
-      "mkldnn::_convolution_pointwise",
-      input,
-      weights.weight,
-      bias,
-      IntArrayRef(call.padding),
-      IntArrayRef(call.stride),
-      IntArrayRef(call.dilation),
-      call.groups,
-      name,
-      scalars,
-      "");
-  return {output, magnitude};
+  return {convolve_then(call, {input, weights.weight, bias}, name, scalars), magnitude};
 }
 
 } // namespace eagerlayout

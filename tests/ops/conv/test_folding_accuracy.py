@@ -11,7 +11,7 @@ from torch import nn
 
 import eagerlayout
 from tests.networks import conv, eval_norm, images, photographs, pretrained_resnet18
-from tests.support import CLOSE, EXACT, HALF, assert_same, check
+from tests.support import CLOSE, EXACT, HALF, assert_same, check, state_of
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SPECIAL = [float("nan"), float("inf"), float("-inf")]
@@ -77,6 +77,26 @@ def test_nan_and_infinity_in_the_bias_survive_the_relu(device, dtype):
     layer, x = conv(device, dtype=dtype), images(device, dtype=dtype)
     layer.bias[:3] = torch.tensor(SPECIAL)
     check(lambda: layer(x).relu(), expect="hidden_convs", tolerance=CLOSE if dtype == torch.float32 else HALF)
+
+
+@pytest.mark.parametrize("activation", [nn.SiLU(), nn.GELU(), nn.GELU("tanh")], ids=str)
+@pytest.mark.parametrize("kind", ["bias", "norm"])
+@torch.no_grad()
+def test_onednn_takes_in_a_smooth_activation(activation, kind):
+    block = positive_block("cpu", torch.float32, kind, 16).append(activation)
+    x = with_special_values(torch.randn(2, 16, 32, 32) * 4)
+    x[1, 0, 5, 5], x[1, 0, 20, 20] = 1e30, -1e30
+    x = x.contiguous(memory_format=torch.channels_last)
+    # Eager's own exact GELU of infinity is infinite or NaN, depending on the layout.
+    if getattr(activation, "approximate", None) == "none":
+        x[x == float("inf")] = 0
+
+    def program():
+        y = block(x)
+        assert (state_of(y) == "pending") == eagerlayout.is_enabled()
+        return y
+
+    check(program, expect={"launches": 0, "replays": 0}, tolerance=CLOSE)
 
 
 def calibrated_resnet18():
