@@ -32,11 +32,11 @@ class Tiling:
     summed_row_elements: int
     # Operands in different layouts are read in tiles if both their innermost axes are this long.
     tile_extent: int
-    # So are this many elements, in rows of this length or more that are not whole vectors.
-    odd_row_elements: int
-    odd_row_length: int
     # If the output's innermost axis is shorter than this, the other operand's becomes the innermost loop.
     shortest_loop: int
+    # Tiles also serve this many elements, in rows of this length or more that are not whole vectors.
+    odd_row_elements: int
+    odd_row_length: int
     # Whether a reduction may run over an axis that is longer than its input.
     pads_reductions: int
 

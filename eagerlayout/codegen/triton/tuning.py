@@ -59,8 +59,9 @@ def _for_program(program: Program) -> Launch:
     if program.kind == Kind.FLAT:
         return Launch(1024, 1, 4)
     if program.kind == Kind.TILED:
-        operands = [*program.stores, *(each for each in program.instructions if isinstance(each, Load))]
-        transposes = any(each.address.x[0] == Stride.UNIT and any(each.address.r) for each in operands)
+        loads = (each.address for each in program.instructions if isinstance(each, Load))
+        addresses = [*loads, *(store.address for store in program.stores)]
+        transposes = any(each.x[0] == Stride.UNIT and any(each.r) for each in addresses)
         width = min(program.width, 64) if transposes else program.width
         return Launch((4096 if transposes else 2048) // width, width, 8, UNLIMITED)
     if program.kind == Kind.COLUMNS:
