@@ -154,7 +154,20 @@ def softmax(draft):
         scores += f".masked_fill({draft.partner(tensor)} > 1, -torch.inf)"
     dtype = f", dtype={torch.float32}" * draft.chance(0.2)
     name = draft.let(f"{scores}.{kind}({dim}{dtype})")
+    if draft.chance(0.25):
+        name = draft.let(f"F.pad({name}, {draft.one_of(0, 0, 2), draft.randint(1, 7)})")
     _maybe_backward(draft, _pointwise(draft, name) if draft.chance(0.5) else name)
+
+
+def written_attention(draft):
+    """In half precision, its operands are padded once for all their products."""
+    batch, length, width = draft.randint(1, 3), draft.randint(5, 13), draft.one_of(5, 8)
+    queries, keys, values = (_fresh(draft, [batch, length, width]) for _ in range(3))
+    weights = draft.let(f"torch.bmm({queries} * 0.25, {keys}.mT).softmax(-1)")
+    name = draft.let(f"torch.bmm({weights}, {values} * 2)")
+    if draft.chance(0.3):
+        statements.write(draft, draft.only(weights))
+    _maybe_backward(draft, name)
 
 
 def plain_group_norm(draft):
@@ -200,7 +213,7 @@ def held_convolution(draft):
 def stem(draft):
     """A network's first convolution: strided, on an image of few channels."""
     dims, channels = draft.one_of(2, 2, 2, 2, 1, 3), draft.randint(1, 3)
-    stride, taps = draft.one_of(2, 2, 2, 3, 4), draft.one_of(1, 2, 3, 3, 4, 5, 7)
+    stride, taps = draft.one_of(2, 2, 2, 3, 4), draft.one_of(1, 2, 3, 3, 4, 5, 7, *[10] * (dims == 1))
     low, high = {1: (700, 900), 2: (30, 48), 3: (10, 13)}[dims] if draft.large else (taps, taps + 6)
     name = _fresh(draft, [draft.randint(1, 3), channels, *(draft.randint(low, high) for _ in range(dims))])
     outputs, scale = draft.one_of(3, 8, 8, 16), math.isqrt(channels * taps**dims)
@@ -210,7 +223,17 @@ def stem(draft):
     statements.layer(draft, f"F.conv{dims}d({name}, {weight}, {bias}, {stride}, {padding})")
 
 
-ALL = (unread_sum, residual_norm, siblings, dying_input, softmax, plain_group_norm, held_convolution, stem)
+ALL = (
+    unread_sum,
+    residual_norm,
+    siblings,
+    dying_input,
+    softmax,
+    written_attention,
+    plain_group_norm,
+    held_convolution,
+    stem,
+)
 
 
 def any_pattern(draft):
