@@ -76,6 +76,9 @@ class OtherRounding(TorchDispatchMode):
             )
             others = others * error if name == "_softmax" else others + error.log()
             others = others.to(results.dtype)
+        if name == "gelu":
+            # Where `1 + tanh` or `1 + erf` cancels, its last place is still that of 1.
+            others = others + args[0] * (self._nudged(torch.ones_like(others)) - 1) / 4
         pairs = list(zip(_pytree.tree_leaves(results), _pytree.tree_leaves(others), strict=True))
         for argument, real, other in zip(func._schema.arguments, args, other_args, strict=False):
             if argument.name.startswith("running_"):
