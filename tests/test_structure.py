@@ -105,8 +105,8 @@ def test_the_cpp_compiles_however_it_is_divided(tmp_path, divide):
 
     assert errors_in("-xc++-header", "torch.h", "-o", "torch.h.gch") == ""
     flags = ["-xc++", "-fsyntax-only", "-include", "torch.h"]
-    paths = [f"unit{index}.cpp" for index, _ in enumerate(divide())]
-    for path, text in zip(paths, divide(), strict=True):
+    paths = {f"unit{index}.cpp": text for index, text in enumerate(divide())}
+    for path, text in paths.items():
         (tmp_path / path).write_text(text)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         errors = "".join(pool.map(lambda path: errors_in(*flags, path), paths))

@@ -48,6 +48,7 @@ class Tiling:
     narrow_index: int
     # A row up to this long gets a persistent reduction: it stays in registers, and so is read once.
     persistent_row_length: int
+    # The widest tile of a pointwise kernel.
     widest_pointwise_tile: int
     # The widest tile of a column reduction. One with `many_columns` of at most `short_column` has no tiles.
     widest_tile: int

@@ -111,7 +111,6 @@ def _crop(trace: Trace, self: Tensor, pad: list[Number]) -> None:
     trace.require(self.is_contiguous(), self.is_lazy(), reason=Reason.CROPS)
     value, sizes = trace.value(self), self.sizes
     for dim, before, after in zip(reversed(range(self.rank)), pad[::2], pad[1::2], strict=False):
-        trace.require(sizes[dim] + before + after > 1, reason=Reason.CROPS)
         value = Algebra(trace).narrow(value, sizes, dim, 0 - before, sizes[dim] + before + after)
         sizes[dim] += before + after
     trace.require(*(size > 1 for size in sizes), reason=Reason.CROPS)

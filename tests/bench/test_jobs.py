@@ -108,6 +108,14 @@ def test_the_table_tells_a_failure_from_a_variant_that_does_not_apply():
 
     *_, row, note = report.tables(records, ["fsdp_llama"], list(fields))[-1].splitlines()
 
-    assert row.split()[1:6] == ["10.00", "2.50", "FAILED", "n/a", "1.0/1.0/-/-"]
-    assert row.split()[7:9] == ["2.00", "0.50/-/-"]
+    assert row.split()[1:9] == [
+        "10.00",
+        "2.50",
+        "FAILED",
+        "n/a",
+        "1.0/1.0/-/-",
+        "-/-/-/-",
+        "2.00",
+        "0.50/-/-",
+    ]
     assert note.endswith(reason)

@@ -45,10 +45,14 @@ def test_special_values_spread_as_in_eager(forced):
 
 def test_operands_are_only_read(forced):
     left, right = matrix(ROWS, DEPTH), matrix(DEPTH, COLUMNS)
-    with eagerlayout.enable(), eagerlayout.explain() as report:
-        reader = right * 2
-        left @ right
-        assert state_of(reader) == "pending"
+
+    def program():
+        reader, product = right * 2, left @ right
+        assert (state_of(reader) == "pending") == eagerlayout.is_enabled()
+        return reader, product
+
+    with eagerlayout.explain() as report:
+        assert calls_to_onednn(program, CLOSE) == 1
     assert not [entry for entry in report.entries if entry.kind == "snapshot"]
 
 
