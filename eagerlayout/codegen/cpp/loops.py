@@ -189,6 +189,8 @@ class _Reduction:
         writer, recalled = self._writer, self._recalled[number]
         if needed := self._needed_in(number):
             with writer.loops("r", steps, needed):
+                if writer.program.split and writer.along == "x":
+                    writer.prefetch("kColumnSteps")
                 for each in recalled:
                     writer.define(each, f"rows{each}[task * r_group.steps + r_step]")
                 for accumulator in self._in(number):

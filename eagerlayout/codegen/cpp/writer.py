@@ -45,6 +45,8 @@ class _Place:
     loops: Loops
     # For a gather whose indices differ from lane to lane: a vector to add to the lanes' offsets.
     moves: str = ""
+    # The stride of r's innermost loop.
+    row_stride: str = "0"
 
 
 class Writer:
@@ -67,6 +69,8 @@ class Writer:
         self.scalars: list[list[str]] = []
         self._expressions: list[str] = []
         self._iota_strides: dict[int, str] = {}
+        # By name, the buffers that hold a dense vector for each row.
+        self._by_rows: dict[str, _Place] = {}
         self._depth = 1
         self._written: set[int] = set()
         self._open = Loops()
@@ -135,6 +139,11 @@ class Writer:
             target = self.targets[number]
             self.line(f"out{number}.{_access('store', target, value, self._lanes(target.loops, None))};")
 
+    def prefetch(self, rows: str) -> None:
+        """Asks for the lines that this step of x will touch so many rows further on."""
+        for name, place in self._by_rows.items():
+            self.line(f"{name}.prefetch({place.offset} + {rows} * {place.row_stride});")
+
     def _write(self, number: int) -> None:
         if number not in self._written:
             for input in inputs_of(self.program.instructions[number]):
@@ -160,7 +169,7 @@ class Writer:
         return self._parameter(name, expressions.element(parameter_dtype(dtype)))
 
     def _place(self, name: str, address: Address) -> _Place:
-        terms, loops, lane_stride = [], set(), "0"
+        terms, loops, innermost = [], set(), {"x": "0", "r": "0"}
         for group, strides in (("x", address.x), ("r", address.r)):
             is_flat = len(strides) < getattr(self.program, group).loops
             for loop, kind in enumerate(strides):
@@ -175,7 +184,8 @@ class Writer:
                     index, moved = f"{group}0", {f"{group}0"}
                 terms.append(index if kind == Stride.UNIT else f"{index} * {stride}")
                 loops |= moved
-                lane_stride = stride if (group, loop) == (self.along, 0) else lane_stride
+                if loop == 0:
+                    innermost[group] = stride
         moves = []
         for position, number in enumerate(address.indices):
             index, stride = (
@@ -188,11 +198,15 @@ class Writer:
                 moves.append(f"{index} * {stride}")
             else:
                 terms.append(f"{index}[0] * {stride}")
-        return _Place(" + ".join(terms) or "0", lane_stride, Loops(loops), " + ".join(moves))
+        offset = " + ".join(terms) or "0"
+        return _Place(offset, innermost[self.along], Loops(loops), " + ".join(moves), innermost["r"])
 
     def _buffer(self, name: str, dtype: torch.dtype, address: Address) -> _Place:
         self._parameter(name, expressions.buffer_type(dtype))
-        return self._place(name, address)
+        place = self._place(name, address)
+        if place.stride == "1" and place.row_stride != "0" and not address.indices:
+            self._by_rows[name] = place
+        return place
 
     def _lanes(self, loops: Loops, guard: int | None) -> str:
         sets = ["lanes"] * (f"{self.along}0" in loops) + [f"v{guard}"] * (guard is not None)

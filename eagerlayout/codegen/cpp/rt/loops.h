@@ -17,7 +17,8 @@ constexpr i64 kTaskElements = 1 << 15;
 // A transposing kernel covers this many steps of r for all of x, so that the lines it reads stay in the
 // cache.
 constexpr i64 kTileSteps = 256 / kLanes;
-// A column's accumulator stays in registers for this many rows, whose lines the hardware can still prefetch.
+// A column's accumulator stays in registers for this many rows. The hardware cannot predict that order, so
+// the kernel prefetches the next block of rows.
 constexpr i64 kColumnSteps = 16;
 // A split reduction divides x, which needs no partial results, into parts of at least this many steps.
 constexpr i64 kPartSteps = 64;

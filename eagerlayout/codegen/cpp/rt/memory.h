@@ -101,7 +101,7 @@ union InRegister {
 };
 
 template <class T>
-static INLINE Vector<T> read(const T* first, Lanes lanes) {
+static INLINE Vector<T> read_masked(const T* first, Lanes lanes) {
   InRegister<T> value;
   asm("vmovdqu%c3 %1, %0%{%2%}%{z%}"
       : "=v"(value.whole)
@@ -110,7 +110,7 @@ static INLINE Vector<T> read(const T* first, Lanes lanes) {
 }
 
 template <class T>
-static INLINE void write(T* first, Vector<T> vector, Lanes lanes) {
+static INLINE void write_masked(T* first, Vector<T> vector, Lanes lanes) {
   const InRegister<T> value{.vector = vector};
   asm("vmovdqu%c3 %1, %0%{%2%}"
       : "+m"(*reinterpret_cast<T(*)[kLanes]>(first))
@@ -126,11 +126,9 @@ constexpr int kSmallestMasked = 16;
 #endif
 
 template <class T>
-static INLINE Vector<T> read(const T* first, Lanes lanes) {
+static INLINE Vector<T> read_masked(const T* first, Lanes lanes) {
   Vector<T> vector;
-  if (__builtin_expect(lanes == kAllLanes, true)) {
-    __builtin_memcpy(&vector, first, sizeof vector);
-  } else if constexpr (sizeof(T) >= kSmallestMasked) {
+  if constexpr (sizeof(T) >= kSmallestMasked) {
     asm("vmaskmovps %1, %2, %0"
         : "=x"(vector)
         : "m"(*reinterpret_cast<const T(*)[kLanes]>(first)),
@@ -142,10 +140,8 @@ static INLINE Vector<T> read(const T* first, Lanes lanes) {
 }
 
 template <class T>
-static INLINE void write(T* first, Vector<T> vector, Lanes lanes) {
-  if (__builtin_expect(lanes == kAllLanes, true)) {
-    __builtin_memcpy(first, &vector, sizeof vector);
-  } else if constexpr (sizeof(T) >= kSmallestMasked) {
+static INLINE void write_masked(T* first, Vector<T> vector, Lanes lanes) {
+  if constexpr (sizeof(T) >= kSmallestMasked) {
     asm("vmaskmovps %1, %2, %0"
         : "+m"(*reinterpret_cast<T(*)[kLanes]>(first))
         : "x"(vector), "x"(convert<Element<Bits<Vector<T>>>>(as_bools(lanes))));
@@ -155,6 +151,26 @@ static INLINE void write(T* first, Vector<T> vector, Lanes lanes) {
 }
 
 #endif
+
+// A whole vector takes no mask: AMD's processors do not prefetch for masked accesses, which makes a large
+// tensor up to eight times as slow to read.
+template <class T>
+static INLINE Vector<T> read(const T* first, Lanes lanes) {
+  if (__builtin_expect(lanes != kAllLanes, false)) {
+    return read_masked(first, lanes);
+  }
+  Vector<T> vector;
+  __builtin_memcpy(&vector, first, sizeof vector);
+  return vector;
+}
+
+template <class T>
+static INLINE void write(T* first, Vector<T> vector, Lanes lanes) {
+  if (__builtin_expect(lanes != kAllLanes, false)) {
+    return write_masked(first, vector, lanes);
+  }
+  __builtin_memcpy(first, &vector, sizeof vector);
+}
 
 // A kernel's operand. Each access takes the offset of the first lane's element.
 template <class Format>
@@ -179,6 +195,11 @@ struct Buffer {
   }
   INLINE auto load_one(i64 offset, Lanes lanes) const {
     return Format::decode(splat<T>(lanes ? data[offset] : T{}));
+  }
+
+  // The offset may lie outside the tensor.
+  INLINE void prefetch(i64 offset) const {
+    __builtin_prefetch(data + offset);
   }
 
   template <class V>
