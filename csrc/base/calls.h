@@ -14,6 +14,15 @@ class CleanDispatch {
   c10::impl::ForceDispatchKeyGuard keys_;
 };
 
+// Calls an op that has no C++ function and returns one tensor.
+template <class... Arguments>
+at::Tensor call_op(const char* name, Arguments&&... arguments) {
+  torch::jit::Stack stack;
+  torch::jit::push(stack, std::forward<Arguments>(arguments)...);
+  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(stack);
+  return std::move(stack[0]).toTensor();
+}
+
 // Holds the GIL for a call into the Python package. Meanwhile it turns off the garbage collector, so that the
 // program's finalizers do not run inside the runtime, and torch.compile's frame hook, which would trace the
 // package's own functions.

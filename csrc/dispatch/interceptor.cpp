@@ -18,6 +18,7 @@
 #include "ops/fallback.h"
 #include "ops/foreach.h"
 #include "ops/lowering_cache.h"
+#include "ops/matmul/onednn.h"
 #include "ops/matmul/padding.h"
 #include "ops/rule.h"
 #include "ops/views.h"
@@ -53,7 +54,7 @@ bool run_optimised(const Call& call, const Rule& rule, Rule::Kind kind) {
     case Rule::Kind::ConvolutionBackward:
       return run_convolution_backward(call, rule);
     case Rule::Kind::Matmul:
-      return run_aligned_matmul(call, rule);
+      return run_aligned_matmul(call, rule) || (call.device.is_cpu() && run_onednn_matmul(call, rule));
     default:
       return rule.has_lowerings && (call.any_lazy || rule.policy->defers(call.device, call.elements)) &&
           (kind == Rule::Kind::Foreach ? run_foreach(call, rule) : run_lowerings(call, rule));

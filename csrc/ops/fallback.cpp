@@ -10,7 +10,6 @@
 #include "ir/weight_cache.h"
 #include "ir/write_barrier.h"
 #include "ops/channels_last.h"
-#include "ops/matmul/onednn.h"
 #include "ops/op_scope.h"
 #include "ops/queued_op.h"
 #include "tensor/lazy_tensor.h"
@@ -270,11 +269,7 @@ void run_on_aliases(const Call& call, const Rule& rule) {
   if (functional && !lent.empty()) {
     arguments.append(call.stack.begin() + call.base, call.stack.end());
   }
-  Queue::of(call.device).issue(LibraryCall{[&] {
-    if (rule.kind != Rule::Kind::Matmul || !multiply_with_onednn(call, *rule.policy)) {
-      call.redispatch();
-    }
-  }});
+  Queue::of(call.device).issue(LibraryCall{[&] { call.redispatch(); }});
   if (!functional) {
     return;
   }

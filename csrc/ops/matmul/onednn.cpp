@@ -3,7 +3,10 @@
 #include <ATen/Version.h>
 
 #include "base/calls.h"
-#include "base/tensors.h"
+#include "ops/matmul/matmul.h"
+#include "ops/op_scope.h"
+#include "tensor/lazy_tensor.h"
+#include "tensor/operands.h"
 
 namespace eagerlayout {
 namespace {
@@ -22,48 +25,35 @@ bool is_faster_here() {
 #endif
 }
 
-// oneDNN asks for a writable pointer, which would fire the write hook of the tensor's own storage.
-at::Tensor for_reading(const at::Tensor& tensor) {
-  return at::from_blob(
-      const_cast<void*>(tensor.const_data_ptr()), tensor.sizes(), tensor.strides(), at::kFloat);
-}
-
 } // namespace
 
-bool multiply_with_onednn(const Call& call, const Policy& policy) {
-  if (!call.device.is_cpu() || !(is_faster_here() || policy.force) || call.tensors.size() < 2 ||
-      !call.op.schema().overload_name().empty() || !at::hasMKLDNN() ||
-      !at::globalContext().userEnabledMkldnn()) {
+bool run_onednn_matmul(const Call& call, const Rule& rule) {
+  const Policy& policy = *rule.policy;
+  if (!(is_faster_here() || policy.force) || !at::hasMKLDNN() || !at::globalContext().userEnabledMkldnn()) {
     return false;
   }
-  const at::Tensor &left = *call.tensors.end()[-2], &right = *call.tensors.back();
-  const at::Tensor* bias = call.tensors.size() > 2 ? call.tensors[0] : nullptr;
-  const auto is_usual = [](const at::Tensor* tensor) {
-    return tensor->scalar_type() == at::kFloat && tensor->is_non_overlapping_and_dense() &&
-        fits_its_storage(*tensor);
-  };
-  const auto is_one = [&](size_t index) {
-    const c10::IValue& factor = call.argument(index);
-    return factor.isInt() ? factor.toInt() == 1 : factor.isDouble() && factor.toDouble() == 1;
-  };
-  if (left.dim() != 2 || right.dim() != 2 || left.size(1) != right.size(0) ||
-      left.numel() * right.size(1) < kMinWork ||
-      std::min({left.size(0), left.size(1), right.size(1)}) < kMinSide ||
-      !std::ranges::all_of(call.tensors, is_usual) ||
-      (bias && !(bias->sizes().equals(right.size(1)) && is_one(3) && is_one(4)))) {
+  const std::optional<Matmul> matmul = Matmul::of(call);
+  if (!matmul || matmul->left.scalar_type() != at::kFloat || matmul->shortest_side() < kMinSide ||
+      matmul->left.numel() * matmul->sizes[1] < kMinWork || !matmul->is_usual() || matmul->beta().real != 1 ||
+      matmul->alpha().real != 1 ||
+      !std::ranges::all_of(
+          call.tensors, [](const at::Tensor* each) { return each->is_non_overlapping_and_dense(); })) {
     return false;
   }
-  const CleanDispatch dispatch;
-  static const auto linear = c10::Dispatcher::singleton().findSchemaOrThrow("mkldnn::_linear_pointwise", "");
-  torch::jit::Stack stack{
-      for_reading(left),
-      for_reading(right).t(),
-      bias ? for_reading(*bias) : at::Tensor(),
-      "none",
-      c10::List<std::optional<at::Scalar>>(),
-      ""};
-  linear.callBoxed(stack);
-  call.finish(std::move(stack[0]).toTensor());
+  call.why_unfused = "";
+  OpScope scope(call, rule);
+  const Pass pass = matmul->use_cached_weight(rule);
+  const Operand operands[] = {
+      read_visible(matmul->left),
+      read_visible(matmul->right),
+      matmul->bias ? read_visible(*matmul->bias) : Operand()};
+  const auto multiply = [](Tensors tensors) {
+    const c10::List<std::optional<at::Scalar>> no_scalars;
+    return PreparedCall::Values{
+        call_op("mkldnn::_linear_pointwise", tensors[0], tensors[1].t(), tensors[2], "none", no_scalars, "")};
+  };
+  CallResults product = scope.call_library(OwnCall{{}, operands, multiply});
+  scope.commit(adopt(std::move(product[0].buffer), row_major_strides(matmul->sizes), pass, policy));
   return true;
 }
 

@@ -2,12 +2,12 @@
 // as fast there.
 #pragma once
 
-#include "base/policy.h"
 #include "ops/call.h"
+#include "ops/rule.h"
 
 namespace eagerlayout {
 
-// For `mm` or `addmm` of plain tensors. False, with nothing done, if the op's own kernel should run.
-bool multiply_with_onednn(const Call& call, const Policy& policy);
+// For `mm` and `addmm`. False, with nothing done, if the op's own kernel should run.
+bool run_onednn_matmul(const Call& call, const Rule& rule);
 
 } // namespace eagerlayout

@@ -1,9 +1,8 @@
 #include "ops/matmul/padding.h"
 
 #include "base/limits.h"
-#include "eval/cached_weights.h"
 #include "eval/evaluate.h"
-#include "ir/weight_cache.h"
+#include "ops/matmul/matmul.h"
 #include "ops/op_scope.h"
 #include "tensor/lazy_tensor.h"
 #include "tensor/operands.h"
@@ -111,39 +110,24 @@ void multiply_in_blocks(
 
 bool run_aligned_matmul(const Call& call, const Rule& rule) {
   const Policy& policy = *rule.policy;
-  if (call.tensors.size() < 2 || !call.op.schema().overload_name().empty()) {
-    return false;
-  }
-  const at::Tensor &left = *call.tensors.end()[-2], &right = *call.tensors.back();
-  const at::Tensor* bias = call.tensors.size() > 2 ? call.tensors[0] : nullptr;
-  if (left.dim() != 2 || right.dim() != 2 || !at::isReducedFloatingType(left.scalar_type()) ||
-      (is_aligned(left.strides()) && is_aligned(right.strides()) && right.size(1) % kAlignment == 0)) {
-    return false;
-  }
-  const auto usable = [&](const at::Tensor* tensor) {
-    return is_representable(*tensor) && tensor->device() == call.device && tensor->dtype() == left.dtype();
-  };
-  const Dims sizes{left.size(0), right.size(1)};
-  const int64_t shortest = std::min({sizes[0], sizes[1], left.size(1)});
-  if (!policy.plans_for_gpu(call.device) || shortest < (policy.force ? 2 : limits.padded_matmul_extent) ||
-      forbids_split_k(left.scalar_type()) || left.size(1) != right.size(0) ||
-      !std::all_of(call.tensors.begin(), call.tensors.end(), usable) ||
-      (bias &&
-       (!bias->sizes().equals(sizes[1]) || call.argument(3).isComplexDouble() ||
-        call.argument(4).isComplexDouble()))) {
+  const std::optional<Matmul> matmul = Matmul::of(call);
+  if (!matmul || !at::isReducedFloatingType(matmul->left.scalar_type()) ||
+      (is_aligned(matmul->left.strides()) && is_aligned(matmul->right.strides()) &&
+       matmul->sizes[1] % kAlignment == 0) ||
+      !matmul->is_usual() || !policy.plans_for_gpu(call.device) ||
+      matmul->shortest_side() < (policy.force ? 2 : limits.padded_matmul_extent) ||
+      forbids_split_k(matmul->left.scalar_type())) {
     return false;
   }
   call.why_unfused = "its rows are padded for tensor cores";
   OpScope scope(call, rule);
-  Pass pass = call.pass();
-  if (LazyStorage* lazy = rule.weights != 0 && !call.needs_grad ? lazy_storage_of(right) : nullptr;
-      lazy && is_aligned(right.strides())) {
-    use_weight_cache(lazy->node, lazy->strides, Admit::SeenBefore, pass, policy);
-  }
+  const Pass pass = is_aligned(matmul->right.strides()) ? matmul->use_cached_weight(rule) : call.pass();
   const Operand operands[] = {
-      read_aligned(left, policy), read_aligned(right, policy), bias ? read_visible(*bias) : Operand()};
-  const Number beta = bias ? Number::of(call.argument(3).toScalar()) : Number::of(int64_t{1});
-  const Number alpha = bias ? Number::of(call.argument(4).toScalar()) : Number::of(int64_t{1});
+      read_aligned(matmul->left, policy),
+      read_aligned(matmul->right, policy),
+      matmul->bias ? read_visible(*matmul->bias) : Operand()};
+  const Number beta = matmul->beta(), alpha = matmul->alpha();
+  const Dims sizes = matmul->sizes;
   const auto multiply = [=](Tensors tensors) {
     const ProfiledAs row("padded_matmul");
     at::Tensor padded = at::empty_strided(sizes, padded_strides(sizes, 1), tensors[0].options());
