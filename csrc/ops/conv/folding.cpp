@@ -19,7 +19,7 @@ using Role = Primitive::Role;
 
 // What the library's kernel is asked to do after the bias.
 struct LibraryEpilogue {
-  // A ReLU or, for oneDNN, a hardtanh or a smooth activation.
+  // For cuDNN, only a ReLU.
   const Node* activation = nullptr;
   NodePtr residual = {};
   // Whether no fused kernel follows, which could have added the bias for free.
@@ -88,20 +88,20 @@ bool run_chain(Node& top, const ConvChain& chain, const LibraryEpilogue& epilogu
   Operand output;
   double magnitude = std::numeric_limits<double>::infinity();
   const int64_t bytes = input.bytes() + convolution.inputs[1]->bytes() + top.bytes();
-  if (weights->prepacked) {
+  if (weights->prepacked || (epilogue.activation && call.plan->prepacks)) {
     const auto tensors = to_tensors(operands);
     const double input_magnitude = convolution.inputs[0]->magnitude;
     const auto convolve = [&] {
-      return convolve_prepacked(
-          call, tensors[0], input_magnitude, *weights->prepacked, tensors[2], epilogue.activation);
+      return convolve_with_onednn(
+          call,
+          tensors,
+          input_magnitude,
+          weights->prepacked ? &*weights->prepacked : nullptr,
+          epilogue.activation);
     };
     const auto [result, bound] = Queue::of(top.device).issue(LibraryCall{convolve, bytes});
     output = private_operand(result);
     magnitude = bound;
-  } else if (epilogue.activation && is_smooth_activation(*epilogue.activation)) {
-    const auto tensors = to_tensors(operands);
-    const auto convolve = [&] { return convolve_smoothly(call, tensors, *epilogue.activation); };
-    output = private_operand(Queue::of(top.device).issue(LibraryCall{convolve, bytes}));
   } else if (epilogue.activation) {
     output = convolve_with_relu(call, operands, policy);
   } else {
@@ -157,8 +157,9 @@ bool run_with_activation(const ConvChain& whole, const Policy& policy) {
   const bool by_cudnn = activation.has_role(Role::Relu) && call.plan->has_cudnn_epilogue &&
       (!affine.links.empty() || affine.convolution->inputs.size() > 2) &&
       call.flags == ConvolutionFlags::now();
+  // Only folded weights come with the bounds that can prove a result finite.
   const bool by_onednn =
-      call.plan->prepacks && !residual && (!affine.links.empty() || is_smooth_activation(activation));
+      call.plan->prepacks && !residual && (!affine.links.empty() || !needs_finite_input(activation));
   return (by_cudnn || by_onednn) && run_chain(activation, affine, {&activation, residual}, policy);
 }
 
@@ -178,8 +179,7 @@ bool DeferredConvolution::run(Node& self, Links links, bool is_root, const Polic
   if (run_generated(chain, policy)) {
     return true;
   }
-  if (chain.top().has_role(Role::Relu) || chain.top().has_role(Role::Hardtanh) ||
-      is_smooth_activation(chain.top())) {
+  if (is_onednn_activation(chain.top())) {
     return run_with_activation(chain, policy);
   }
   return can_fold(links) && run_chain(chain.top(), chain, {.is_last = is_root}, policy);

@@ -1,23 +1,18 @@
 #include "ops/conv/onednn.h"
 
+#include "base/calls.h"
 #include "device/kernel.h"
 
 namespace eagerlayout {
 namespace {
+
+using Role = Primitive::Role;
 
 constexpr double kUnknown = std::numeric_limits<double>::infinity();
 // Far enough below float32's maximum that no order of summation, and no Winograd-style transform, overflows.
 constexpr double kSafeMagnitude = 0x1p100;
 // A margin for rounding, both in the sums of the weights and in the convolution.
 constexpr double kSlack = 2;
-
-template <class... Arguments>
-at::Tensor call_op(const char* name, Arguments&&... arguments) {
-  torch::jit::Stack stack;
-  torch::jit::push(stack, std::forward<Arguments>(arguments)...);
-  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(stack);
-  return std::move(stack[0]).toTensor();
-}
 
 // An upper bound on the elements' absolute values. NaN if any element is NaN.
 double measure(const at::Tensor& dense) {
@@ -27,39 +22,41 @@ double measure(const at::Tensor& dense) {
 
 using Scalars = c10::List<std::optional<at::Scalar>>;
 
-at::Tensor convolve_then(
-    const ConvolutionCall& call,
-    Tensors operands,
-    const char* activation,
-    const Scalars& scalars,
-    std::string_view algorithm = "") {
-  return call_op(
-      "mkldnn::_convolution_pointwise",
-      operands[0],
-      operands[1],
-      operands[2],
-      IntArrayRef(call.padding),
-      IntArrayRef(call.stride),
-      IntArrayRef(call.dilation),
-      call.groups,
-      activation,
-      scalars,
-      algorithm);
+// An activation, as oneDNN's ops take it.
+struct PostOp {
+  const char* name = "none";
+  Scalars scalars = Scalars();
+  std::string_view algorithm = "";
+};
+
+std::string_view approximation_of(const Node& gelu) {
+  return gelu.primitive->arguments.back().value.toStringView();
+}
+
+PostOp post_op_for(const Node& activation) {
+  if (activation.has_role(Role::Silu)) {
+    return {"swish"};
+  }
+  if (activation.has_role(Role::Gelu)) {
+    return {.name = "gelu", .algorithm = approximation_of(activation)};
+  }
+  PostOp clamp{activation.has_role(Role::Relu) ? "relu" : "hardtanh"};
+  for (const Number& limit : activation.scalars) {
+    clamp.scalars.push_back(limit.real);
+  }
+  return clamp;
 }
 
 } // namespace
 
-bool is_smooth_activation(const Node& activation) {
-  return activation.dtype == at::kFloat &&
-      (activation.has_role(Primitive::Role::Silu) || activation.has_role(Primitive::Role::Gelu));
+bool is_onednn_activation(const Node& node) {
+  return node.has_role(Role::Relu) || node.has_role(Role::Hardtanh) ||
+      (node.dtype == at::kFloat && (node.has_role(Role::Silu) || node.has_role(Role::Gelu)));
 }
 
-at::Tensor convolve_smoothly(const ConvolutionCall& call, Tensors operands, const Node& activation) {
-  if (activation.has_role(Primitive::Role::Silu)) {
-    return convolve_then(call, operands, "swish", Scalars());
-  }
-  return convolve_then(
-      call, operands, "gelu", Scalars(), activation.primitive->arguments.back().value.toStringView());
+bool needs_finite_input(const Node& activation) {
+  return !activation.has_role(Role::Silu) &&
+      !(activation.has_role(Role::Gelu) && approximation_of(activation) == "tanh");
 }
 
 CachedWeights prepack(
@@ -81,46 +78,47 @@ CachedWeights prepack(
       kSlack * bias.abs().max().item<double>()};
 }
 
-std::pair<at::Tensor, double> convolve_prepacked(
+std::pair<at::Tensor, double> convolve_with_onednn(
     const ConvolutionCall& call,
-    const at::Tensor& input,
+    Tensors operands,
     double input_magnitude,
-    const CachedWeights& weights,
-    const at::Tensor& bias,
+    const CachedWeights* prepacked,
     const Node* activation) {
-  const bool boundable = input.scalar_type() == at::kFloat;
+  const at::Tensor& input = operands[0];
+  const bool boundable = prepacked && input.scalar_type() == at::kFloat;
   const auto bound = [&](double magnitude) {
-    const double result = weights.gain * magnitude + weights.offset;
-    return boundable && result < kSafeMagnitude ? result : kUnknown;
+    const double result = boundable ? prepacked->gain * magnitude + prepacked->offset : kUnknown;
+    return result < kSafeMagnitude ? result : kUnknown;
   };
   double magnitude = bound(input_magnitude);
-  if (activation && is_smooth_activation(*activation)) {
-    return {convolve_smoothly(call, {input, weights.weight, bias}, *activation), magnitude};
-  }
-  const char* name = "none";
-  Scalars scalars;
-  if (activation) {
-    // oneDNN's ReLU and hardtanh turn a NaN into a number, so we must prove that none arises. Finite inputs
-    // that cannot overflow make none. Scanning the input costs less than a separate activation over an output
-    // that is no smaller.
+  if (activation && needs_finite_input(*activation)) {
+    // Finite inputs that cannot overflow give a finite sum. Scanning the input costs less than a separate
+    // activation over an output that is no smaller.
     if (boundable && magnitude == kUnknown && input.numel() <= activation->numel) {
       magnitude = bound(measure(input));
     }
-    if (magnitude == kUnknown) {
+    if (magnitude != kUnknown && activation->has_role(Role::Hardtanh)) {
+      magnitude = std::max(std::abs(activation->scalars[0].real), std::abs(activation->scalars[1].real));
+    }
+    if (magnitude >= kSafeMagnitude) {
       return {at::Tensor(), kUnknown};
     }
-    name = activation->scalars.empty() ? "relu" : "hardtanh";
-    if (!activation->scalars.empty()) {
-      const double low = activation->scalars[0].real, high = activation->scalars[1].real;
-      magnitude = std::max(std::abs(low), std::abs(high));
-      if (magnitude >= kSafeMagnitude) {
-        return {at::Tensor(), kUnknown};
-      }
-      scalars.push_back(low);
-      scalars.push_back(high);
-    }
   }
-  return {convolve_then(call, {input, weights.weight, bias}, name, scalars), magnitude};
+  const PostOp then = activation ? post_op_for(*activation) : PostOp{};
+  return {
+      call_op(
+          "mkldnn::_convolution_pointwise",
+          input,
+          prepacked ? prepacked->weight : operands[1],
+          operands[2],
+          IntArrayRef(call.padding),
+          IntArrayRef(call.stride),
+          IntArrayRef(call.dilation),
+          call.groups,
+          then.name,
+          then.scalars,
+          then.algorithm),
+      magnitude};
 }
 
 } // namespace eagerlayout

@@ -14,21 +14,20 @@ CachedWeights prepack(
     const at::Tensor& bias,
     IntArrayRef input_sizes);
 
-// Whether it is a float32 SiLU or GELU. For these, oneDNN treats a NaN and an infinity as eager does.
-bool is_smooth_activation(const Node& activation);
+// Whether it is a ReLU, a hardtanh, or a float32 SiLU or GELU.
+bool is_onednn_activation(const Node& node);
 
-// The convolution of a lifted input, weight and optional bias, and then such an activation. The weight may be
-// prepacked.
-at::Tensor convolve_smoothly(const ConvolutionCall& call, Tensors operands, const Node& activation);
+// oneDNN's ReLU and hardtanh turn a NaN into a number, and its exact GELU turns infinity into NaN.
+bool needs_finite_input(const Node& activation);
 
-// Returns the result and a bound on it, as in Node::magnitude. `bias` is `weights.bias`, or undefined. With a
-// ReLU or a hardtanh, the result is undefined unless we can cheaply prove that it meets no NaN.
-std::pair<at::Tensor, double> convolve_prepacked(
+// `operands` are a lifted input, weight and optional bias. `prepacked`, if given, replaces the weight.
+// Returns the result and a bound on it, as in Node::magnitude. If the activation needs a finite input and we
+// cannot cheaply prove that it gets one, the result is undefined.
+std::pair<at::Tensor, double> convolve_with_onednn(
     const ConvolutionCall& call,
-    const at::Tensor& input,
+    Tensors operands,
     double input_magnitude,
-    const CachedWeights& weights,
-    const at::Tensor& bias,
+    const CachedWeights* prepacked,
     const Node* activation);
 
 } // namespace eagerlayout

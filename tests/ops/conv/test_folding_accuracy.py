@@ -81,22 +81,24 @@ def test_nan_and_infinity_in_the_bias_survive_the_relu(device, dtype):
 
 @pytest.mark.parametrize("activation", [nn.SiLU(), nn.GELU(), nn.GELU("tanh")], ids=str)
 @pytest.mark.parametrize("kind", ["bias", "norm"])
+@pytest.mark.parametrize("is_finite", [False, True], ids=["special", "finite"])
 @torch.no_grad()
-def test_onednn_takes_in_a_smooth_activation(activation, kind):
+def test_onednn_takes_in_a_smooth_activation_where_it_gives_eagers_value(activation, kind, is_finite):
     block = positive_block("cpu", torch.float32, kind, 16).append(activation)
-    x = with_special_values(torch.randn(2, 16, 32, 32) * 4)
-    x[1, 0, 5, 5], x[1, 0, 20, 20] = 1e30, -1e30
+    x = torch.randn(2, 16, 32, 32) * 4
+    if not is_finite:
+        with_special_values(x)
+        x[1, 0, 5, 5], x[1, 0, 20, 20] = 1e30, -1e30
     x = x.contiguous(memory_format=torch.channels_last)
-    # Eager's own exact GELU of infinity is infinite or NaN, depending on the layout.
-    if getattr(activation, "approximate", None) == "none":
-        x[x == float("inf")] = 0
 
     def program():
         y = block(x)
         assert (state_of(y) == "pending") == eagerlayout.is_enabled()
         return y
 
-    check(program, expect={"launches": 0, "replays": 0}, tolerance=CLOSE)
+    is_taken_in = getattr(activation, "approximate", None) != "none" or (is_finite and kind == "norm")
+    check(program, expect={"folds": int(kind == "norm")}, tolerance=CLOSE)
+    assert eagerlayout.stats().launches + eagerlayout.stats().replays == (0 if is_taken_in else 1)
 
 
 def calibrated_resnet18():
