@@ -3,7 +3,6 @@
 #include <ATen/core/PythonFallbackKernel.h>
 
 #include "base/lock.h"
-#include "dispatch/ordering.h"
 #include "dispatch/stream_joins.h"
 #include "dispatch/unfused.h"
 #include "ops/call.h"

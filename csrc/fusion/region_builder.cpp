@@ -330,7 +330,8 @@ int RegionBuilder::visit_reduction(Node& node, const Access& access, int guard) 
     }
   }
   const bool is_padded = free_extent * node.numel != input.numel;
-  if (is_padded && (sums_rows || !can_pad(node, access))) {
+  const std::optional<size_t> padded = is_padded && !sums_rows ? axis_to_pad(node, access) : std::nullopt;
+  if (is_padded && !padded) {
     return require(node);
   }
   reduces = true;
@@ -345,8 +346,8 @@ int RegionBuilder::visit_reduction(Node& node, const Access& access, int guard) 
     }
   }
   Access inner = rename_dims(access, kept.size(), [&](size_t dim) { return kept[dim]; });
-  if (is_padded) {
-    const size_t axis = std::ranges::find(access.dims, -1) - access.dims.begin();
+  if (padded) {
+    const size_t axis = *padded;
     inner.dims[axis] = std::countr_zero(node.dims);
     inner.steps[axis] = 1;
     Instruction index{.op = Op::Iota};
@@ -368,18 +369,18 @@ int RegionBuilder::visit_reduction(Node& node, const Access& access, int guard) 
                                  .guard = guard});
 }
 
-// Whether a reduction can run over an axis that is a little longer than its input, as a softmax does under
-// the padding of its rows.
-bool RegionBuilder::can_pad(const Node& reduction, const Access& access) const {
+// The axis, a little longer than its input, that a reduction can run over, as a softmax does under the
+// padding of its rows.
+std::optional<size_t> RegionBuilder::axis_to_pad(const Node& reduction, const Access& access) const {
   const Primitive::Role role = reduction.primitive->role;
   const auto dims = std::span(access.dims).first(axes.size());
   if (!tiling_.pads_reductions || (role != Primitive::Role::FloatTotal && role != Primitive::Role::Extreme) ||
       std::popcount(reduction.dims) != 1 || std::ranges::count(dims, -1) != 1) {
-    return false;
+    return std::nullopt;
   }
   const int64_t length = reduction.inputs[0]->sizes[std::countr_zero(reduction.dims)];
-  const int64_t size = axes[std::ranges::find(dims, -1) - dims.begin()].size;
-  return length < size && size < 2 * length;
+  const size_t axis = std::ranges::find(dims, -1) - dims.begin();
+  return length < axes[axis].size && axes[axis].size < 2 * length ? std::optional(axis) : std::nullopt;
 }
 
 // Assigns the axes that `access` leaves free to the reduced dimensions, both taken from last to first.

@@ -27,7 +27,7 @@ class RegionBuilder : KernelGraph {
   int visit_broadcast(Node& input, const Node& node, const Access& access, int guard);
   int visit_pointwise(Node& node, const Access& access, int guard);
   int visit_reduction(Node& node, const Access& access, int guard);
-  bool can_pad(const Node& reduction, const Access& access) const;
+  std::optional<size_t> axis_to_pad(const Node& reduction, const Access& access) const;
   bool assign_free_axes(Node& reduction, Access& access);
   int add(Instruction instruction);
   int add_once(Instruction instruction);

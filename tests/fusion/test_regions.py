@@ -380,8 +380,10 @@ def test_reductions_that_must_be_stored_first_share_a_kernel(device):
 @pytest.mark.parametrize("length", [25, 1001])
 def test_long_rows_of_odd_length_are_read_in_tiles(device, length):
     x = torch.randn(GPU.odd_row_elements // length + 1, length + 7, device=device)[:, :length]
-    check(lambda: x * 2, expect={"launches": 1}, tolerance=EXACT)
-    assert any("r_chunk" in source for source in process.start().kernels.sources["fused_mul"].values())
+    # No other test makes a kernel of this name.
+    check(lambda: x.trunc().neg().ceil(), expect={"launches": 1}, tolerance=EXACT)
+    sources = process.start().kernels.sources["fused_trunc_neg_ceil"]
+    assert sources and all("r_chunk" in source for source in sources.values())
 
 
 @pytest.mark.parametrize(

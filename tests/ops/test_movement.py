@@ -61,7 +61,7 @@ def test_stack_has_eagers_strides_whatever_its_inputs_have(forced, device, shape
         want = [torch.stack([x, x * 2], dim) for dim in range(x.dim() + 1)]
         with eagerlayout.enable():
             got = [torch.stack([x, x * 2], dim) for dim in range(x.dim() + 1)]
-            assert "pending" in map(state_of, got) or shape[1] == 1
+            assert "pending" in map(state_of, got)
         assert_same(got, want, **EXACT)
 
 
