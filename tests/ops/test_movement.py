@@ -56,13 +56,16 @@ def test_move(device, name, make):
 )
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_stack_has_eagers_strides_whatever_its_inputs_have(forced, device, shape):
+    is_fused = []
     for order in itertools.permutations(range(len(shape))):
         x = torch.empty_permuted(shape, order, device=device).normal_()
         want = [torch.stack([x, x * 2], dim) for dim in range(x.dim() + 1)]
         with eagerlayout.enable():
             got = [torch.stack([x, x * 2], dim) for dim in range(x.dim() + 1)]
-            assert "pending" in map(state_of, got)
+            is_fused.append("pending" in map(state_of, got))
         assert_same(got, want, **EXACT)
+    # With one channel, some orders suggest channels-last and are left to eager.
+    assert any(is_fused) if shape[1] == 1 else all(is_fused)
 
 
 @on_every_backend
