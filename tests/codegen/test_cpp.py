@@ -44,8 +44,10 @@ LOOPS = {
     "nested": lambda n: (lambda x: x * x[:, :1, :, :1] + x[:1, :, :1], (11, 23, 29, n)),
     "strided": lambda n: (lambda x: x[:, ::2] * x[:, 1::2], (5003, 2 * n)),
     "transposed": lambda n: (lambda x: (x.mT * 2).contiguous(), (13, 301, n + 8)),
+    "transposed pieces": lambda n: (lambda x: torch.cat([x.mT, x.mT * 2], 2) + 1, (13, 150, n + 8)),
     "padded": lambda n: (lambda x: F.pad(x + 1, (3, 18, 1, 0), value=5.0)[:, ::2] * 2, (2003, n)),
     "rows": lambda n: (lambda x: (x * 1).softmax(-1), (7001, n)),
+    "strided rows": lambda n: (lambda x: (x[:, :n] + x[:, ::2]).softmax(-1), (7001, 2 * n)),
     "nested rows": lambda n: (lambda x: moments(x, (0, 2)), (101, 67, n)),
     "split rows": lambda n: (lambda x: moments(x, (0, 2)), (70_001 // n + 1, 2, n)),
     "columns": lambda n: (lambda x: (x * 1).softmax(1), (1001, 9, n)),
@@ -77,9 +79,20 @@ def test_new_sizes_and_alignments_compile_nothing():
         assert eagerlayout.stats().plans_built == 0
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.uint8], ids=str)
-def test_no_lane_touches_memory_beyond_a_tensor(dtype):
-    """Each tensor ends, or starts, at a page that may not be touched."""
+def sources_of(program):
+    with eagerlayout.explain() as report:
+        check(program, expect=KERNELS_ONLY, tolerance=CLOSE, repeats=1)
+    return "".join(report.kernels.values())
+
+
+def test_a_later_pass_does_not_gather_again():
+    x, index = torch.randn(300, 70), torch.randint(70, (1, 50)).expand(300, 50)
+    source = sources_of(lambda: x.gather(1, index).trunc().softmax(-1))
+    assert source.count("load_gathered") == 1
+
+
+def fenced(dtype):
+    """A page between two that may not be touched."""
     pages = mmap.mmap(-1, 3 * mmap.PAGESIZE)
     start = ctypes.addressof(ctypes.c_char.from_buffer(pages))
     for page in (0, 2):
@@ -87,7 +100,19 @@ def test_no_lane_touches_memory_beyond_a_tensor(dtype):
             ctypes.CDLL(None).mprotect(ctypes.c_void_p(start + page * mmap.PAGESIZE), mmap.PAGESIZE, 0) == 0
         )
     whole = torch.frombuffer(pages, dtype=dtype, count=mmap.PAGESIZE // dtype.itemsize, offset=mmap.PAGESIZE)
-    whole.copy_(torch.arange(len(whole)) % 7)
+    return whole.copy_(torch.arange(len(whole)) % 7)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.uint8], ids=str)
+def test_no_tile_touches_memory_beyond_a_tensor(dtype):
+    whole = fenced(dtype)
+    for x in whole[: 19 * 21].view(19, 21), whole[-19 * 21 :].view(19, 21):
+        assert "Tile<" in sources_of(lambda: torch.ones(21, 19, dtype=dtype).maximum(x.T))  # noqa: B023
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.uint8], ids=str)
+def test_no_lane_touches_memory_beyond_a_tensor(dtype):
+    whole = fenced(dtype)
     for length, at_end in itertools.product((3, 21), (False, True)):
         x, y = whole[-length:] if at_end else whole[:length], torch.ones(length, dtype=dtype)
         with eagerlayout.enable():
@@ -182,7 +207,7 @@ def test_a_float64_sum_keeps_its_rounding_errors():
 
 
 OTHER_MACHINES = {
-    "some": "test_loops_cover_every_length and three and (padded or split) or beyond and (float64 or uint8)",
+    "some": "every_length and three and (padded or split or transposed) or beyond and (float64 or uint8)",
     "all": "not test_other_instruction_sets",
 }
 

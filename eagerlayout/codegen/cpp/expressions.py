@@ -54,8 +54,8 @@ def element(dtype: torch.dtype) -> str:
     return _ELEMENTS[widened(dtype)]
 
 
-def buffer_type(dtype: torch.dtype) -> str:
-    return f"Buffer<{_FORMATS.get(dtype) or f'Plain<{element(dtype)}>'}>"
+def storage_format(dtype: torch.dtype) -> str:
+    return _FORMATS.get(dtype) or f"Plain<{element(dtype)}>"
 
 
 def rounded(text: str, dtype: torch.dtype) -> str:

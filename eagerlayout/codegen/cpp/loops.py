@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ...ir.program import Apply, Instruction, Kind, Program, Reduce, inputs_of
 from ..source import KernelSource, kernel_name
-from .expressions import element
+from .expressions import element, storage_format
 from .reductions import Accumulator, accumulators
 from .writer import ALONG_R, Writer
 
@@ -44,7 +44,7 @@ def generate(program: Program) -> Generated:
     return Generated(KernelSource(name, "\n".join(lines)), len(program.ops) or 1, len(writer.parameters))
 
 
-def _is_costly(instruction: Instruction) -> bool:
+def _is_transcendental(instruction: Instruction) -> bool:
     return isinstance(instruction, Apply) and instruction.primitive.is_transcendental
 
 
@@ -53,7 +53,7 @@ def _headers(program: Program) -> list[str]:
     return [
         "loops.h",
         "memory.h",
-        "transcendental.h" if any(map(_is_costly, program.instructions)) else "functions.h",
+        "transcendental.h" if any(map(_is_transcendental, program.instructions)) else "functions.h",
         *(["reductions.h"] if program.kind in (Kind.ROWS, Kind.COLUMNS) else []),
     ]
 
@@ -84,12 +84,13 @@ def _write_pointwise(writer: Writer) -> None:
             with writer.loops("x", own, needed):
                 writer.store(stores)
             return
-        with (
-            _blocks(writer, "r_group.all()", "kTileSteps") as block,
-            writer.loops("x", own, needed),
-            writer.loops("r", block, needed),
-        ):
-            writer.store(stores)
+        for number in writer.tiles:
+            writer.line(f"Tile<{storage_format(writer.dtypes[number])}, kTileSteps> tile{number};")
+        with _blocks(writer, "r_group.all()", "kTileSteps") as block, writer.loops("x", own, needed):
+            if writer.tiles:
+                writer.fill_tiles(block)
+            with writer.loops("r", block, needed):
+                writer.store(stores)
 
 
 class _Reduction:
@@ -117,6 +118,7 @@ class _Reduction:
 
     def _values_to_recall(self) -> list[list[int]]:
         """By pass: the costly values that it reads back from an earlier one, such as a softmax's powers."""
+        costly = self._costly_values()
         recalled: list[list[int]] = [[] for _ in self._passes]
         computed: set[int] = set()
         for number in self._passes:
@@ -124,12 +126,21 @@ class _Reduction:
             for each, instruction in reversed(list(enumerate(self._writer.program.instructions))):
                 if each not in needed or "r0" not in self._writer.varies[each]:
                     continue
-                if each in computed and _is_costly(instruction):
+                if each in computed and each in costly:
                     recalled[number].append(each)
                 else:
                     computed.add(each)
                     needed.update(inputs_of(instruction))
         return recalled
+
+    def _costly_values(self) -> set[int]:
+        """Those that take a transcendental function, or a load of one lane at a time, at each step of r."""
+        writer, costly = self._writer, set[int]()
+        for number, instruction in enumerate(writer.program.instructions):
+            is_slow = _is_transcendental(instruction) or number in writer.scattered_loads
+            if "r0" in writer.varies[number] and (is_slow or costly.intersection(inputs_of(instruction))):
+                costly.add(number)
+        return costly
 
     def write(self) -> None:
         writer, sums = self._writer, [each for each in self._accumulators if each.sums_rows]

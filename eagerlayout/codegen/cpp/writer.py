@@ -45,8 +45,8 @@ class _Place:
     loops: Loops
     # For a gather whose indices differ from lane to lane: a vector to add to the lanes' offsets.
     moves: str = ""
-    # The stride of r's innermost loop.
-    row_stride: str = "0"
+    # The stride of the innermost loop of the group that vectors do not lie along.
+    across: str = "0"
 
 
 class Writer:
@@ -71,6 +71,10 @@ class Writer:
         self._iota_strides: dict[int, str] = {}
         # By name, the buffers that hold a dense vector for each row.
         self._by_rows: dict[str, _Place] = {}
+        # The loads whose lanes are not neighbours in memory.
+        self.scattered_loads: set[int] = set()
+        # By instruction, the loads that go through a `Tile`, and their guards.
+        self.tiles: dict[int, tuple[_Place, int | None]] = {}
         self._depth = 1
         self._written: set[int] = set()
         self._open = Loops()
@@ -142,7 +146,18 @@ class Writer:
     def prefetch(self, rows: str) -> None:
         """Asks for the lines that this step of x will touch so many rows further on."""
         for name, place in self._by_rows.items():
-            self.line(f"{name}.prefetch({place.offset} + {rows} * {place.row_stride});")
+            self.line(f"{name}.prefetch({place.offset} + {rows} * {place.across});")
+
+    def fill_tiles(self, block: str) -> None:
+        """Transposes a block of r for the next vector of x, whenever the last one is used up."""
+        self.line("const i64 column = (x0 - x.first()) % kLanes;")
+        guards = [guard for _, guard in self.tiles.values() if guard is not None]
+        with self.block("if (column == 0)"), self.loops("r", block, guards):
+            for guard in guards:
+                self._write(guard)
+            for number, (place, guard) in self.tiles.items():
+                source = f"in{number}, {place.offset}, {place.stride}, {self._lanes(place.loops, guard)}"
+                self.line(f"tile{number}.fill(r_step - start, {source}, first_lanes(x.last() - x0));")
 
     def _write(self, number: int) -> None:
         if number not in self._written:
@@ -199,12 +214,13 @@ class Writer:
             else:
                 terms.append(f"{index}[0] * {stride}")
         offset = " + ".join(terms) or "0"
-        return _Place(offset, innermost[self.along], Loops(loops), " + ".join(moves), innermost["r"])
+        along, (across,) = innermost.pop(self.along), innermost.values()
+        return _Place(offset, along, Loops(loops), " + ".join(moves), across)
 
     def _buffer(self, name: str, dtype: torch.dtype, address: Address) -> _Place:
-        self._parameter(name, expressions.buffer_type(dtype))
+        self._parameter(name, f"Buffer<{expressions.storage_format(dtype)}>")
         place = self._place(name, address)
-        if place.stride == "1" and place.row_stride != "0" and not address.indices:
+        if place.stride == "1" and place.across != "0" and not address.indices:
             self._by_rows[name] = place
         return place
 
@@ -242,6 +258,13 @@ class Writer:
                     else "load"
                 )
                 expression = f"in{number}.{_access(verb, place, self._lanes(loops, guard))}"
+                if place.moves or place.stride not in ("0", "1"):
+                    self.scattered_loads.add(number)
+                is_transposed = place.across == "1" and place.stride != "0" and not address.indices
+                has_steady_guard = guard is None or "x0" not in self.varies[guard]
+                if self.program.kind == Kind.TILED and is_transposed and has_steady_guard:
+                    self.tiles[number] = place, guard
+                    expression = f"tile{number}.load(r_step - start, column)"
                 self._make_room_for([dtype], loops)
             case Iota(_, address):
                 start = self._parameter(f"start{number}")

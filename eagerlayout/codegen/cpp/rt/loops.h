@@ -14,9 +14,8 @@ struct Runtime {
 
 // ATen's grain size: a smaller task takes less time than waking a thread for it.
 constexpr i64 kTaskElements = 1 << 15;
-// A transposing kernel covers this many steps of r for all of x, so that the lines it reads stay in the
-// cache.
-constexpr i64 kTileSteps = 256 / kLanes;
+// A transposing kernel covers this many steps of r for all of x, so that its tiles stay in the L1 cache.
+constexpr i64 kTileSteps = 128 / kLanes;
 // A column's accumulator stays in registers for this many rows. The hardware cannot predict that order, so
 // the kernel prefetches the next block of rows.
 constexpr i64 kColumnSteps = 16;

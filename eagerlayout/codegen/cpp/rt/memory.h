@@ -172,6 +172,44 @@ static INLINE void write(T* first, Vector<T> vector, Lanes lanes) {
   __builtin_memcpy(first, &vector, sizeof vector);
 }
 
+// Each round interleaves the first half of the rows with the second.
+template <class T>
+static INLINE void transpose(Vector<T> (&rows)[kLanes]) {
+#pragma GCC unroll 4
+  for (int width = 1; width < kLanes; width *= 2) {
+    Vector<T> mixed[kLanes];
+#pragma GCC unroll 8
+    for (int row = 0; row < kLanes / 2; ++row) {
+      const Vector<T> a = rows[row], b = rows[row + kLanes / 2];
+      with_lanes([&]<int... each> {
+        mixed[2 * row] = Vector<T>{(each % 2 ? b : a)[each / 2]...};
+        mixed[2 * row + 1] = Vector<T>{(each % 2 ? b : a)[(kLanes + each) / 2]...};
+      });
+    }
+#pragma GCC unroll 16
+    for (int row = 0; row < kLanes; ++row) {
+      rows[row] = mixed[row];
+    }
+  }
+}
+
+// Reads the `columns` of some `rows` of a square, and gives a vector for each column.
+template <class T>
+static __attribute__((noinline)) void
+read_square(Vector<T>* square, const T* first, i64 stride, Lanes rows, Lanes columns) {
+  Vector<T> values[kLanes] = {};
+  for (; rows; rows &= rows - 1) {
+    const T* row = first + __builtin_ctz(rows) * stride;
+    values[__builtin_ctz(rows)] = read(row, columns);
+    __builtin_prefetch(row + 2 * kLanes, 0, 2);
+  }
+  transpose<T>(values);
+#pragma GCC unroll 16
+  for (int column = 0; column < kLanes; ++column) {
+    square[column] = values[column];
+  }
+}
+
 // A kernel's operand. Each access takes the offset of the first lane's element.
 template <class Format>
 struct Buffer {
@@ -216,6 +254,21 @@ struct Buffer {
   }
 
   T* data;
+};
+
+// A transposed copy of part of an operand that is contiguous along x: a square for each step of r.
+template <class Format, int kSteps>
+struct Tile {
+  INLINE void fill(i64 step, Buffer<Format> buffer, i64 offset, i64 stride, Lanes rows, Lanes columns) {
+    if (rows) {
+      read_square(squares[step], buffer.data + offset, stride, rows, columns);
+    }
+  }
+  INLINE auto load(i64 step, i64 column) const {
+    return Format::decode(squares[step][column]);
+  }
+
+  Vector<typename Format::Stored> squares[kSteps][kLanes];
 };
 
 // A kernel's argument, of which a float32 takes the first half.
