@@ -153,8 +153,8 @@ class Writer:
         self.line("const i64 column = (x0 - x.first()) % kLanes;")
         guards = [guard for _, guard in self.tiles.values() if guard is not None]
         with self.block("if (column == 0)"), self.loops("r", block, guards):
-            for guard in guards:
-                self._write(guard)
+            for each in guards:
+                self._write(each)
             for number, (place, guard) in self.tiles.items():
                 source = f"in{number}, {place.offset}, {place.stride}, {self._lanes(place.loops, guard)}"
                 self.line(f"tile{number}.fill(r_step - start, {source}, first_lanes(x.last() - x0));")
