@@ -43,8 +43,18 @@ KernelKind LoopNest::form_groups(const KernelGraph& kernel, c10::ArrayRef<Walk> 
       group.push_back({kernel.axes[axis].size, axis});
     }
   }
+  // A vector along a short loop would be mostly empty, so each lane makes the turns of such a loop itself.
+  const auto is_long = [&](const Loop& loop) { return loop.size >= tiling_.shortest_loop; };
   if (kernel.reduces) {
-    return kernel.reduces_rows ? KernelKind::Rows : KernelKind::Columns;
+    const bool has_short_rows = kernel.extent(true) < tiling_.shortest_loop && !x_.empty() &&
+        is_long(x_[0]) && std::ranges::none_of(kernel.instructions, &Instruction::after_rows);
+    return kernel.reduces_rows && !has_short_rows ? KernelKind::Rows : KernelKind::Columns;
+  }
+  if (const auto first_long = std::ranges::find_if(x_, is_long);
+      first_long != x_.begin() && first_long != x_.end()) {
+    r_.append(x_.begin(), first_long);
+    x_.erase(x_.begin(), first_long);
+    return KernelKind::Columns;
   }
   // If an operand is contiguous along another axis than the output, use 2-D tiles, so that both are
   // coalesced.
@@ -52,14 +62,8 @@ KernelKind LoopNest::form_groups(const KernelGraph& kernel, c10::ArrayRef<Walk> 
     const AxisStrides& strides = *operand.strides;
     const auto inner =
         std::find_if(x_.begin(), x_.end(), [&](auto& loop) { return strides[loop.axis] == 1; });
-    if (inner == x_.end() || strides[x_[0].axis] <= 1 || inner->size < tiling_.tile_extent) {
-      continue;
-    }
-    if (x_[0].size < tiling_.shortest_loop) {
-      std::rotate(x_.begin(), inner, inner + 1);
-      break;
-    }
-    if (x_[0].size >= tiling_.tile_extent) {
+    if (inner != x_.end() && strides[x_[0].axis] > 1 &&
+        std::min(inner->size, x_[0].size) >= tiling_.tile_extent) {
       std::rotate(x_.begin() + 1, inner, inner + 1);
       r_.push_back(x_[0]);
       x_.erase(x_.begin());

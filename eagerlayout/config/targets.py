@@ -32,7 +32,7 @@ class Tiling:
     summed_row_elements: int
     # Operands in different layouts are read in tiles if both their innermost axes are this long.
     tile_extent: int
-    # If the output's innermost axis is shorter than this, the other operand's becomes the innermost loop.
+    # Vectors do not lie along a loop that is shorter than this, if there is a longer one.
     shortest_loop: int
     # Tiles also serve this many elements, in rows of this length or more that are not whole vectors.
     odd_row_elements: int

@@ -79,7 +79,8 @@ class Kind(enum.IntEnum):
     TILED = 1
     # A reduction along memory.
     ROWS = 2
-    # A reduction across memory.
+    # A reduction across memory. On the CPU, also any kernel whose innermost loops are too short for a vector:
+    # they form r.
     COLUMNS = 3
     # Pointwise, on the tiles of a generated convolution. Its key is for `convolution.decode`.
     CONVOLUTION = 4

@@ -91,6 +91,14 @@ def test_a_later_pass_does_not_gather_again():
     assert source.count("load_gathered") == 1
 
 
+@pytest.mark.parametrize("length", [2, 3, 7])
+def test_vectors_do_not_lie_along_a_short_loop(length):
+    x = torch.randn(1001, length)
+    for program in lambda: (x * x[0]).floor(), lambda: x.ceil().log_softmax(1):
+        source = sources_of(program)
+        assert "x0 += kLanes" in source and "++r0" in source
+
+
 def fenced(dtype):
     """A page between two that may not be touched."""
     pages = mmap.mmap(-1, 3 * mmap.PAGESIZE)

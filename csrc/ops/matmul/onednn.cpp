@@ -43,8 +43,9 @@ bool run_onednn_matmul(const Call& call, const Rule& rule) {
   call.why_unfused = "";
   OpScope scope(call, rule);
   const Pass pass = matmul->use_cached_weight(rule);
+  // ATen would make the left operand contiguous with a slower kernel.
   const Operand operands[] = {
-      read_visible(matmul->left),
+      read_as(matmul->left, row_major_strides(matmul->left.sizes()), policy),
       read_visible(matmul->right),
       matmul->bias ? read_visible(*matmul->bias) : Operand()};
   const auto multiply = [](Tensors tensors) {

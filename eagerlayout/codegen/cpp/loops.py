@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
-from ...ir.program import Apply, Instruction, Kind, Program, Reduce, inputs_of
+from ...ir.program import Apply, Instruction, Kind, Program, Reduce, SumOfRows, inputs_of
 from ..source import KernelSource, kernel_name
 from .expressions import element, storage_format
 from .reductions import Accumulator, accumulators
@@ -54,7 +54,11 @@ def _headers(program: Program) -> list[str]:
         "loops.h",
         "memory.h",
         "transcendental.h" if any(map(_is_transcendental, program.instructions)) else "functions.h",
-        *(["reductions.h"] if program.kind in (Kind.ROWS, Kind.COLUMNS) else []),
+        *(
+            ["reductions.h"]
+            if any(isinstance(each, Reduce | SumOfRows) for each in program.instructions)
+            else []
+        ),
     ]
 
 
