@@ -81,8 +81,10 @@ int RegionBuilder::visit_view(Node& node, const Access& access, int guard) {
 int RegionBuilder::visit_gather(Node& node, const Access& access, int guard) {
   Node& table = *node.inputs[0];
   const int dim = node.dims;
-  if (kRecomputedShare * node.numel > table.numel && !table.inputs.empty() && !locate(table)) {
-    return require(table);
+  const bool widens = table.has_role(Primitive::Role::Cast) && table.inputs[0]->bytes() < table.bytes();
+  if (kRecomputedShare * node.numel > table.numel && !table.inputs.empty() &&
+      !locate(widens ? *table.inputs[0] : table)) {
+    return require(widens && !table.inputs[0]->inputs.empty() ? *table.inputs[0] : table);
   }
   const int index = visit_broadcast(*node.inputs[1], node, access, guard);
   if (index == kStop) {

@@ -37,6 +37,7 @@ LOWERED = {
     "triu": "triu",
     "nn.functional.interpolate.nearest": "upsample_nearest2d upsample_nearest2d_backward",
     "nn.functional.interpolate.nearest-exact": "_upsample_nearest_exact2d",
+    "nn.functional.interpolate.bilinear": "upsample_bilinear2d upsample_bilinear2d_backward",
     "nn.functional.nll_loss": "nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward",
     "nn.functional.binary_cross_entropy": "binary_cross_entropy binary_cross_entropy_backward",
     "nn.functional.binary_cross_entropy_with_logits": "binary_cross_entropy_with_logits",
@@ -93,7 +94,7 @@ def doubling(op):
 @pytest.mark.parametrize("name", LOWERED)
 def test_entry(gpu, name, count):
     (op,) = (op for op in databases.ops() if name_of(op) == name)
-    op = doubling(op) if "interpolate" in name else op
+    op = doubling(op) if "nearest" in name else op
     # Only a range of integers is fused.
     dtype = torch.int64 if name == "arange" else torch.float32
     compare([op], gpu, dtype, count).finish(None)

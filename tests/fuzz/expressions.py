@@ -195,6 +195,8 @@ def upsample(draft):
     factors = tuple(draft.one_of(1, 2, 2, 2, 3, 4) for _ in tensor.shape[2:])
     size = tuple(factor * size for factor, size in zip(factors, tensor.shape[2:], strict=True))
     amount = draft.one_of(f"scale_factor={factors}", f"size={size}")
+    if tensor.dim() == 4 and draft.chance(0.3):
+        return f"F.interpolate({name}, {amount}, mode='bilinear', align_corners={draft.chance(0.5)})"
     return f"F.interpolate({name}, {amount}, mode='{draft.one_of('nearest', 'nearest-exact')}')"
 
 
