@@ -15,6 +15,13 @@
 namespace eagerlayout {
 namespace {
 
+// Eager's CUDA kernel converts the scalars of many elements before it writes any, and raises for these.
+bool may_not_convert(const c10::IValue& item) {
+  return item.isComplexDouble() ||
+      (item.isDouble() && std::isfinite(item.toDouble()) &&
+       std::abs(item.toDouble()) > std::numeric_limits<float>::max());
+}
+
 // Whether the lists are such that eager's CUDA kernel takes them all at once. If not, it falls back to the
 // ordinary ops, some of which round differently, or raises an error.
 bool lists_match(const Call& call, c10::ArrayRef<c10::IValue> firsts) {
@@ -23,7 +30,7 @@ bool lists_match(const Call& call, c10::ArrayRef<c10::IValue> firsts) {
       continue;
     }
     const c10::ArrayRef<c10::IValue> items = call.argument(index).toListRef();
-    if (items.size() != firsts.size()) {
+    if (items.size() != firsts.size() || std::ranges::any_of(items, may_not_convert)) {
       return false;
     }
     for (size_t i = 0; i < items.size() && items[i].isTensor(); ++i) {
@@ -181,7 +188,7 @@ void bump_versions(const Call& call, c10::ArrayRef<at::Tensor> written) {
 bool run_foreach(const Call& call, const Rule& rule) {
   const c10::ArrayRef<c10::IValue> firsts = call.argument(0).toListRef();
   if (firsts.empty() || !lists_match(call, firsts)) {
-    call.why_unfused = "its tensors differ in dtype, device or layout";
+    call.why_unfused = "its tensors differ in dtype, device or layout, or a scalar is no float32";
     return false;
   }
   // Parts of one storage could not stay pending, and the order of the elements might matter.

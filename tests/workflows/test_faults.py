@@ -66,10 +66,11 @@ def test_write_is_made_with_no_memory_and_no_kernel_yet(device):
         warm = first.cos().sin()
         eagerlayout.wait_for_kernels()
         del warm
-        second.mul_(4)
-        expect_state(weight.addcdiv_(first.neg(), second.sqrt().abs().sub_(1), value=3), "pending")
-        eagerlayout.reset_stats()
+        # Setting a GPU's limit performs the writes so far.
         with little_memory(device):
+            second.mul_(4)
+            expect_state(weight.addcdiv_(first.neg(), second.abs().sub_(13), value=3), "pending")
+            eagerlayout.reset_stats()
             assert (weight[-1, -1].item(), second[-1, -1].item()) == (-5, 16)
     assert eagerlayout.stats().replays and eagerlayout.stats().launches
 
@@ -77,12 +78,18 @@ def test_write_is_made_with_no_memory_and_no_kernel_yet(device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_write_that_eager_would_not_have_reached_is_dropped(forced, device):
     total, steps = torch.zeros(SIDE, device=device), torch.zeros(8, device=device)
+    row = torch.ones(SIDE, device=device)
     with eagerlayout.enable():
-        square, _ = large_sum(device)
-        steps.add_(1)
-        expect_state(total.add_(square.softmax(0).softmax(1).sum(0)), "pending")
-        with little_memory(device), out_of_memory(device):
-            total.tolist()
+        # The compiler starts while there is memory.
+        row.cos().data_ptr()
+        with little_memory(device):
+            steps.add_(1)
+            # A kernel can flip a concatenation only once that is stored.
+            flipped = torch.cat([row[:, None] + row, row[:, None] - row]).flip(0)
+            expect_state(total.add_(flipped.sum(0)), "pending")
+            del flipped
+            with out_of_memory(device):
+                total.tolist()
         assert (total.sum().item(), steps.sum().item()) == (0, 8)
 
 
