@@ -43,7 +43,13 @@ bool suits_siblings(const KernelGraph& kernel, const Tiling& tiling) {
   const bool uncoalesced_store = std::ranges::any_of(kernel.stores, [&](const Store& store) {
     return is_uncoalesced(kernel.address_strides(store.access, store.strides));
   });
-  return !uncoalesced_load && !uncoalesced_store && suits_sums_of_rows(kernel, tiling);
+  // Nor could it read vectors if its columns come in short runs, as a rotary embedding's pairs do.
+  const auto is_short_run = [&](const Axis& inner) {
+    return !inner.reduced && inner.size < tiling.tile_extent &&
+        kernel.extent(false) > inner.size * tiling.tile_extent;
+  };
+  return (kernel.axes.empty() || !is_short_run(kernel.axes[kernel.axis_order[0]])) && !uncoalesced_load &&
+      !uncoalesced_store && suits_sums_of_rows(kernel, tiling);
 }
 
 // A reduction that must be stored first is seldom alone. Those like it, such as the variance beside a mean,

@@ -8,6 +8,9 @@ namespace eagerlayout {
 
 using Kind = Node::Kind;
 
+// The one buffer that may have a `stored_cast`.
+static Node* buffer_with_cast = nullptr;
+
 Node::Node(Kind kind, IntArrayRef sizes, ScalarType dtype, c10::Device device)
     : kind(kind),
       dtype(dtype),
@@ -33,6 +36,9 @@ Node::~Node() {
     Queue::of(device).retire(std::move(storage), lane);
   }
   forget_pending_form();
+  if (buffer_with_cast == this) {
+    buffer_with_cast = nullptr;
+  }
 }
 
 void Node::remember_pending_form(NodePtr equal, Node& from) {
@@ -74,8 +80,15 @@ void Node::become_buffer(c10::Storage new_storage, IntArrayRef new_strides, int6
   stored_at = lane.synchronisations;
   epoch = mark_work(lane).epoch;
   static_cast<Hints&>(*this) = {.from_hidden = from_hidden};
-  stored_cast.reset();
-  // Last, since dropping the inputs may run a finalizer.
+  // Dropped last, like the inputs, since that may run a finalizer.
+  NodePtr dropped;
+  if (stored_cast && stored_cast->bytes() >= bytes()) {
+    dropped = std::move(stored_cast);
+  } else if (stored_cast && buffer_with_cast != this) {
+    if (Node* earlier = std::exchange(buffer_with_cast, this)) {
+      dropped = std::move(earlier->stored_cast);
+    }
+  }
   static_cast<Expression&>(*this) = {};
 }
 

@@ -121,7 +121,9 @@ struct Hints {
 
 // Other forms of the value that are kept because they may save a kernel some work.
 struct Memo {
-  // A computed cast of this pending value, for the next op that asks for the same cast.
+  // A cast that was computed while this value was pending, for the next op that asks for the same cast. Only
+  // the latest value to become a buffer keeps its own, if that is smaller: a residual stream under autocast,
+  // say, which a block's shortcut casts again.
   NodePtr stored_cast;
   // An expression for this buffer's value, for rematerialisation: a kernel that reads `source` can recompute
   // the value instead of loading it too. It is kept only while a lazy storage holds `source` anyway. The

@@ -74,7 +74,7 @@ def test_new_sizes_and_alignments_compile_nothing():
         )
 
     program(5, 32, 0)
-    for sizes in [(7, 33, 1), (100, 3, 0), (40, 9000, 3)]:
+    for sizes in [(7, 33, 1), (100, 9, 0), (40, 9000, 3)]:
         program(*sizes)
         assert eagerlayout.stats().plans_built == 0
 

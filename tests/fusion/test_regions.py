@@ -153,6 +153,24 @@ def test_a_reduction_that_was_read_in_parts_still_fuses(device):
     check(program, expect={"launches": bool, "replays": 0}, tolerance=CLOSE)
 
 
+def test_only_the_latest_stored_value_keeps_its_cast(device):
+    x, y, z = (plain(device, (64, 64)) for _ in range(3))
+    with eagerlayout.enable():
+        sums = [x + y, y + z]
+        for each in sums:
+            each.bfloat16().cumsum(0)
+        assert [state_of(each) for each in sums] == ["stored"] * 2
+        assert [state_of(each.bfloat16()) for each in sums] == ["pending", "stored"]
+        sums[1].add_(1)
+        changed = sums[1].bfloat16()
+    assert changed.equal((y + z + 1).bfloat16())
+
+
+def test_a_gather_reads_through_a_widening_cast(device):
+    table = plain(device, (8, 64)).bfloat16()
+    check(lambda: table.float().flip(0), expect={"launches": 1}, tolerance=EXACT)
+
+
 def test_a_repeated_cast_is_stored_once(device):
     x, weight = torch.randn(64, 64, device=device), torch.randn(64, 64, device=device).bfloat16()
 

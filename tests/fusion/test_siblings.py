@@ -153,6 +153,17 @@ def test_a_sibling_that_does_not_fit_leaves_the_others_in(device):
     check(program, expect={"launches": 2}, tolerance=CLOSE)
 
 
+def test_a_sum_does_not_join_a_kernel_that_reads_pairs(device):
+    x = torch.randn(300, 64, device=device)
+
+    def program():
+        rotated = torch.stack([x[:, 1::2] * 2, -x[:, ::2]], -1).view(300, 64) + x
+        total = rotated.sum(0)
+        return rotated.cumsum(1), total
+
+    check(program, expect={"launches": 2}, tolerance=CLOSE)
+
+
 def test_a_sum_takes_in_its_cast(device):
     x = torch.randn(600, 64, device=device).bfloat16()
     check(
