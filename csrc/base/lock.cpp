@@ -22,6 +22,8 @@ std::mutex mutex;
 int paused_threads = 0, threads_wanting_exclusion = 0;
 std::condition_variable& none_paused = *new std::condition_variable;
 bool forked = false;
+// Protected by the mutex.
+std::vector<c10::Storage>& kept_until_unlocked = *new std::vector<c10::Storage>;
 
 void lock_mutex() {
   if (!mutex.try_lock()) {
@@ -38,6 +40,7 @@ void take_lock() {
 void drop_lock() {
   if (--holder.depth == 0) {
     holder.may_pause = holder.is_exclusive = false;
+    const std::vector<c10::Storage> freed_after_unlocking = std::exchange(kept_until_unlocked, {});
     mutex.unlock();
   }
 }
@@ -99,6 +102,12 @@ void Lock::allow_pauses() const {
 
 void Lock::make_exclusive() const {
   exclude_others();
+}
+
+void keep_until_unlocked(const c10::Storage& storage) {
+  if (storage && storage.unsafeGetStorageImpl()->pyobj_slot()->load_pyobj()) {
+    kept_until_unlocked.push_back(storage);
+  }
 }
 
 void run_paused(c10::Device device, int64_t bytes, c10::function_ref<void()> kernel) {

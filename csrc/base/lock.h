@@ -38,6 +38,10 @@ class Lock {
   bool taken_ = true;
 };
 
+// For a plain storage that the runtime is about to let go of. If Python has an object for it, freeing it may
+// run a finalizer, which must not find the runtime's work half done. Needs the Lock.
+void keep_until_unlocked(const c10::Storage& storage);
+
 // Calls `wait`, and gives up the GIL meanwhile if this thread has it.
 template <class Wait>
 void wait_without_gil(Wait wait) {

@@ -99,21 +99,6 @@ bool Batch::finish() {
   if (launches_.empty()) {
     return false;
   }
-  const c10::Device device = launches_[0].slot->device;
-  const auto hold_storages = [&](auto is_wanted) {
-    c10::SmallVector<c10::intrusive_ptr<c10::StorageImpl>, 16> held;
-    for (const Launch& launch : launches_) {
-      for (const KernelArguments::Pointer& pointer : launch.arguments.pointers) {
-        if (is_wanted(pointer)) {
-          held.push_back(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(pointer.storage));
-        }
-      }
-    }
-    return held;
-  };
-  // Freeing a plain storage may run a finalizer, which must not find only some of the outputs stored.
-  const auto plain =
-      hold_storages([&](const auto& pointer) { return pointer.borrowed && outputs_.size() > 1; });
   const auto store_outputs = c10::make_scope_exit([&] {
     for (Output& output : outputs_) {
       if (!std::ranges::all_of(
@@ -129,7 +114,14 @@ bool Batch::finish() {
     clear();
   });
   // While a CPU kernel runs, another thread may give a shared input's node other memory.
-  const auto in_use = hold_storages([&](const auto&) { return device.is_cpu(); });
+  c10::SmallVector<c10::intrusive_ptr<c10::StorageImpl>, 16> in_use;
+  if (launches_[0].slot->device.is_cpu()) {
+    for (const Launch& launch : launches_) {
+      for (const KernelArguments::Pointer& pointer : launch.arguments.pointers) {
+        in_use.push_back(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(pointer.storage));
+      }
+    }
+  }
   const QueueScope on_queue(outputs_[0].node->lane);
   launch_together({launches_.data(), launches_.size()}, *policy_);
   return true;

@@ -168,13 +168,10 @@ void perform_writes(bool store_live) {
   if (std::ranges::any_of(pending_writes.all, &PendingWrite::owner)) {
     lock.make_exclusive();
   }
-  std::vector<c10::Storage> freed;
-  freed_after_writes = &freed;
   pending_writes.are_being_performed = true;
   const auto done = c10::make_scope_exit([] {
     forget_finished_writes();
     pending_writes.are_being_performed = false;
-    freed_after_writes = nullptr;
   });
   try {
     Batch batch;

@@ -43,7 +43,8 @@ KernelKind LoopNest::form_groups(const KernelGraph& kernel, c10::ArrayRef<Walk> 
       group.push_back({kernel.axes[axis].size, axis});
     }
   }
-  // A vector along a short loop would be mostly empty, so each lane makes the turns of such a loop itself.
+  // A SIMD vector along a short loop would be mostly empty. So such a loop becomes r, and vectors lie along
+  // x.
   const auto is_long = [&](const Loop& loop) { return loop.size >= tiling_.shortest_loop; };
   if (kernel.reduces) {
     const bool has_short_rows = kernel.extent(true) < tiling_.shortest_loop && !x_.empty() &&

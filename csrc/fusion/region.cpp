@@ -43,7 +43,7 @@ bool suits_siblings(const KernelGraph& kernel, const Tiling& tiling) {
   const bool uncoalesced_store = std::ranges::any_of(kernel.stores, [&](const Store& store) {
     return is_uncoalesced(kernel.address_strides(store.access, store.strides));
   });
-  // Nor could it read vectors if its columns come in short runs, as a rotary embedding's pairs do.
+  // A column reduction also has no vector loads if the columns come in short runs, such as rotary pairs.
   const auto is_short_run = [&](const Axis& inner) {
     return !inner.reduced && inner.size < tiling.tile_extent &&
         kernel.extent(false) > inner.size * tiling.tile_extent;

@@ -81,6 +81,7 @@ int RegionBuilder::visit_view(Node& node, const Access& access, int guard) {
 int RegionBuilder::visit_gather(Node& node, const Access& access, int guard) {
   Node& table = *node.inputs[0];
   const int dim = node.dims;
+  // A table that is read often is stored first. For an upcast, storing the narrower input is enough.
   const bool widens = table.has_role(Primitive::Role::Cast) && table.inputs[0]->bytes() < table.bytes();
   if (kRecomputedShare * node.numel > table.numel && !table.inputs.empty() &&
       !locate(widens ? *table.inputs[0] : table)) {

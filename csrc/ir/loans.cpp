@@ -38,6 +38,7 @@ void give_back(const Due& loan) {
   const c10::Storage storage = std::exchange(loan.borrowed->loan, {});
   unhook_resizes(*storage.unsafeGetStorageImpl());
   disarm_if_unused(*loan.borrowed, storage);
+  keep_until_unlocked(storage);
 }
 
 } // namespace

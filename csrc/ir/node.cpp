@@ -8,7 +8,8 @@ namespace eagerlayout {
 
 using Kind = Node::Kind;
 
-// The one buffer that may have a `stored_cast`.
+// The buffer that may have a `stored_cast`. There is only one, which bounds the memory that such casts keep.
+// It is no owner, and needs the Lock.
 static Node* buffer_with_cast = nullptr;
 
 Node::Node(Kind kind, IntArrayRef sizes, ScalarType dtype, c10::Device device)
@@ -70,7 +71,8 @@ void Node::become_buffer(c10::Storage new_storage, IntArrayRef new_strides, int6
     buffer_bytes[device].total += bytes();
     buffer_bytes[device].unowned += holders == 0 ? bytes() : 0;
   }
-  if (kind == Kind::Pointwise && primitive->role == Primitive::Role::Cast && !inputs[0]->is_buffer()) {
+  if (kind == Kind::Pointwise && primitive->role == Primitive::Role::Cast && !inputs[0]->is_buffer() &&
+      !is_written_later) {
     inputs[0]->stored_cast = NodePtr(this);
   }
   kind = Kind::Buffer;
@@ -80,13 +82,11 @@ void Node::become_buffer(c10::Storage new_storage, IntArrayRef new_strides, int6
   stored_at = lane.synchronisations;
   epoch = mark_work(lane).epoch;
   static_cast<Hints&>(*this) = {.from_hidden = from_hidden};
-  // Dropped last, like the inputs, since that may run a finalizer.
-  NodePtr dropped;
-  if (stored_cast && stored_cast->bytes() >= bytes()) {
-    dropped = std::move(stored_cast);
+  if (stored_cast && (is_written_later || stored_cast->bytes() >= bytes())) {
+    stored_cast.reset();
   } else if (stored_cast && buffer_with_cast != this) {
     if (Node* earlier = std::exchange(buffer_with_cast, this)) {
-      dropped = std::move(earlier->stored_cast);
+      earlier->stored_cast.reset();
     }
   }
   static_cast<Expression&>(*this) = {};
@@ -277,7 +277,7 @@ void stop_borrowing(Node& node) {
   *std::find(borrowed.readers.rbegin(), borrowed.readers.rend(), &node) = borrowed.readers.back();
   borrowed.readers.pop_back();
   disarm_if_unused(borrowed, node.storage);
-  free_after_writes(node.storage);
+  keep_until_unlocked(node.storage);
 }
 
 void disarm_if_unused(BorrowedStorage& borrowed, const c10::Storage& storage) {

@@ -121,9 +121,10 @@ struct Hints {
 
 // Other forms of the value that are kept because they may save a kernel some work.
 struct Memo {
-  // A cast that was computed while this value was pending, for the next op that asks for the same cast. Only
-  // the latest value to become a buffer keeps its own, if that is smaller: a residual stream under autocast,
-  // say, which a block's shortcut casts again.
+  // A cast of this value that was computed while the value was pending, for the next op that asks for the
+  // same cast. It normally goes when the value is stored. But one private buffer, the latest that had a cast
+  // to a narrower dtype, keeps it: under autocast, a block's shortcut casts the residual stream a second
+  // time.
   NodePtr stored_cast;
   // An expression for this buffer's value, for rematerialisation: a kernel that reads `source` can recompute
   // the value instead of loading it too. It is kept only while a lazy storage holds `source` anyway. The
@@ -284,15 +285,6 @@ struct BorrowedStorage final : Pooled<BorrowedStorage, Threads::UnderLock> {
 // Removes the node from its storage's readers, and disarms the storage if none remain. Called when the node
 // dies or gets a private copy.
 void stop_borrowing(Node& node);
-
-// While pending writes are performed, collects the plain storages that the runtime lets go of. Freeing one
-// may run a finalizer, which must not find only some of the writes done.
-inline std::vector<c10::Storage>* freed_after_writes = nullptr;
-inline void free_after_writes(const c10::Storage& storage) {
-  if (freed_after_writes) {
-    freed_after_writes->push_back(storage);
-  }
-}
 
 void disarm_if_unused(BorrowedStorage& borrowed, const c10::Storage& storage);
 // How many of the program's tensors and storage objects have a borrowed storage.

@@ -25,7 +25,7 @@ void end_write(BorrowedStorage& borrowed) {
     write.hook->perform_write = nullptr;
   }
   disarm_if_unused(borrowed, storage);
-  free_after_writes(storage);
+  keep_until_unlocked(storage);
 }
 
 void forget_finished_writes() {

@@ -15,7 +15,8 @@
 namespace eagerlayout {
 namespace {
 
-// Eager's CUDA kernel converts the scalars of many elements before it writes any, and raises for these.
+// Whether a scalar is complex or overflows float32. Eager's CUDA kernel then raises before it writes any
+// tensor.
 bool may_not_convert(const c10::IValue& item) {
   return item.isComplexDouble() ||
       (item.isDouble() && std::isfinite(item.toDouble()) &&
@@ -188,7 +189,7 @@ void bump_versions(const Call& call, c10::ArrayRef<at::Tensor> written) {
 bool run_foreach(const Call& call, const Rule& rule) {
   const c10::ArrayRef<c10::IValue> firsts = call.argument(0).toListRef();
   if (firsts.empty() || !lists_match(call, firsts)) {
-    call.why_unfused = "its tensors differ in dtype, device or layout, or a scalar is no float32";
+    call.why_unfused = "its tensors differ in dtype, device or layout, or a scalar does not fit float32";
     return false;
   }
   // Parts of one storage could not stay pending, and the order of the elements might matter.

@@ -61,12 +61,13 @@ class _Axis:
         return math.mul_add(before, near, math.mul(after, far))
 
     def shrink(self, grad: Value, sizes: list[Scalar]) -> Value:
-        """Each pixel of the small image sums over a window of the large one that holds all its readers."""
+        """Each pixel of the small image sums over a window that holds every large pixel made from it."""
         math, trace = self.math, self.math.trace
-        # The second pixel has the most readers: those before the first pixel's centre give it a weight of 0.
+        # With a scale of s, those span 2 s pixels. For the second small pixel they span 2.5 s, since the large
+        # pixels at the border take it with a weight of 0. And s is at most large / (small - 1).
         length = 5 * self.large // (2 * (self.small - 1)) + 2
         own = trace.reshape(math.cast(trace.arange(self.small), torch.int32), [self.small, 1])
-        # The first reader lies at the pixel before. A quarter of a pixel allows for rounding.
+        # The window starts over the small pixel before. A quarter of a pixel allows for rounding.
         centre = 0 if self.align_corners else 0.5
         edge = math.mul(math.add(math.cast(own, torch.float32), centre - 1), 1 / self.step)
         start = math.cast(math.sub(edge, centre + 0.25), torch.int32)

@@ -211,7 +211,7 @@ def max_pool(trace: Trace, **arguments: Tensor) -> None:
             tap if tap is taps[0] else algebra.where(wins, tap, best),
         )
     if trace.needs_grad():
-        # The backward pass reads each index once for every pixel of its window.
+        # Store narrow indices: the backward pass reads each once for every pixel of its window.
         if trace.target.on_gpu and input.size(2) * width <= 2**15:
             index = algebra.cast(index, torch.int16)
         trace.evaluate(best, index)

@@ -3,6 +3,7 @@
 import gc
 import os
 import threading
+import weakref
 
 import pytest
 import torch
@@ -194,6 +195,20 @@ def test_python_object_freed_by_a_flush_may_use_tensors(device):
         del x
         reader.tolist()
     assert seen == [True]
+
+
+def test_a_finalizer_may_read_the_tensor_whose_evaluation_freed_its_storage(device):
+    x, factor, seen = plain(device, (64, 64)), plain(device, (64, 64)), []
+    want = (x * factor).tolist()
+    weakref.finalize(factor.untyped_storage(), lambda: seen.append(narrow.tolist()))
+    with eagerlayout.enable():
+        product = x * factor
+        del factor
+        narrow = expect_state(product.bfloat16(), "pending")
+        del product
+        narrow.cumsum(0)
+    torch.get_device_module(device).synchronize()
+    assert seen == [want]
 
 
 def test_threads_that_drop_and_force_shared_tensors_never_deadlock(forced):

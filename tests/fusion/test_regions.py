@@ -3,12 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import eagerlayout
 from eagerlayout.config.limits import LIMITS
 from eagerlayout.config.targets import GPU
 from eagerlayout.runtime import process
-from tests.lazy import plain
+from tests.lazy import expect_state, plain
 from tests.support import CLOSE, EXACT, HALF, check, on_every_backend, state_of
 
 
@@ -164,6 +165,21 @@ def test_only_the_latest_stored_value_keeps_its_cast(device):
         sums[1].add_(1)
         changed = sums[1].bfloat16()
     assert changed.equal((y + z + 1).bfloat16())
+
+
+def test_a_cast_that_became_a_plain_tensor_is_not_kept(device):
+    x, y = (plain(device, (64, 64)) for _ in range(2))
+    target = torch.empty(64, 64, dtype=torch.bfloat16, device=device)
+    storage = StorageWeakRef(target.untyped_storage())
+    with eagerlayout.enable():
+        total = x + y
+        expect_state(target.copy_(total), "pending")
+    assert target.equal((x + y).bfloat16())
+    del target
+    with eagerlayout.enable():
+        assert state_of(total.bfloat16()) == "pending"
+    torch.get_device_module(device).synchronize()
+    assert storage.expired()
 
 
 def test_a_gather_reads_through_a_widening_cast(device):

@@ -94,7 +94,7 @@ CASES = [
     ("cumsum", Reason.NO_LOWERING, lambda x: x.cumsum(0)),
     (
         "_foreach_add",
-        "its tensors differ in dtype, device or layout, or a scalar is no float32",
+        "its tensors differ in dtype, device or layout, or a scalar does not fit float32",
         lambda x: torch._foreach_add([x, x.double()], 1),
     ),
     ("_foreach_add_", "its tensors are parts of larger ones", lambda x: torch._foreach_add_(x.unbind(), 1)),

@@ -12,14 +12,14 @@ struct Matmul {
 
   // False if the call would raise, or if its bias is not a row.
   bool is_usual() const;
-  // These need a usual call.
+  // The next three need is_usual().
   Number beta() const;
   Number alpha() const;
   int64_t shortest_side() const {
     return std::min({sizes[0], sizes[1], left.size(1)});
   }
-  // Lets the weight cache supply `right`, if it is a weight that is derived on each call. Returns the forward
-  // pass. Needs an OpScope.
+  // Lets the weight cache supply `right`, if it is a weight that is derived on each call. Returns the id of
+  // the forward pass that the product belongs to. Needs an OpScope.
   Pass use_cached_weight(const Rule& rule) const;
 
   const Call& call;

@@ -69,7 +69,7 @@ class Writer:
         self.scalars: list[list[str]] = []
         self._expressions: list[str] = []
         self._iota_strides: dict[int, str] = {}
-        # By name, the buffers that hold a dense vector for each row.
+        # By name, what `prefetch` asks for: the buffers that are dense along a vector and strided across.
         self._by_rows: dict[str, _Place] = {}
         # The loads whose lanes are not neighbours in memory.
         self.scattered_loads: set[int] = set()
