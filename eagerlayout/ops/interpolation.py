@@ -63,7 +63,7 @@ class _Axis:
     def shrink(self, grad: Value, sizes: list[Scalar]) -> Value:
         """Each pixel of the small image sums over a window that holds every large pixel made from it."""
         math, trace = self.math, self.math.trace
-        # With a scale of s, those span 2 s pixels. For the second small pixel they span 2.5 s, since the large
+        # With a scale of s, those span 2 s pixels. For the second small pixel they span 2.5 s, since large
         # pixels at the border take it with a weight of 0. And s is at most large / (small - 1).
         length = 5 * self.large // (2 * (self.small - 1)) + 2
         own = trace.reshape(math.cast(trace.arange(self.small), torch.int32), [self.small, 1])
