@@ -117,6 +117,7 @@ std::shared_ptr<const ConvPlan> find_conv_plan(
       {"transposed", conv.transposed},
       {"trains", conv.trains},
       {"elements", int64_t{1} << (std::bit_width(static_cast<uint64_t>(input.numel())) - 1) / 2 * 2},
+      {"single_pixel", input.numel() == input.size(0) * input.size(1)},
       {"eager_channels_last", conv.visible_format != at::MemoryFormat::Contiguous},
       {"input_hidden", is_input_hidden()},
       {"cudnn_enabled", conv.flags.cudnn},

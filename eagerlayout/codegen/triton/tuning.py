@@ -73,6 +73,8 @@ def _for_program(program: Program) -> Launch:
     if program.row_sums:
         elements = max(program.width, 2048)
         return _pipelined(Launch(elements // program.width, program.width, elements // 512, 8), program)
+    if program.width <= 128:
+        return Launch(512 // program.width, program.width, 2)
     elements = max(program.width, 1024)
     return Launch(elements // program.width, program.width, max(elements // 512, 4))
 

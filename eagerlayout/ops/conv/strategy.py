@@ -62,6 +62,7 @@ class Convolution:
     tf32: int
     deterministic: int = False
     device_index: int = 0
+    single_pixel: int = False
 
     @property
     def scanned_channels(self) -> int:
@@ -124,6 +125,8 @@ def _choose_layout(conv: Convolution, settings: Settings) -> tuple[str, str]:
     onednn_faults = (_overruns_onednn_workspace, _is_garbled_by_onednn, _may_be_too_narrow_for_onednn)
     if conv.backend in _ONEDNN and any(meets(conv) for meets in onednn_faults):
         return "eager", "oneDNN's channels-last kernels are faulty for it"
+    if conv.on_gpu and _is_misread_by_cudnn(conv):
+        return "eager", "cuDNN's channels-last kernels are faulty for it"
     if conv.backend == "CudaDepthwise3d":
         # Not even when forced: its kernel misreads a channels-last volume of one voxel.
         return "eager", "there are no channels-last kernels for it"
@@ -145,6 +148,14 @@ def _choose_layout(conv: Convolution, settings: Settings) -> tuple[str, str]:
     ):
         return "channels_last", "our kernel takes groups of any width"
     return _choose_for_cudnn(conv)
+
+
+def _is_misread_by_cudnn(conv: Convolution) -> bool:
+    """One output channel of a one-pixel image is wrong for a 3x1 filter, in every dtype.
+
+    No stride then tells the layouts apart, which is as true of one input channel, or one for each group.
+    """
+    return bool(conv.single_pixel) and conv.taps > 1 and conv.groups in (conv.in_channels, conv.out_channels)
 
 
 def _overruns_onednn_workspace(conv: Convolution) -> bool:
