@@ -5,6 +5,7 @@
 #include "base/report.h"
 #include "base/state.h"
 #include "base/tensors.h"
+#include "base/turns.h"
 #include "device/cpu_kernel.h"
 #include "device/cuda_driver.h"
 #include "device/kernel.h"
@@ -210,6 +211,7 @@ bool pop_mode() {
 
 void end_block() {
   flush("the block was left");
+  end_turn();
   end_forward_pass();
   sweep(Sweep::Quick);
 }

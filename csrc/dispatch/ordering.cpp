@@ -2,6 +2,7 @@
 
 #include "base/state.h"
 #include "base/tensors.h"
+#include "base/turns.h"
 #include "device/queue.h"
 #include "device/streams.h"
 #include "device/write_hook.h"
@@ -27,6 +28,7 @@ bool is_ours() {
 
 void note_unflushed_synchronisation() {
   drain_queues("the program synchronised");
+  end_turn();
   end_forward_pass();
   Lane::for_each([](Lane& lane) {
     if (lane.device().is_cuda()) {
@@ -211,6 +213,7 @@ void before_synchronisation(Lanes lanes) {
   end_forward_pass();
   // A timing should include this thread's work on the CPU.
   flush("the program synchronised", [&](const Lane& lane) { return lane.device().is_cpu() || lanes(lane); });
+  end_turn();
   const Lock lock;
   Lane::for_each([&](Lane& lane) {
     if (lane.device().is_cuda() && lanes(lane)) {

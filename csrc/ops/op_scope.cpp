@@ -1,5 +1,6 @@
 #include "ops/op_scope.h"
 
+#include "base/turns.h"
 #include "device/write_hook.h"
 #include "eval/evaluate.h"
 #include "ir/loans.h"
@@ -17,7 +18,11 @@ constexpr int64_t kOpsPerLoanCheck = 8;
 
 OpScope::OpScope(const Call& call, const Rule& rule, Lowers lowers)
     : call_(call), rule_(rule), lowers_(lowers) {
+  const bool has_waited = (call.device.is_cuda() || process.queues_on_cpu) && take_turn();
   lock_.emplace();
+  if (has_waited && process.reporting) {
+    report("wait", "another thread was issuing ops", 0);
+  }
   claim_arguments();
   if (lowers == Lowers::No && rule.kind != Rule::Kind::Foreach && pending_writes.are_urgent_on(call.device)) {
     perform_pending_writes();

@@ -30,8 +30,10 @@ def large_sum(device):
 def test_value_survives_running_out_of_memory_while_it_is_computed(forced, device, read):
     with eagerlayout.enable():
         square, last_row = large_sum(device)
-        with little_memory(device), out_of_memory(device):
-            read(square)
+        with little_memory(device):
+            expect_state(square, "pending")
+            with out_of_memory(device):
+                read(square)
         assert square[-1].tolist() == last_row
 
 
