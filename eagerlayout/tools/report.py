@@ -30,7 +30,7 @@ class Entry:
 
     Attributes:
         kind: A cost: "restore" (a copy back to eager's layout), "snapshot" (a copy of a pending value's
-            input), "flush" (pending work run early), "sync" (a wait for the GPU), "wait" (for the launch
+            input), "flush" (pending work run early), "sync" (a wait for the GPU), "wait" (for another
             thread), "uncovered" (an op outside every block), "replay" (deferred ops run one by one) or
             "fallback" (an op that ran unfused). Or else work done: "convolution", "fold", "fusion" or
             "library" (a matmul, attention, a fused optimizer or a collective).

@@ -52,7 +52,7 @@ def test_persistent_reduction(source_of):
         """\
 @triton.jit
 def fused_trunc_min_sub(x_extent, r_extent, in0, in0_x_stride, out0, out0_x_stride):
-    x = tl.program_id(0) * 256 + tl.arange(0, 256)[:, None]
+    x = tl.program_id(0) * 128 + tl.arange(0, 128)[:, None]
     x_mask = x < x_extent
     r = tl.arange(0, 64)[None, :]
     r_mask = r < r_extent
