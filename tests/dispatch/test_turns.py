@@ -28,6 +28,7 @@ def beside_a_busy_thread(device, work):
         while not other.done():
             assert serve(x, 500).tolist() == want
     assert other.result().tolist() == want
+    assert eagerlayout.stats().launches > 0
     return report
 
 
