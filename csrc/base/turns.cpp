@@ -12,10 +12,12 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
+// These are estimates that no sweep has tuned; `python -m bench.threads` would show better ones.
+//
 // Only a thread that issues this many ops in this time takes turns. One that prefetches batches never waits.
 constexpr int kBusyOps = 64;
 constexpr auto kBusyTime = 20ms;
-// Python's own switch interval. From `python -m bench.threads`, as is the next.
+// Python's own switch interval.
 constexpr auto kLongestWait = 5ms;
 // A thread that issues no op for this long loses its turn.
 constexpr auto kIdleTime = 200us;

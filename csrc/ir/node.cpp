@@ -9,7 +9,7 @@ namespace eagerlayout {
 using Kind = Node::Kind;
 
 // The buffer that may have a `stored_cast`. There is only one, which bounds the memory that such casts keep.
-// It is no owner, and needs the Lock.
+// The pointer does not own the node, and needs the Lock.
 static Node* buffer_with_cast = nullptr;
 
 Node::Node(Kind kind, IntArrayRef sizes, ScalarType dtype, c10::Device device)

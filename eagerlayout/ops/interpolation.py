@@ -16,7 +16,7 @@ from .algebra import Algebra
 
 aten = torch.ops.aten
 
-# Of the large image. Below this, recording the coordinates' ops costs the host more than the GPU saves.
+# An estimate of the upsampled image's size below which the host pays more for fusing than the GPU saves.
 MIN_ELEMENTS = 1 << 23
 # Float32 coordinates up to this are good to a small fraction of a pixel.
 MAX_SIZE = 1 << 14

@@ -50,15 +50,12 @@ def _is_transcendental(instruction: Instruction) -> bool:
 
 def _headers(program: Program) -> list[str]:
     """Only those that it needs, since parsing them all is a third of a small kernel's compile time."""
+    reduces = any(isinstance(each, Reduce | SumOfRows) for each in program.instructions)
     return [
         "loops.h",
         "memory.h",
         "transcendental.h" if any(map(_is_transcendental, program.instructions)) else "functions.h",
-        *(
-            ["reductions.h"]
-            if any(isinstance(each, Reduce | SumOfRows) for each in program.instructions)
-            else []
-        ),
+        *(["reductions.h"] if reduces else []),
     ]
 
 

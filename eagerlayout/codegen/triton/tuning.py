@@ -24,6 +24,8 @@ CHUNK_ITERATIONS = 8
 MAX_SPLIT_WEIGHTS = 1 << 20
 # `tl.dot` takes no shorter side, and a chunk of r must hold whole vectors.
 MIN_SIDE = 16
+# Rows up to this long get smaller thread blocks. From `python -m bench --models swin_t --profile`.
+MAX_SHORT_ROW = 128
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def _for_program(program: Program) -> Launch:
     if program.row_sums:
         elements = max(program.width, 2048)
         return _pipelined(Launch(elements // program.width, program.width, elements // 512, 8), program)
-    if program.width <= 128:
+    if program.width <= MAX_SHORT_ROW:
         return Launch(512 // program.width, program.width, 2)
     elements = max(program.width, 1024)
     return Launch(elements // program.width, program.width, max(elements // 512, 4))

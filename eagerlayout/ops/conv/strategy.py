@@ -151,9 +151,10 @@ def _choose_layout(conv: Convolution, settings: Settings) -> tuple[str, str]:
 
 
 def _is_misread_by_cudnn(conv: Convolution) -> bool:
-    """One output channel of a one-pixel image is wrong for a 3x1 filter, in every dtype.
+    """cuDNN gets a 3x1 filter over a one-pixel image wrong if there is one output channel, in every dtype.
 
-    No stride then tells the layouts apart, which is as true of one input channel, or one for each group.
+    Strides cannot tell the layouts apart then. To be safe, this also covers other filters, and one input or
+    output channel for each group.
     """
     return bool(conv.single_pixel) and conv.taps > 1 and conv.groups in (conv.in_channels, conv.out_channels)
 
