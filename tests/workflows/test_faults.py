@@ -22,7 +22,9 @@ def large_sum(device):
     """A pending square, and its last row. Its kernel is compiled already, which needs memory too."""
     row = plain(device, (SIDE,))
     (row[:, None] + row).data_ptr()
-    return expect_state(row[:, None] + row, "pending"), (row[-1] + row).tolist()
+    # First, since reading a value flushes the lane once the process has used a side stream.
+    last_row = (row[-1] + row).tolist()
+    return expect_state(row[:, None] + row, "pending"), last_row
 
 
 @pytest.mark.parametrize("read", [lambda t: t.data_ptr(), torch.trace], ids=["barrier", "op"])
