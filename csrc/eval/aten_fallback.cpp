@@ -11,7 +11,7 @@ namespace {
 using Kind = Node::Kind;
 using Source = Primitive::Argument::Source;
 
-at::Tensor call(const c10::OperatorHandle& op, const Node& node, c10::ArrayRef<at::Tensor> inputs) {
+torch::jit::Stack arguments_of(const Node& node, c10::ArrayRef<at::Tensor> inputs) {
   torch::jit::Stack stack;
   stack.reserve(node.primitive->arguments.size());
   for (const Primitive::Argument& argument : node.primitive->arguments) {
@@ -37,10 +37,11 @@ at::Tensor call(const c10::OperatorHandle& op, const Node& node, c10::ArrayRef<a
         break;
     }
   }
-  const ProfiledAs row(node.primitive->op.operator_name().name);
-  Queue::of(node.device)
-      .issue(LibraryCall{[&] { op.callBoxed(stack); }, std::max<int64_t>(node.bytes(), inputs[0].nbytes())});
-  return std::move(stack[node.primitive->result]).toTensor();
+  return stack;
+}
+
+bool is_same_option(const c10::IValue& a, const c10::IValue& b) {
+  return a.isScalar() && b.isScalar() ? a.toScalar().toDouble() == b.toScalar().toDouble() : a == b;
 }
 
 at::Tensor copy_as(const at::Tensor& source, IntArrayRef strides) {
@@ -58,17 +59,25 @@ void regularise_strides(at::Tensor& tensor) {
   }
 }
 
-at::Tensor compute(Node& node);
+bool can_overwrite_first_input(const Node& node) {
+  const Node& input = *node.inputs[0];
+  // The storage's second reference is the tensor that is about to be passed to the op.
+  return node.primitive->in_place && node.inputs[0]->owners == 1 && input.is_private() &&
+      input.storage.use_count() == 2 && input.dtype == node.dtype && input.sizes == node.sizes &&
+      is_dense(input.sizes, input.strides);
+}
 
-at::Tensor read(Node& node) {
+} // namespace
+
+at::Tensor AtenFallback::read(Node& node) {
   if (node.kind == Kind::View || node.kind == Kind::Constant) {
     return compute(node);
   }
-  compute_with_aten(node, std::nullopt);
+  store(node, std::nullopt);
   return tensor_at(*locate(node), node.sizes);
 }
 
-at::Tensor read_view(const Node& view) {
+at::Tensor AtenFallback::read_view(const Node& view) {
   at::Tensor base = read(*view.inputs[0]);
   Dims strides = view.strides;
   int64_t offset = view.offset;
@@ -78,16 +87,30 @@ at::Tensor read_view(const Node& view) {
   return make_tensor(base.storage(), view.dtype, {view.sizes, strides}, base.storage_offset() + offset);
 }
 
-bool can_overwrite_first_input(const Node& node) {
-  const Node& input = *node.inputs[0];
-  // The storage's second reference is the tensor that is about to be passed to the op.
-  return node.primitive->in_place && node.inputs[0]->owners == 1 && input.is_private() &&
-      input.storage.use_count() == 2 && input.dtype == node.dtype && input.sizes == node.sizes &&
-      is_dense(input.sizes, input.strides);
+at::Tensor
+AtenFallback::call(const c10::OperatorHandle& op, const Node& node, c10::ArrayRef<at::Tensor> inputs) {
+  torch::jit::Stack stack = arguments_of(node, inputs);
+  const auto issue = [&] {
+    const ProfiledAs row(node.primitive->op.operator_name().name);
+    Queue::of(node.device)
+        .issue(
+            LibraryCall{[&] { op.callBoxed(stack); }, std::max<int64_t>(node.bytes(), inputs[0].nbytes())});
+  };
+  const int result = node.primitive->result;
+  if (node.kind != Kind::Reduction || op.schema().returns().size() == 1) {
+    issue();
+    return std::move(stack[result]).toTensor();
+  }
+  torch::jit::Stack options(stack.begin() + 1, stack.end());
+  if (!shared_ || shared_->op != op || shared_->input.get() != node.inputs[0].get() ||
+      shared_->results[result].isNone() || !std::ranges::equal(shared_->options, options, is_same_option)) {
+    issue();
+    shared_.emplace(op, node.inputs[0], std::move(options), std::move(stack));
+  }
+  return std::exchange(shared_->results[result], {}).toTensor();
 }
 
-// May return a view of another node's buffer.
-at::Tensor compute(Node& node) {
+at::Tensor AtenFallback::compute(Node& node) {
   const auto options = at::dtype(node.dtype).device(node.device);
   const Queue& queue = Queue::of(node.device);
   switch (node.kind) {
@@ -121,9 +144,7 @@ at::Tensor compute(Node& node) {
   return call(can_overwrite_first_input(node) ? *node.primitive->in_place : node.primitive->op, node, inputs);
 }
 
-} // namespace
-
-void compute_with_aten(Node& node, const std::optional<Dims>& strides) {
+void AtenFallback::store(Node& node, const std::optional<Dims>& strides) {
   if (node.is_buffer()) {
     return;
   }
@@ -142,7 +163,7 @@ void compute_with_aten(Node& node, const std::optional<Dims>& strides) {
 
 at::Tensor evaluate_copy(Node& node) {
   const NodePtr copy = GraphCopier().copy(node);
-  return read(*copy);
+  return AtenFallback().read(*copy);
 }
 
 } // namespace eagerlayout

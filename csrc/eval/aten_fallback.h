@@ -6,9 +6,30 @@
 
 namespace eagerlayout {
 
-// Turns `node` into a buffer, with `strides` if given. The pending nodes below it become buffers too, except
-// for views and constants.
-void compute_with_aten(Node& node, const std::optional<Dims>& strides);
+// Lives for the nodes that one kernel would compute.
+class AtenFallback {
+ public:
+  // Turns `node` into a buffer, with `strides` if given. The pending nodes below it become buffers too,
+  // except for views and constants.
+  void store(Node& node, const std::optional<Dims>& strides);
+  // May return a view of another node's buffer.
+  at::Tensor read(Node& node);
+
+ private:
+  at::Tensor compute(Node& node);
+  at::Tensor read_view(const Node& view);
+  at::Tensor call(const c10::OperatorHandle& op, const Node& node, c10::ArrayRef<at::Tensor> inputs);
+
+  // The last call of an op with several results, such as `var_mean`, of which another node may want one.
+  struct SharedCall {
+    c10::OperatorHandle op;
+    NodePtr input;
+    // The arguments after the input.
+    torch::jit::Stack options;
+    torch::jit::Stack results;
+  };
+  std::optional<SharedCall> shared_;
+};
 
 // The node's value, computed on a copy of its graph so that the node stays pending. Do not write to the
 // result.

@@ -54,8 +54,8 @@ void write(const Root& root, Node& value, const Demand& demand) {
 // For roots that will never get a kernel: ATen computes and stores each node in turn.
 void run_roots_with_aten(const Demand& demand) {
   ++counters.replays;
-  for (const Root& root : demand.roots) {
-    compute_with_aten(*root.node, root.destination ? std::nullopt : root.strides);
+  for (AtenFallback aten; const Root& root : demand.roots) {
+    aten.store(*root.node, root.destination ? std::nullopt : root.strides);
   }
   for (const Root& root : demand.roots) {
     if (demand.are_pending_writes) {
@@ -79,12 +79,13 @@ void run_plan_with_aten(const FusionPlan& plan, const GraphKey& graph, const Dem
       results.push_back(copier.copy(*stored.emplace_back(&graph[output.node])));
     }
   }
+  AtenFallback aten;
   for (size_t i = 0; i < results.size(); ++i) {
     const FusionPlan::Output& output = plan.outputs[i];
     if (results[i]->is_buffer()) {
       results[i] = make_copy(results[i]);
     }
-    compute_with_aten(*results[i], output.root >= 0 ? std::nullopt : std::optional(output.strides));
+    aten.store(*results[i], output.root >= 0 ? std::nullopt : std::optional(output.strides));
   }
   for (size_t i = 0; i < results.size(); ++i) {
     if (const int root = plan.outputs[i].root; root >= 0) {
