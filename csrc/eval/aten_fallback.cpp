@@ -44,6 +44,25 @@ bool is_same_option(const c10::IValue& a, const c10::IValue& b) {
   return a.isScalar() && b.isScalar() ? a.toScalar().toDouble() == b.toScalar().toDouble() : a == b;
 }
 
+// Stands in for `var_mean` with no correction, whose CPU kernel is not vectorised and takes five times as
+// long. Centring twice keeps the mean of constant data exact. Returns false, and leaves the stack, if a sum
+// overflows or the data is not finite.
+bool find_moments_by_sums(torch::jit::Stack& stack) {
+  const at::Tensor& input = stack[0].toTensor();
+  const std::vector<int64_t> dims = stack[1].toIntVector();
+  const at::Tensor estimate = input.mean(dims, /*keepdim=*/true);
+  const at::Tensor centred = input - estimate;
+  const at::Tensor error = centred.mean(dims, /*keepdim=*/true);
+  centred.sub_(error);
+  const bool keeps_dims = stack[3].toBool();
+  const at::Tensor variance = centred.mul_(centred).mean(dims, keeps_dims);
+  if (!variance.isfinite().all().item<bool>()) {
+    return false;
+  }
+  stack = {variance, keeps_dims ? estimate + error : (estimate + error).squeeze(dims)};
+  return true;
+}
+
 at::Tensor copy_as(const at::Tensor& source, IntArrayRef strides) {
   at::Tensor copy = at::empty_strided(source.sizes(), strides, source.options());
   Queue::of(source.device())
@@ -91,10 +110,16 @@ at::Tensor
 AtenFallback::call(const c10::OperatorHandle& op, const Node& node, c10::ArrayRef<at::Tensor> inputs) {
   torch::jit::Stack stack = arguments_of(node, inputs);
   const auto issue = [&] {
+    const Queue& queue = Queue::of(node.device);
+    const int64_t bytes = std::max<int64_t>(node.bytes(), inputs[0].nbytes());
+    if (node.primitive->role == Primitive::Role::Moment && node.device.is_cpu()) {
+      const ProfiledAs row("moments");
+      if (queue.issue(LibraryCall{[&] { return find_moments_by_sums(stack); }, bytes})) {
+        return;
+      }
+    }
     const ProfiledAs row(node.primitive->op.operator_name().name);
-    Queue::of(node.device)
-        .issue(
-            LibraryCall{[&] { op.callBoxed(stack); }, std::max<int64_t>(node.bytes(), inputs[0].nbytes())});
+    queue.issue(LibraryCall{[&] { op.callBoxed(stack); }, bytes});
   };
   const int result = node.primitive->result;
   if (node.kind != Kind::Reduction || op.schema().returns().size() == 1) {
@@ -102,10 +127,11 @@ AtenFallback::call(const c10::OperatorHandle& op, const Node& node, c10::ArrayRe
     return std::move(stack[result]).toTensor();
   }
   torch::jit::Stack options(stack.begin() + 1, stack.end());
-  if (!shared_ || shared_->op != op || shared_->input.get() != node.inputs[0].get() ||
-      shared_->results[result].isNone() || !std::ranges::equal(shared_->options, options, is_same_option)) {
+  if (!shared_ || shared_->op != op || shared_->role != node.primitive->role ||
+      shared_->input.get() != node.inputs[0].get() || shared_->results[result].isNone() ||
+      !std::ranges::equal(shared_->options, options, is_same_option)) {
     issue();
-    shared_.emplace(op, node.inputs[0], std::move(options), std::move(stack));
+    shared_.emplace(op, node.primitive->role, node.inputs[0], std::move(options), std::move(stack));
   }
   return std::exchange(shared_->results[result], {}).toTensor();
 }

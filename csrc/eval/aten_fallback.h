@@ -23,6 +23,7 @@ class AtenFallback {
   // The last call of an op with several results, such as `var_mean`, of which another node may want one.
   struct SharedCall {
     c10::OperatorHandle op;
+    Primitive::Role role;
     NodePtr input;
     // The arguments after the input.
     torch::jit::Stack options;

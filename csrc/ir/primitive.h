@@ -17,8 +17,22 @@ struct Primitive {
   };
   // The ops that folding and fusion need to recognise. A FloatTotal is a sum that accumulates in float32.
   // An Extreme is a reduction to the maximum or minimum. A Random op maps positions to random values, and
-  // costs more than its inputs suggest.
-  enum class Role { Other, Cast, Sum, Relu, Hardtanh, FloatTotal, Rsqrt, Random, Extreme, Silu, Gelu };
+  // costs more than its inputs suggest. A Moment is a norm's mean or biased variance, which need not round as
+  // `var_mean` does.
+  enum class Role {
+    Other,
+    Cast,
+    Sum,
+    Relu,
+    Hardtanh,
+    FloatTotal,
+    Rsqrt,
+    Random,
+    Extreme,
+    Silu,
+    Gelu,
+    Moment
+  };
 
   int64_t id;
   c10::OperatorHandle op;

@@ -46,6 +46,8 @@ class Role(enum.IntEnum):
     EXTREME = 8
     SILU = 9
     GELU = 10
+    # A norm's mean or biased variance.
+    MOMENT = 11
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -125,7 +126,14 @@ class Algebra:
 
     def moments(self, value: Value, dims: Sequence[int], *, keep: bool = False) -> tuple[Value, Value]:
         """The mean and the biased variance, which a kernel finds together."""
-        return self.reduce("welford_mean", value, dims, keep=keep), self.reduce("var", value, dims, keep=keep)
+
+        def moment(kind: str, *correction: Scalar) -> Value:
+            primitive, replay = reduction(kind, value.dtype, value.dtype, dims, keep)
+            return self.trace.reduce(
+                primitive, replace(replay, role=Role.MOMENT), value, dims, keep, correction
+            )
+
+        return moment("welford_mean"), moment("var", 0)
 
     def expand(self, value: Value, own_sizes: Sequence[Scalar], sizes: Sequence[Scalar]) -> Value:
         strides: list[Scalar] = []

@@ -207,3 +207,14 @@ def test_running_mean_normalises_to_the_bias_in_eval_mode(dtype, device):
         y = F.batch_norm(x, *running, weight, bias)
     assert eagerlayout.stats().launches == 1
     assert torch.equal(y, bias.to(dtype).view(6, 1, 1).expand_as(y))
+
+
+@pytest.mark.parametrize(("scale", "overflows"), [(1.0, False), (3e37, True)])
+def test_the_fallback_finds_a_norms_moments_once(forced, scale, overflows):
+    x = (1 + torch.rand(6, 4, 50)) * scale
+    mean, variance = torch.zeros(4), torch.ones(4)
+    with torch.profiler.profile() as profile, eagerlayout.enable():
+        F.batch_norm(x, mean, variance, training=True, momentum=1.0)
+    names = [event.name for event in profile.events()]
+    assert (names.count("eagerlayout::moments"), names.count("eagerlayout::var_mean")) == (1, overflows)
+    torch.testing.assert_close(mean, x.double().mean((0, 2)).float())
