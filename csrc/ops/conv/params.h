@@ -57,13 +57,15 @@ struct ConvolutionCall : std::enable_shared_from_this<ConvolutionCall> {
   Dims layout(IntArrayRef sizes) const {
     return channels_last ? channels_last_strides(sizes) : row_major_strides(sizes);
   }
-  // The lifted form of an operand that has the strides of layout(). Other ranks than 3 are returned as they
-  // are.
+  // The lifted form of an operand. Other ranks than 3 are returned as they are.
   Operand lift(Operand operand) const;
   // All that a library call depends on, besides its operands.
   Key key() const;
   // Whether to run it as a matrix product now.
   bool is_matmul() const;
+  bool is_1d() const {
+    return output_sizes.size() == 3;
+  }
   bool is_generated_depthwise() const {
     return generated && is_depthwise;
   }

@@ -26,6 +26,22 @@ constexpr int64_t kMaxElementsInShortStrips = 1 << 20;
 // convolution from one pixel to a whole map, it is limited to this many multiplications.
 constexpr double kMaxMostlyEmptyProducts = 1 << 30;
 
+// An image's sizes as a kernel sees them. A batch of sequences is one image with a row for each, so that it
+// fills a depthwise kernel's strips.
+struct Image {
+  Image(const ConvolutionCall& call, IntArrayRef sizes)
+      : samples(call.is_1d() ? 1 : sizes[0]),
+        channels(sizes[1]),
+        height(sizes[call.is_1d() ? 0 : 2]),
+        width(sizes.back()) {}
+
+  int64_t samples, channels, height, width;
+};
+
+int64_t filter_height(IntArrayRef weight) {
+  return weight.size() == 3 ? 1 : weight[2];
+}
+
 // A transposed convolution is the input gradient of an ordinary one, with input and output swapped.
 TritonConv::Result as_ordinary(const ConvolutionCall& call, TritonConv::Result result) {
   using enum TritonConv::Result;
@@ -34,7 +50,8 @@ TritonConv::Result as_ordinary(const ConvolutionCall& call, TritonConv::Result r
 
 bool multiplies_mostly_zeros(const TritonConv& triton) {
   const ConvolutionCall& call = triton.call;
-  const double in = triton.image[2] * triton.image[3], out = call.output_sizes[2] * call.output_sizes[3];
+  const double in = c10::multiply_integers(triton.image.slice(2));
+  const double out = c10::multiply_integers(IntArrayRef(call.output_sizes).slice(2));
   const double stride = call.stride[0] * call.stride[1];
   const auto [fewer, more] =
       call.transposed ? std::minmax({in, out / stride}) : std::minmax({in / stride, out});
@@ -45,17 +62,19 @@ bool multiplies_mostly_zeros(const TritonConv& triton) {
 } // namespace
 
 bool TritonConv::fits_kernel() const {
-  const auto fits_padded = [&](IntArrayRef sizes) {
-    const double area = (sizes[2] + 2.0 * call.padding[0]) * (sizes[3] + 2.0 * call.padding[1]);
-    return static_cast<double>(sizes[0] * sizes[1]) * area <= kMaxElements;
+  const auto fits_padded = [&](const Image& each) {
+    const double area = (each.height + 2.0 * call.padding[0]) * (each.width + 2.0 * call.padding[1]);
+    return static_cast<double>(each.samples * each.channels) * area <= kMaxElements;
   };
+  const Image output(call, call.output_sizes);
   const int64_t outputs = c10::multiply_integers(call.output_sizes);
-  const bool fills_strips = 2 * call.output_sizes[2] >= kStripRows || outputs <= kMaxElementsInShortStrips;
+  const bool fills_strips = 2 * output.height >= kStripRows || outputs <= kMaxElementsInShortStrips;
   const int64_t weights = c10::multiply_integers(weight);
-  const bool fits = !call.is_depthwise ? weights <= kMaxElements && !multiplies_mostly_zeros(*this)
-                                       : weights <= kMaxDepthwiseWeights && weight[2] <= kMaxKernelHeight &&
-          weight[3] <= kMaxKernelWidth && kStripRows % call.stride[0] == 0 && fills_strips;
-  return fits && fits_padded(image) && fits_padded(call.output_sizes);
+  const bool fits = !call.is_depthwise
+      ? weights <= kMaxElements && !multiplies_mostly_zeros(*this)
+      : weights <= kMaxDepthwiseWeights && filter_height(weight) <= kMaxKernelHeight &&
+          weight.back() <= kMaxKernelWidth && kStripRows % call.stride[0] == 0 && fills_strips;
+  return fits && fits_padded({call, image}) && fits_padded(output);
 }
 
 bool TritonConv::wants_kernel(Result result) const {
@@ -69,7 +88,10 @@ bool TritonConv::wants_kernel(Result result) const {
 
 // A depthwise kernel reads each tap's weights as one row.
 Dims TritonConv::weight_strides() const {
-  return call.is_generated_depthwise() ? Dims{1, 1, weight[3] * weight[0], weight[0]} : call.layout(weight);
+  if (!call.is_generated_depthwise()) {
+    return call.layout(weight);
+  }
+  return call.is_1d() ? Dims{1, 1, weight[0]} : Dims{1, 1, weight[3] * weight[0], weight[0]};
 }
 
 Key TritonConv::key(Result result, bool has_bias) const {
@@ -84,8 +106,8 @@ Key TritonConv::key(Result result, bool has_bias) const {
       has_bias,
       goes_back ? out_channels : in_channels,
       goes_back ? in_channels : out_channels,
-      weight[2],
-      weight[3]};
+      filter_height(weight),
+      weight.back()};
   key.append(call.stride);
   key.append(call.padding);
   return key;
@@ -102,20 +124,20 @@ Operand TritonConv::run(const Kernel& kernel, Result result, const Operands& ope
   if (is_misaligned(&source) || is_misaligned(&other) || is_misaligned(operands.bias)) {
     return {};
   }
-  const IntArrayRef windows = result == Result::InputGradient || swaps ? image : call.output_sizes;
+  const IntArrayRef window_sizes = result == Result::InputGradient || swaps ? image : call.output_sizes;
+  const Image windows(call, window_sizes), read(call, source.sizes);
   // A position is one pixel. In a depthwise kernel it is a strip. In a dense kernel's strided input gradient
   // it is a tile of stride x stride pixels, one for each phase (offset modulo the stride).
   const bool is_depthwise = call.is_depthwise;
   const bool is_phased = !is_depthwise && as_ordinary(call, result) == Result::InputGradient;
   const int64_t down = is_phased ? call.stride[0] : 1, across = is_phased ? call.stride[1] : 1;
-  const int64_t positions =
-      windows[0] * divide_up(windows[2], is_depthwise ? kStripRows : down) * divide_up(windows[3], across);
-  const int64_t channels = windows[1];
-  const IntArrayRef sizes = sums ? weight : windows;
+  const int64_t positions = windows.samples * divide_up(windows.height, is_depthwise ? kStripRows : down) *
+      divide_up(windows.width, across);
+  const int64_t channels = windows.channels;
+  const Dims sizes = lifted_sizes(sums ? weight : window_sizes);
   const int64_t bytes = c10::multiply_integers(sizes) * c10::elementSize(dtype);
   const c10::Device device = source.storage.device();
-  Operand output{
-      Queue::of(device).allocate(bytes), nullptr, dtype, Dims(sizes), channels_last_strides(sizes)};
+  Operand output{Queue::of(device).allocate(bytes), nullptr, dtype, sizes, channels_last_strides(sizes)};
 
   KernelArguments arguments{{sums ? channels : positions, sums ? positions : channels}};
   if (operands.epilogue) {
@@ -126,12 +148,12 @@ Operand TritonConv::run(const Kernel& kernel, Result result, const Operands& ope
     arguments.words.push_back(channels);
   }
   arguments.append(source);
-  arguments.words.push_back(source.sizes[1]);
+  arguments.words.push_back(read.channels);
   arguments.append(other);
   if (operands.bias) {
     arguments.append(*operands.bias);
   }
-  arguments.words.append({source.sizes[2], source.sizes[3], windows[2], windows[3]});
+  arguments.words.append({read.height, read.width, windows.height, windows.width});
 
   // A dense kernel's tiles do not cross groups.
   const int64_t groups = is_depthwise ? 1 : call.groups;
@@ -140,7 +162,8 @@ Operand TritonConv::run(const Kernel& kernel, Result result, const Operands& ope
     thread_blocks *= divide_up(positions, kernel.x_block) * down * across;
   } else {
     // Each thread block takes a column of taps if depthwise, or else one tap for a tile of input channels.
-    thread_blocks *= weight[3] * (is_depthwise ? 1 : weight[2] * divide_up(weight[1], kernel.x_block));
+    thread_blocks *=
+        weight.back() * (is_depthwise ? 1 : filter_height(weight) * divide_up(weight[1], kernel.x_block));
   }
   launch(kernel, {.x = thread_blocks * kernel.x_block, .r = positions}, arguments, device, policy);
   if (call.plan->launches_per_size > 0) {

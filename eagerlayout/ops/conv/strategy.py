@@ -75,7 +75,7 @@ class Convolution:
 
     @property
     def has_triton_kernel(self) -> bool:
-        if self.dims != 2 or self.dilated or self.stride > MAX_STRIDE:
+        if self.dims > 2 or self.dilated or self.stride > MAX_STRIDE:
             return False
         if self.is_depthwise:
             return self.dtype in (*HALVES, torch.float32) and self.groups % 2 == 0 and not self.transposed

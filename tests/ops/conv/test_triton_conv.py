@@ -273,8 +273,8 @@ def test_the_backend_takes_a_deterministic_convolution(device, monkeypatch):
     assert kernels_of(lambda: layer(x).abs()) == ["add_abs"]
 
 
-@pytest.mark.parametrize(("kernel", "stride", "groups"), [(1, 1, 1), (1, 2, 1), (2, 2, 1), (3, 1, 56)])
-def test_the_backend_stands_in_for_a_kernel_that_is_not_there(device, kernel, stride, groups, monkeypatch):
+@pytest.fixture
+def without_kernels(monkeypatch):
     """A kernel that is still compiling takes the same path as one that failed."""
 
     def refuse(*_):
@@ -283,6 +283,19 @@ def test_the_backend_stands_in_for_a_kernel_that_is_not_there(device, kernel, st
     monkeypatch.setattr(conv_dense, "generate", refuse)
     monkeypatch.setattr(conv_depthwise, "generate", refuse)
     monkeypatch.setattr(process.start().kernels, "_warned", True)
+
+
+@pytest.mark.parametrize("groups", [1, 4, 56])
+def test_the_backend_stands_in_for_a_sequence_layers_kernel(device, groups, without_kernels):
+    module = nn.Conv1d(56, 56, 5, padding=2, groups=groups, bias=False)
+    module.weight.data = whole_numbers(*module.weight.shape, device=device)
+    x = whole_numbers(1, 56, 11, device=device)
+    assert convolutions_of(lambda: module(x).trunc()) == []
+    assert convolutions_of(partial(gradients, module, x)) == []
+
+
+@pytest.mark.parametrize(("kernel", "stride", "groups"), [(1, 1, 1), (1, 2, 1), (2, 2, 1), (3, 1, 56)])
+def test_the_backend_stands_in_for_a_kernel_that_is_not_there(device, kernel, stride, groups, without_kernels):
     # Kernels and failures are both remembered, so no other test may have a layer of 56 channels.
     x, bias = whole_numbers(3, 56, 9, 11, device=device), whole_numbers(56, device=device)
     weight = whole_numbers(56, 56 // groups, kernel, kernel, device=device)

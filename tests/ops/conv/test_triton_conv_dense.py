@@ -67,6 +67,44 @@ def test_groups_of_any_width_train_exactly(device, inputs, outputs, kernel, stri
     assert sorted(kernels_of_exact_training(convolve, x, weight)) == TRAINING
 
 
+SEQUENCE_LAYERS = {
+    "dense": (8, 24, 3, 2, 1, 1),
+    "pointwise": (24, 8, 1, 1, 0, 1),
+    "grouped with many taps": (24, 24, 16, 1, 8, 2),
+    "depthwise": (16, 16, 4, 1, 3, 16),
+    "depthwise strided": (8, 8, 9, 3, 4, 8),
+}
+
+
+@pytest.mark.parametrize(("batch", "length"), [(1, 37), (11, 13), (3, 2)])
+@pytest.mark.parametrize("name", SEQUENCE_LAYERS)
+def test_sequences_train_exactly(device, name, batch, length):
+    inputs, outputs, taps, stride, padding, groups = SEQUENCE_LAYERS[name]
+    x = whole_numbers(batch, length, inputs, device=device).transpose(1, 2)
+    weight = whole_numbers(outputs, inputs // groups, taps, device=device)
+    convolve = partial(F.conv1d, stride=stride, padding=padding, groups=groups)
+    assert sorted(kernels_of_exact_training(convolve, x, weight)) == TRAINING
+
+
+def test_a_transposed_sequence_layer_trains_exactly(device):
+    x, weight = whole_numbers(3, 16, 11, device=device), whole_numbers(16, 8, 8, device=device)
+    convolve = partial(F.conv_transpose1d, stride=4, padding=2, output_padding=1)
+    assert sorted(kernels_of_exact_training(convolve, x, weight)) == TRAINING
+
+
+@pytest.mark.parametrize("name", SEQUENCE_LAYERS)
+def test_a_sequence_layer_takes_an_epilogue(device, name):
+    inputs, outputs, taps, stride, padding, groups = SEQUENCE_LAYERS[name]
+    x, bias = whole_numbers(5, inputs, 21, device=device), whole_numbers(outputs, device=device)
+    weight = whole_numbers(outputs, inputs // groups, taps, device=device)
+
+    def program():
+        first, second = (F.conv1d(each, weight, bias, stride, padding, 1, groups) for each in (x, -x))
+        return (first * bias[:, None] + second).relu()
+
+    assert "convolution_mul_add_relu" in convolutions_of(program)
+
+
 def test_an_infinity_stays_in_its_group(device):
     def program():
         x, weight = whole_numbers(1, 24, 5, 5, device=device), whole_numbers(24, 12, 1, 1, device=device)
