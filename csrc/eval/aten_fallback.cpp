@@ -78,12 +78,11 @@ void regularise_strides(at::Tensor& tensor) {
   }
 }
 
-bool can_overwrite_first_input(const Node& node) {
-  const Node& input = *node.inputs[0];
+bool can_overwrite(const Node& node, size_t position) {
+  const Node& input = *node.inputs[position];
   // The storage's second reference is the tensor that is about to be passed to the op.
-  return node.primitive->in_place && node.inputs[0]->owners == 1 && input.is_private() &&
-      input.storage.use_count() == 2 && input.dtype == node.dtype && input.sizes == node.sizes &&
-      is_dense(input.sizes, input.strides);
+  return node.inputs[position]->owners == 1 && input.is_private() && input.storage.use_count() == 2 &&
+      input.dtype == node.dtype && input.sizes == node.sizes && is_dense(input.sizes, input.strides);
 }
 
 } // namespace
@@ -106,9 +105,15 @@ at::Tensor AtenFallback::read_view(const Node& view) {
   return make_tensor(base.storage(), view.dtype, {view.sizes, strides}, base.storage_offset() + offset);
 }
 
-at::Tensor
-AtenFallback::call(const c10::OperatorHandle& op, const Node& node, c10::ArrayRef<at::Tensor> inputs) {
+at::Tensor AtenFallback::call(
+    const c10::OperatorHandle& op,
+    const Node& node,
+    c10::ArrayRef<at::Tensor> inputs,
+    const at::Tensor& out) {
   torch::jit::Stack stack = arguments_of(node, inputs);
+  if (out.defined()) {
+    stack.emplace_back(out);
+  }
   const auto issue = [&] {
     const Queue& queue = Queue::of(node.device);
     const int64_t bytes = std::max<int64_t>(node.bytes(), inputs[0].nbytes());
@@ -167,7 +172,17 @@ at::Tensor AtenFallback::compute(Node& node) {
   }
   TORCH_INTERNAL_ASSERT(node.primitive, "eagerlayout: an extern node was left for the ATen fallback");
   std::ranges::for_each(inputs, regularise_strides);
-  return call(can_overwrite_first_input(node) ? *node.primitive->in_place : node.primitive->op, node, inputs);
+  const Primitive& primitive = *node.primitive;
+  if (primitive.in_place && can_overwrite(node, 0)) {
+    return call(*primitive.in_place, node, inputs);
+  }
+  // On the CPU, the page faults of a new result take longer than most ops.
+  for (size_t position = 0; primitive.out && node.device.is_cpu() && position < inputs.size(); ++position) {
+    if (can_overwrite(node, position)) {
+      return call(*primitive.out, node, inputs, inputs[position]);
+    }
+  }
+  return call(primitive.op, node, inputs);
 }
 
 void AtenFallback::store(Node& node, const std::optional<Dims>& strides) {

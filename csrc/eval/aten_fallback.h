@@ -18,7 +18,11 @@ class AtenFallback {
  private:
   at::Tensor compute(Node& node);
   at::Tensor read_view(const Node& view);
-  at::Tensor call(const c10::OperatorHandle& op, const Node& node, c10::ArrayRef<at::Tensor> inputs);
+  at::Tensor call(
+      const c10::OperatorHandle& op,
+      const Node& node,
+      c10::ArrayRef<at::Tensor> inputs,
+      const at::Tensor& out = {});
 
   // The last call of an op with several results, such as `var_mean`, of which another node may want one.
   struct SharedCall {

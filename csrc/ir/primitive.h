@@ -36,8 +36,9 @@ struct Primitive {
 
   int64_t id;
   c10::OperatorHandle op;
-  // The variant that overwrites input 0, for when nothing else needs it.
-  std::optional<c10::OperatorHandle> in_place;
+  // The variant that overwrites input 0, for when nothing else needs it, and the one that writes to one more
+  // argument.
+  std::optional<c10::OperatorHandle> in_place, out;
   std::vector<Argument> arguments;
   ScalarType dtype;
   // How a kernel receives each scalar: Float, Double or Long.

@@ -152,6 +152,13 @@ def out_variant(op: table.Op) -> table.Op | None:
     return _variant(op, "", ("out",))
 
 
+@functools.cache
+def _direct_out_variant(op: table.Op) -> table.Op | None:
+    """A generated variant only copies the result of `op`."""
+    variant = out_variant(op) or _variant(op, "", ("grad_input",))
+    return variant if variant and torch.Tag.generated not in variant.tags else None
+
+
 def apply(trace: Trace, op: table.Op, *args: Any, **kwargs: Any) -> Value:
     """A node for a pointwise op on values and numbers. A plain Python number becomes part of the kernel."""
     schema = op._schema.arguments
@@ -241,6 +248,7 @@ def _build(trace: Trace, row: Pointwise, arguments: Mapping[str, Any], *, checke
         tuple(
             [*inputs, *scalars].index(addend) if (addend := row.affine.get(name)) else -1 for name in inputs
         ),
+        out=_direct_out_variant(row.op),
     )
     return trace.apply(primitive, replay, list(inputs.values()), list(scalars.values()))
 

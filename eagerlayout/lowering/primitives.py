@@ -63,6 +63,8 @@ class Replay:
     addends: tuple[int, ...] = ()
     # Which of the op's results is the primitive's.
     result: int = 0
+    # The variant that writes to one more argument.
+    out: table.Op | None = None
 
 
 class Primitives:
@@ -85,6 +87,7 @@ class Primitives:
                     len(self.by_id),
                     table.name_of(replay.op),
                     table.name_of(replay.in_place) if replay.in_place else None,
+                    table.name_of(replay.out) if replay.out else None,
                     replay.arguments,
                     primitive.dtype,
                     scalar_types,

@@ -69,6 +69,7 @@ class Extension(Protocol):
         id: int,
         op: OpName,
         in_place: OpName | None,
+        out: OpName | None,
         arguments: Sequence[tuple[int, int, object]],
         dtype: torch.dtype,
         scalar_types: Sequence[torch.dtype],

@@ -319,3 +319,12 @@ def test_default_dtype_is_followed(device):
         return results
 
     check(program, expect="launches", tolerance=EXACT)
+
+
+def test_the_fallback_writes_over_any_input_that_dies(forced):
+    x, shift = torch.randn(64, 256), torch.randn(256)
+    with torch.profiler.profile(profile_memory=True) as profile, eagerlayout.enable():
+        y = torch.addcmul(shift, x - shift, shift)
+    allocated = {event.name: event.cpu_memory_usage for event in profile.events()}
+    assert (allocated["eagerlayout::sub"], allocated["eagerlayout::addcmul"]) == (x.nbytes, 0)
+    assert torch.equal(y, torch.addcmul(shift, x - shift, shift))
