@@ -2,8 +2,6 @@
 
 #include <torch/csrc/autograd/graph_task.h>
 
-#include <thread>
-
 #include "base/lock.h"
 
 namespace eagerlayout {
@@ -12,20 +10,48 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
-// These are estimates that no sweep has tuned; `python -m bench.threads` would show better ones.
-//
 // Only a thread that issues this many ops in this time takes turns. One that prefetches batches never waits.
 constexpr int kBusyOps = 64;
 constexpr auto kBusyTime = 20ms;
-// Python's own switch interval.
-constexpr auto kLongestWait = 5ms;
-// A thread that issues no op for this long loses its turn.
-constexpr auto kIdleTime = 200us;
+// Longer than most forward passes. Threads share autocast's cache of cast weights. One that cut into
+// another's pass would be given weights that were cast on the other's stream, and would have to wait for
+// each.
+constexpr auto kLongestTurn = 20ms;
+// A thread that issues no op for this long loses its turn. See `python -m bench.threads`.
+constexpr auto kIdleTime = 500us;
 
-struct Pace {
-  int ops = 0;
-  Clock::time_point since = {};
-  bool is_busy = false;
+// Whether a thread is busy, judged by stretches of kBusyOps ops. One slow stretch, such as one with a wait
+// for a turn, does not change that.
+class Pace {
+ public:
+  // Returns whether the op needs a turn. The first after end() does not: it may be the op that synchronises.
+  bool count_op() {
+    if (ops_ % kBusyOps == 0) {
+      const auto now = Clock::now();
+      if (ops_ > 0) {
+        note_stretch(now - since_ < kBusyTime);
+      }
+      since_ = now;
+    }
+    return ++ops_ > 1 && slow_stretches_ < 2;
+  }
+
+  // A thread that synchronises every few ops is not busy, or it would wait a whole turn for each few.
+  void end() {
+    if (ops_ > 0 && ops_ < kBusyOps) {
+      note_stretch(/*is_fast=*/false);
+    }
+    ops_ = 0;
+  }
+
+ private:
+  void note_stretch(bool is_fast) {
+    slow_stretches_ = is_fast ? 0 : std::min(slow_stretches_ + 1, 2);
+  }
+
+  int64_t ops_ = 0;
+  int slow_stretches_ = 2;
+  Clock::time_point since_ = {};
 };
 constinit thread_local Pace pace;
 
@@ -33,50 +59,74 @@ std::atomic<const void*> whose_turn = nullptr;
 // Changes with each op of a thread that has the turn.
 std::atomic<uint64_t> progress = 0;
 
+// The waiting threads. Only the first watches the thread whose turn it is.
+struct Line {
+  std::mutex mutex;
+  std::condition_variable moved;
+  // Written under the mutex. A thread draws the ticket `joined`, and is first when `served` reaches it.
+  std::atomic<uint64_t> joined = 0, served = 0;
+
+  bool is_empty() const {
+    return served == joined;
+  }
+};
+
 void note_progress() {
   progress.store(progress.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
 }
 
-bool take_from(const void* thread) {
-  note_progress();
-  return whose_turn.compare_exchange_strong(thread, this_thread());
-}
-
 void wait_for_turn() {
-  for (const auto deadline = Clock::now() + kLongestWait; Clock::now() < deadline;) {
+  Line& line = immortal<Line>();
+  std::unique_lock lock(line.mutex);
+  const uint64_t ticket = line.joined++;
+  line.moved.wait(lock, [&] { return line.served == ticket; });
+  for (const auto deadline = Clock::now() + kLongestTurn; Clock::now() < deadline;) {
     const uint64_t before = progress;
-    std::this_thread::sleep_for(kIdleTime);
-    if (const void* other = whose_turn; (!other || progress == before) && take_from(other)) {
-      return;
+    if (line.moved.wait_for(lock, kIdleTime, [] { return !whose_turn; }) || progress == before) {
+      break;
     }
   }
   whose_turn = this_thread();
+  ++line.served;
+  line.moved.notify_all();
+}
+
+// Autocast casts a weight with `_to_copy`, under a lock that all threads share. A wait there would stop the
+// thread whose turn it is.
+bool may_wait_in(const c10::OperatorHandle& op) {
+  return !Lock::held() && op.schema().name() != "aten::_to_copy";
 }
 
 } // namespace
 
-bool take_turn() {
-  if (++pace.ops == kBusyOps) {
-    const auto now = Clock::now();
-    pace = {.since = now, .is_busy = now - pace.since < kBusyTime};
-  }
+bool take_turn(const c10::OperatorHandle& op) {
   // A backward pass runs without the GIL, and often on another thread than its forward pass.
-  if (!pace.is_busy || torch::autograd::get_current_graph_task_id() >= 0) {
+  if (!pace.count_op() || torch::autograd::get_current_graph_task_id() >= 0) {
     return false;
   }
-  const void* const other = whose_turn;
-  const bool waits = other != this_thread() && !Lock::held() && (other || !take_from(nullptr));
-  if (waits) {
+  const void* other = whose_turn;
+  const bool has_turn = other == this_thread() ||
+      (!other && immortal<Line>().is_empty() && whose_turn.compare_exchange_strong(other, this_thread()));
+  if (!has_turn && !may_wait_in(op)) {
+    return false;
+  }
+  if (!has_turn) {
     wait_without_gil(wait_for_turn);
   }
   note_progress();
-  return waits;
+  return !has_turn;
 }
 
 void end_turn() {
-  if (const void* own = this_thread(); whose_turn == own) {
-    whose_turn.compare_exchange_strong(own, nullptr);
+  pace.end();
+  const void* own = this_thread();
+  if (whose_turn != own || in_forked_child()) {
+    return;
   }
+  Line& line = immortal<Line>();
+  const std::lock_guard lock(line.mutex);
+  whose_turn.compare_exchange_strong(own, nullptr);
+  line.moved.notify_all();
 }
 
 } // namespace eagerlayout

@@ -45,8 +45,8 @@ bool is_same_option(const c10::IValue& a, const c10::IValue& b) {
 }
 
 // Stands in for `var_mean` with no correction, whose CPU kernel is not vectorised and takes five times as
-// long. Centring twice keeps the mean of constant data exact. Returns false, and leaves the stack, if a sum
-// overflows or the data is not finite.
+// long. The mean of the residuals corrects the first mean's rounding, so that constant data keeps its exact
+// value. Returns false, with the stack unchanged, if a sum overflows or the data is not finite.
 bool find_moments_by_sums(torch::jit::Stack& stack) {
   const at::Tensor& input = stack[0].toTensor();
   const std::vector<int64_t> dims = stack[1].toIntVector();
@@ -138,7 +138,12 @@ at::Tensor AtenFallback::call(
     issue();
     shared_.emplace(op, node.primitive->role, node.inputs[0], std::move(options), std::move(stack));
   }
-  return std::exchange(shared_->results[result], {}).toTensor();
+  at::Tensor value = std::exchange(shared_->results[result], {}).toTensor();
+  // Let go of the input, which the next op may then overwrite.
+  if (std::ranges::all_of(shared_->results, &c10::IValue::isNone)) {
+    shared_.reset();
+  }
+  return value;
 }
 
 at::Tensor AtenFallback::compute(Node& node) {

@@ -6,7 +6,7 @@
 
 namespace eagerlayout {
 
-// Lives for the nodes that one kernel would compute.
+// Use one object for all the outputs of a kernel, so that they can share a call.
 class AtenFallback {
  public:
   // Turns `node` into a buffer, with `strides` if given. The pending nodes below it become buffers too,

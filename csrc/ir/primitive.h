@@ -36,8 +36,7 @@ struct Primitive {
 
   int64_t id;
   c10::OperatorHandle op;
-  // The variant that overwrites input 0, for when nothing else needs it, and the one that writes to one more
-  // argument.
+  // The in-place and `out=` overloads, which overwrite an input that nothing else needs.
   std::optional<c10::OperatorHandle> in_place, out;
   std::vector<Argument> arguments;
   ScalarType dtype;

@@ -18,7 +18,7 @@ constexpr int64_t kOpsPerLoanCheck = 8;
 
 OpScope::OpScope(const Call& call, const Rule& rule, Lowers lowers)
     : call_(call), rule_(rule), lowers_(lowers) {
-  const bool has_waited = (call.device.is_cuda() || process.queues_on_cpu) && take_turn();
+  const bool has_waited = (call.device.is_cuda() || process.queues_on_cpu) && take_turn(call.op);
   lock_.emplace();
   if (has_waited && process.reporting) {
     report("wait", "another thread was issuing ops", 0);

@@ -63,7 +63,7 @@ class Replay:
     addends: tuple[int, ...] = ()
     # Which of the op's results is the primitive's.
     result: int = 0
-    # The variant that writes to one more argument.
+    # The `out=` overload.
     out: table.Op | None = None
 
 

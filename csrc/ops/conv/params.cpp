@@ -32,8 +32,8 @@ bool ConvolutionCall::is_matmul() const {
 
 Operand ConvolutionCall::lift(Operand operand) const {
   if (operand.sizes.size() == 3) {
-    // A depthwise Triton kernel's weight has strides of its own, and the library may stand in for that
-    // kernel.
+    // Keep any other strides: while a depthwise Triton kernel compiles, the library is given a weight in that
+    // kernel's layout.
     const bool is_usual = same_layout(operand.sizes, operand.strides, layout(operand.sizes));
     operand.strides.insert(operand.strides.begin() + 2, operand.sizes[2] * operand.strides[2]);
     operand.sizes = lifted_sizes(operand.sizes);

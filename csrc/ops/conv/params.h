@@ -50,7 +50,7 @@ struct ConvolutionFlags {
   bool benchmark, deterministic, cudnn, tf32, mkldnn;
 };
 
-// One convolution's arguments and plan. A 1d convolution is described, and run, as a 2d one of height 1. An
+// One convolution's arguments and plan. A 1d convolution is described as a 2d one of height 1. An
 // operand with that dimension inserted is called "lifted".
 struct ConvolutionCall : std::enable_shared_from_this<ConvolutionCall> {
   // The strides that the backend wants for an operand of this shape.
