@@ -150,15 +150,15 @@ def fused_var_welford_mean(x_extent, r_extent, in0, in0_r_stride, s1_0, out0, ou
     stop = tl.minimum(start + r_chunk, r_extent)
     means1 = tl.zeros([256, 64], tl.float32)
     squares1 = tl.zeros([256, 64], tl.float32)
-    turn = tl.zeros([], tl.int32)
+    iteration = tl.zeros([], tl.int32)
     for r_start in range(start, stop, 64):
         r = r_start + lanes
         r_mask = r < r_extent
-        turn += 1
+        iteration += 1
         v0 = tl.load(in0 + (x + r * in0_r_stride), x_mask & r_mask)
         sample1 = tl.where(r_mask, v0, means1)
         delta1 = sample1 - means1
-        means1 = tl.fma(delta1, 1 / turn.to(tl.float32), means1)
+        means1 = tl.fma(delta1, 1 / iteration.to(tl.float32), means1)
         squares1 = tl.fma(delta1, sample1 - means1, squares1)
     lane_counts = (stop - start - lanes + 63) // 64
     counts1 = lane_counts.to(tl.float32)

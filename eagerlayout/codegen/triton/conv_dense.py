@@ -100,12 +100,12 @@ def _multiply(writer: Writer, conv: TritonConv, launch: Launch) -> None:
         writer.line("start = ((x // out_width // out_height * height + row) * width + column) * depth")
     block, taps, columns = depth_block(conv), math.prod(conv.kernel), conv.kernel[1]
     if taps > 1:
-        with writer.loop("turn", "0", f"{taps} * tl.cdiv({_span(conv)}, {block})", 1, launch.stages):
-            writer.line(f"tap = turn % {taps}")
+        with writer.loop("iteration", "0", f"{taps} * tl.cdiv({_span(conv)}, {block})", 1, launch.stages):
+            writer.line(f"tap = iteration % {taps}")
             writer.line(f"i, j = tap // {columns}, tap % {columns}")
             inside = f"x_mask & {_within(f'row {onward} i', f'column {onward} j')}"
             start = f"start {onward} (i * width + j) * depth"
-            _add_products(writer, conv, launch, f"turn // {taps} * {block}", start, inside, "tap")
+            _add_products(writer, conv, launch, f"iteration // {taps} * {block}", start, inside, "tap")
         return
     writer.line("inside = x_mask" + ("" if _is_pointwise(conv) else f" & {_within('row', 'column')}"))
     # For a loop of one iteration, Triton would still reserve shared memory for three stages.
@@ -133,15 +133,15 @@ def _multiply_phase(writer: Writer, conv: TritonConv, launch: Launch) -> None:
         writer.line(f"first_{side} = (phase {part} {across} + {padding}) % {stride}")
         writer.line(f"{side}s = ({taps + stride - 1} - first_{side}) // {stride}")
     writer.line("start = ((sample * height + row) * width + column) * depth")
-    writer.line(f"turns = rows * columns * tl.cdiv({_span(conv)}, {block})")
+    writer.line(f"iterations = rows * columns * tl.cdiv({_span(conv)}, {block})")
     # A pipelined loop computes its first addresses even if it has no iterations.
     writer.line("rows, columns = tl.maximum(rows, 1), tl.maximum(columns, 1)")
-    with writer.loop("turn", "0", "turns", 1, launch.stages):
-        writer.line("i, j = turn // columns % rows, turn % columns")
+    with writer.loop("iteration", "0", "iterations", 1, launch.stages):
+        writer.line("i, j = iteration // columns % rows, iteration % columns")
         writer.line(f"tap = (first_row + i * {down}) * {columns} + first_column + j * {across}")
         inside = f"x_mask & {_within('row - i', 'column - j')}"
         start = "start - (i * width + j) * depth"
-        _add_products(writer, conv, launch, f"turn // columns // rows * {block}", start, inside, "tap")
+        _add_products(writer, conv, launch, f"iteration // columns // rows * {block}", start, inside, "tap")
 
 
 def _weight_gradient(conv: TritonConv, launch: Launch) -> Generated:

@@ -156,7 +156,7 @@ def _write_loop(writer: Writer, launch: Launch, reducers: Sequence[Reducer], sto
     for reducer in reducers:
         reducer.before_loop()
     if counts:
-        writer.line("turn = tl.zeros([], tl.int32)")
+        writer.line("iteration = tl.zeros([], tl.int32)")
     # A mask that may end anywhere rules out vector loads, so unaligned rows mask only their last iteration.
     spans = [("start", "stop", True)]
     if writer.program.kind == Kind.ROWS and writer.program.r == Group(1, vector=False):
@@ -170,7 +170,7 @@ def _write_loop(writer: Writer, launch: Launch, reducers: Sequence[Reducer], sto
             else:
                 writer.line(f"r_mask = tl.full([1, {launch.r_block}], True, tl.int1)")
             if counts:
-                writer.line("turn += 1")
+                writer.line("iteration += 1")
             for reducer in reducers:
                 reducer.in_loop()
             for number in stores:

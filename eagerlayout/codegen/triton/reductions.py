@@ -132,7 +132,7 @@ class Moments(Reducer):
         sample, delta, means, squares = map(self.name, ("sample", "delta", "means", "squares"))
         line(f"{sample} = tl.where(r_mask, {self._operand()}, {means})")
         line(f"{delta} = {sample} - {means}")
-        line(f"{means} = tl.fma({delta}, 1 / turn.to({self.type}), {means})")
+        line(f"{means} = tl.fma({delta}, 1 / iteration.to({self.type}), {means})")
         line(f"{squares} = tl.fma({delta}, {sample} - {means}, {squares})")
 
     def after_loop(self) -> None:

@@ -295,7 +295,9 @@ def test_the_backend_stands_in_for_a_sequence_layers_kernel(device, groups, with
 
 
 @pytest.mark.parametrize(("kernel", "stride", "groups"), [(1, 1, 1), (1, 2, 1), (2, 2, 1), (3, 1, 56)])
-def test_the_backend_stands_in_for_a_kernel_that_is_not_there(device, kernel, stride, groups, without_kernels):
+def test_the_backend_stands_in_for_a_kernel_that_is_not_there(
+    device, kernel, stride, groups, without_kernels
+):
     # Kernels and failures are both remembered, so no other test may have a layer of 56 channels.
     x, bias = whole_numbers(3, 56, 9, 11, device=device), whole_numbers(56, device=device)
     weight = whole_numbers(56, 56 // groups, kernel, kernel, device=device)
