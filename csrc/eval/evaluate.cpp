@@ -126,6 +126,9 @@ void run(
   for (int number : plan.computed) {
     ++graph[number].times_computed;
   }
+  for (Node* node : graph.nodes()) {
+    node->stored_cast.reset();
+  }
   // Autograd saves a ReLU's output, but the backward of the batch norm before it reads the norm's input
   // (`source`) anyway. Keep the ReLU's expression, so that backward can recompute it instead of reading it.
   Node* source = plan.relu_source >= 0 ? &graph[plan.relu_source] : nullptr;

@@ -122,9 +122,9 @@ struct Hints {
 // Other forms of the value that are kept because they may save a kernel some work.
 struct Memo {
   // A cast of this value that was computed while the value was pending, for the next op that asks for the
-  // same cast. It normally goes when the value is stored. But one private buffer, the latest that had a cast
-  // to a narrower dtype, keeps it: under autocast, a block's shortcut casts the residual stream a second
-  // time.
+  // same cast. It goes when a kernel next reads the value, since the program has then moved on, and normally
+  // also when the value is stored. But one private buffer, the latest that had a cast to a narrower dtype,
+  // keeps it: under autocast, a block's shortcut casts the residual stream a second time.
   NodePtr stored_cast;
   // An expression for this buffer's value, for rematerialisation: a kernel that reads `source` can recompute
   // the value instead of loading it too. It is kept only while a lazy storage holds `source` anyway. The

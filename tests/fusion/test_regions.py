@@ -182,6 +182,18 @@ def test_a_cast_that_became_a_plain_tensor_is_not_kept(device):
     assert storage.expired()
 
 
+def test_a_stored_cast_goes_once_a_kernel_reads_its_source(device):
+    x, weight = plain(device, (64, 64)), plain(device, (64, 64)).bfloat16()
+    with eagerlayout.enable():
+        stream = x + 1
+        product = stream.bfloat16() @ weight
+        assert state_of(stream.bfloat16()) == "stored"
+        total = stream + product
+        total.data_ptr()
+        assert state_of(stream.bfloat16()) == "pending"
+    assert total.equal(x + 1 + (x + 1).bfloat16() @ weight)
+
+
 def test_a_gather_reads_through_a_widening_cast(device):
     table = plain(device, (8, 64)).bfloat16()
     check(lambda: table.float().flip(0), expect={"launches": 1}, tolerance=EXACT)
