@@ -15,8 +15,12 @@ from bench.jobs.common import leave_group
 CPU = torch.device("cpu")
 STEPS = 3
 TOLERANCE = 1e-4
-# Eager's own float32 gradients of this network are 6e-3 from its float64 ones.
-LOOSER_TOLERANCES = {"ddp_tuned_resnet": 2e-2}
+LOOSER_TOLERANCES = {
+    # Eager's own float32 gradients of this network are 6e-3 from its float64 ones.
+    "ddp_tuned_resnet": 2e-2,
+    # One PReLU's input is 9e-7, so rounding decides its slope, which moves the gradients by 4e-4.
+    "unet3d": 1e-3,
+}
 
 # For each job, the library that it needs, and the counters that show the runtime at work on a CPU.
 EXPECTED = {
