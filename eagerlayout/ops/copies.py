@@ -69,6 +69,7 @@ def fill(trace: Trace, self: Tensor, value: Scalar = 0) -> None:
 
 
 def _require_pieces(trace: Trace, tensors: list[Tensor]) -> None:
+    trace.insist(bool(tensors), Reason.INVALID)
     trace.require_kernels(exact=True)
     trace.insist(all(tensor.dtype == tensors[0].dtype for tensor in tensors), Reason.DTYPE)
     trace.require_any((tensor.is_lazy() for tensor in tensors), Reason.NO_GAIN)

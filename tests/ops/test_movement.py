@@ -1,6 +1,7 @@
 """Ops that only rearrange elements become part of the next kernel's addressing."""
 
 import itertools
+import re
 
 import pytest
 import torch
@@ -126,3 +127,12 @@ def test_an_operand_is_padded_once_for_all_its_products(device):
         return products, before, torch.bmm(shared.add_(1).mT, other), shared
 
     check(program, expect="launches", tolerance=HALF)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("join", [torch.cat, torch.stack, torch._foreach_neg, torch._foreach_norm])
+def test_an_empty_list_raises_eagers_error_and_no_warning(forced, join):
+    with pytest.raises((ValueError, RuntimeError)) as stock:
+        join([])
+    with eagerlayout.enable(), pytest.raises(stock.type, match=re.escape(str(stock.value))):
+        join([])
