@@ -145,7 +145,8 @@ def test_custom_op_may_be_registered_after_the_variable_is_read():
 # No CPU sample calls these from the function that it is named after.
 NOT_CALLED_BY_THE_SAMPLES = set(
     """_addmm_activation _fused_rms_norm _fused_rms_norm_backward cudnn_batch_norm cudnn_batch_norm_backward
-    native_dropout unsafe_split_with_sizes _reshape_alias zero_""".split()
+    native_dropout unsafe_split_with_sizes _reshape_alias zero_ scatter_add_ upsample_nearest1d
+    upsample_nearest1d_backward _upsample_nearest_exact1d _upsample_nearest_exact1d_backward""".split()
 )
 
 
@@ -190,7 +191,24 @@ def test_every_supported_op_is_reached_by_the_name_of_a_public_function():
                     states = set(map(state_of, both_passes(op, sample)))
                 if states <= {"plain"} and not eagerlayout.stats().replays:
                     unreached -= log.names
-    assert unreached <= NOT_CALLED_BY_THE_SAMPLES
+    # The `_foreach_*` ops are in a database of their own, and each has its function's name.
+    assert {name for name in unreached if not name.startswith("_foreach_")} <= NOT_CALLED_BY_THE_SAMPLES
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("interpolate", lambda x: F.interpolate(x, scale_factor=2)),
+        ("interpolate", lambda x: F.interpolate(x, scale_factor=2, mode="nearest-exact")),
+        ("_foreach_mul", lambda x: torch._foreach_mul([x, x], 2)[0]),
+    ],
+)
+def test_ops_that_the_samples_miss_are_skipped_by_name(forced, name, call):
+    x = torch.randn(2, 4, 8, requires_grad=name == "interpolate")
+    with eagerlayout.enable():
+        assert state_of(call(x)) == "pending"
+    with eagerlayout.enable(skip=name):
+        assert state_of(call(x)) == "plain"
 
 
 def test_every_functional_can_be_named():
