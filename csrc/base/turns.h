@@ -9,7 +9,7 @@
 
 namespace eagerlayout {
 
-// Before each op on a GPU. May wait, unless the thread is inside the runtime or a backward pass. Returns
+// Before each op on a GPU. May wait, except inside the runtime, in a backward pass or in a cast. Returns
 // whether it did.
 bool take_turn(const c10::OperatorHandle& op);
 

@@ -6,7 +6,8 @@
 
 namespace eagerlayout {
 
-// Use one object for all the outputs of a kernel, so that they can share a call.
+// Computes nodes with ATen. Use one object for all the outputs of a kernel, so that a mean and a variance can
+// share one call of `var_mean`.
 class AtenFallback {
  public:
   // Turns `node` into a buffer, with `strides` if given. The pending nodes below it become buffers too,

@@ -126,6 +126,7 @@ void run(
   for (int number : plan.computed) {
     ++graph[number].times_computed;
   }
+  // A kept cast of a value that this kernel reads is unlikely to be asked for again: see Memo::stored_cast.
   for (Node* node : graph.nodes()) {
     node->stored_cast.reset();
   }

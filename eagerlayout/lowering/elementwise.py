@@ -154,7 +154,7 @@ def out_variant(op: table.Op) -> table.Op | None:
 
 @functools.cache
 def _direct_out_variant(op: table.Op) -> table.Op | None:
-    """A generated variant only copies the result of `op`."""
+    """Leaves out the `out=` overloads that torch generates, which only call `op` and copy its result."""
     variant = out_variant(op) or _variant(op, "", ("grad_input",))
     return variant if variant and torch.Tag.generated not in variant.tags else None
 

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -208,7 +209,8 @@ def test_ops_that_the_samples_miss_are_skipped_by_name(forced, name, call):
     with eagerlayout.enable():
         assert state_of(call(x)) == "pending"
     with eagerlayout.enable(skip=name):
-        assert state_of(call(x)) == "plain"
+        results = both_passes(call, SimpleNamespace(input=x, args=(), kwargs={}))
+        assert set(map(state_of, results)) == {"plain"}
 
 
 def test_every_functional_can_be_named():

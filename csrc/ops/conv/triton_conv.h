@@ -25,7 +25,7 @@ struct TritonConv {
 
   // By result, `source` and `other` are: for Output, the input and the weight; for InputGradient, the
   // output's gradient and the weight; for WeightGradient, the input and the output's gradient. The weight has
-  // weight_strides(). Images are channels-last, and so is the result, which is lifted.
+  // weight_strides(). Images are channels-last, and so is the result. In 1d it gets a height of 1.
   struct Operands {
     const Operand &source, &other;
     const Operand* bias = nullptr;

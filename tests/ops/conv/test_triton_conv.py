@@ -275,7 +275,10 @@ def test_the_backend_takes_a_deterministic_convolution(device, monkeypatch):
 
 @pytest.fixture
 def without_kernels(monkeypatch):
-    """A kernel that is still compiling takes the same path as one that failed."""
+    """A kernel that is still compiling takes the same path as one that failed.
+
+    Kernels and failures are both remembered, so only tests with this fixture may have a layer of 56 channels.
+    """
 
     def refuse(*_):
         raise RuntimeError("no kernel")
@@ -298,7 +301,6 @@ def test_the_backend_stands_in_for_a_sequence_layers_kernel(device, groups, with
 def test_the_backend_stands_in_for_a_kernel_that_is_not_there(
     device, kernel, stride, groups, without_kernels
 ):
-    # Kernels and failures are both remembered, so no other test may have a layer of 56 channels.
     x, bias = whole_numbers(3, 56, 9, 11, device=device), whole_numbers(56, device=device)
     weight = whole_numbers(56, 56 // groups, kernel, kernel, device=device)
     layer = partial(F.conv2d, x, weight, bias, stride, groups=groups)
