@@ -89,6 +89,20 @@ class Compile(Variant):
     def adapt(self, program: Any) -> Callable[..., Any]:
         return torch.compile(program)
 
+    def warm_up(self, run: Run, device: torch.device) -> Record:
+        """Fails if the program ran eagerly, as one may without any error."""
+        from torch._dynamo.utils import counters
+
+        counters.clear()
+        record = super().warm_up(run, device)
+        if not counters["stats"]["unique_graphs"]:
+            raise RuntimeError("torch.compile compiled nothing")
+        return record | {
+            "graphs": counters["stats"]["unique_graphs"],
+            "graph_breaks": counters["graph_break"].total(),
+            "cuda_graphs_skipped": counters["inductor"]["cudagraph_skips"],
+        }
+
     def close(self) -> None:
         torch.compiler.reset()
 
