@@ -28,6 +28,7 @@ ENUMS = {
     targets.Backend: ("base/target.h", "Backend"),
     program.Kind: ("device/kernel.h", "KernelKind"),
     program.Opcode: ("fusion/kernel_graph.h", "Op"),
+    program.Pairing: ("fusion/kernel_graph.h", "Pairing"),
     program.Stride: ("fusion/loop_nest.cpp", "Stride"),
     classify.Kind: ("ops/rule.h", "Kind"),
     layouts.Constraint: ("ops/rule.h", "Constraint"),

@@ -52,6 +52,11 @@ struct Access {
   std::array<int64_t, kMaxRank> index_steps{};
 };
 
+// How a Load or an Iota departs from its strides, in a kernel over pairs of elements (pairs.h). Its strides
+// give an offset, which is replaced by its Remainder or its Quotient on division by two. Or else the loaded
+// elements form pairs, in which the First or the Second stands for both.
+enum class Pairing { None, Remainder, Quotient, First, Second };
+
 // One instruction of a kernel, which others refer to by its index. The opcodes must match those in
 // eagerlayout/ir/program.py.
 //
@@ -73,6 +78,7 @@ struct Instruction {
   // Load: the address, in elements. Iota: the value, by the same formula.
   AxisStrides strides{};
   int64_t offset = 0;
+  Pairing pairing = Pairing::None;
   // Load: what each of its indices is multiplied by, and added to the address.
   c10::SmallVector<int64_t, 2> index_strides = {};
   // Load: `strides`, as if each index counted up along its axes.

@@ -81,17 +81,18 @@ KernelKind LoopNest::form_groups(const KernelGraph& kernel, c10::ArrayRef<Walk> 
   return KernelKind::Flat;
 }
 
-// Appends one word to the key: whether the operand is aligned, how many indices it has and, for each loop,
-// whether its stride is 0, 1 or something else. Only strides of the last kind become arguments, and then
-// those of the indices. The indices' instructions follow the word.
+// Appends one word to the key: whether the operand is aligned, how many indices it has, its pairing and, for
+// each loop, whether its stride is 0, 1 or something else. Only strides of the last kind become arguments,
+// and then those of the indices. The indices' instructions follow the word.
 void LoopNest::add_address(
     const AxisStrides& strides,
     bool base_aligned,
+    Pairing pairing,
     c10::ArrayRef<int> indices,
     IntArrayRef index_strides) {
   bool aligned = base_aligned;
-  int64_t code = indices.size() << 1;
-  int shift = 5;
+  int64_t code = indices.size() << 1 | static_cast<int64_t>(pairing) << 5;
+  int shift = 8;
   for (const Group* group : {&x_, &r_}) {
     // An operand that is dense over a whole group needs only the flat index, and so only the first stride.
     bool dense = true;
@@ -137,6 +138,7 @@ void LoopNest::add_instruction(const Instruction& instruction) {
       add_address(
           instruction.strides,
           address % tiling_.vector_bytes == 0,
+          instruction.pairing,
           instruction.inputs,
           instruction.index_strides);
       return;
@@ -144,7 +146,7 @@ void LoopNest::add_instruction(const Instruction& instruction) {
     case Op::Iota:
       key.push_back(node != nullptr);
       arguments.push_back(instruction.offset);
-      add_address(instruction.strides, instruction.offset % tiling_.vector == 0);
+      add_address(instruction.strides, instruction.offset % tiling_.vector == 0, instruction.pairing);
       break;
     case Op::Constant:
       key.push_back(static_cast<int64_t>(node->dtype));
@@ -260,6 +262,7 @@ LoopNest::LoopNest(const KernelGraph& kernel, const Tiling& tiling) : tiling_(ti
     add_address(
         store_strides[i],
         address % tiling_.vector_bytes == 0,
+        Pairing::None,
         {&store.index, indices},
         {&store.index_stride, indices});
   }

@@ -51,6 +51,7 @@ class LoopNest {
   void add_address(
       const AxisStrides& strides,
       bool base_aligned,
+      Pairing pairing,
       c10::ArrayRef<int> indices = {},
       IntArrayRef index_strides = {});
   void add_scalar(Node& node, int scalar, ScalarType type);

@@ -6,6 +6,7 @@
 #include "device/queue.h"
 #include "fusion/kernel_graph.h"
 #include "fusion/loop_nest.h"
+#include "fusion/pairs.h"
 #include "fusion/region.h"
 
 namespace eagerlayout {
@@ -71,7 +72,9 @@ void find_donors(FusionPlan& plan, const KernelGraph& kernel, GraphKey& graph) {
 
 FusionPlan::Part
 make_part(const KernelGraph& kernel, GraphKey& graph, c10::Device device, const Policy& policy) {
-  const LoopNest loops(kernel, policy.tiling(device));
+  const Tiling& tiling = policy.tiling(device);
+  const std::optional<KernelGraph> paired = coalesce_pairs(kernel, tiling);
+  const LoopNest loops(paired ? *paired : kernel, tiling);
   FusionPlan::Part part{
       find_kernel_slot(loops.key, device, policy),
       loops.extents,

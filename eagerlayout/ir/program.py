@@ -108,6 +108,18 @@ class Stride(enum.IntEnum):
     VARIES = 2
 
 
+class Pairing(enum.IntEnum):
+    """How an address departs from its strides, in a kernel over pairs of elements (csrc/fusion/pairs.h)."""
+
+    NONE = 0
+    # The offset that the strides give is divided by two.
+    REMAINDER = 1
+    QUOTIENT = 2
+    # One of each two loaded elements stands for both.
+    FIRST = 3
+    SECOND = 4
+
+
 @dataclass(frozen=True)
 class Address:
     # For each group, a stride for each loop from the innermost, or just one for the flat index.
@@ -117,6 +129,7 @@ class Address:
     aligned: bool
     # For a gather or a scatter: the instructions whose values, each times a stride, are added to the address.
     indices: tuple[int, ...] = ()
+    pairing: Pairing = Pairing.NONE
 
 
 @dataclass(frozen=True)
@@ -310,13 +323,13 @@ def decode(key: Sequence[int], primitives: Sequence[Primitive]) -> Program:
 
 def _read_address(reader: KeyReader, x: Group, r: Group) -> Address:
     code = reader.word()
-    aligned, indices, code = bool(code & 1), code >> 1 & 15, code >> 5
+    aligned, indices, pairing, code = bool(code & 1), code >> 1 & 15, Pairing(code >> 5 & 7), code >> 8
     strides = []
     for group in (x, r):
         count, code = min(group.loops, 1) if code & 1 else group.loops, code >> 1
         strides.append(tuple(Stride(code >> 2 * loop & 3) for loop in range(count)))
         code >>= 2 * count
-    return Address(strides[0], strides[1], aligned, tuple(reader.word() for _ in range(indices)))
+    return Address(strides[0], strides[1], aligned, tuple(reader.word() for _ in range(indices)), pairing)
 
 
 def _read_instruction(reader: KeyReader, x: Group, r: Group) -> Instruction:

@@ -71,11 +71,15 @@ def fill(trace: Trace, self: Tensor, value: Scalar = 0) -> None:
 def _require_pieces(trace: Trace, tensors: list[Tensor]) -> None:
     trace.insist(bool(tensors), Reason.INVALID)
     trace.require_kernels(exact=True)
-    trace.insist(all(tensor.dtype == tensors[0].dtype for tensor in tensors), Reason.DTYPE)
     trace.require_any((tensor.is_lazy() for tensor in tensors), Reason.NO_GAIN)
     if len(tensors) > MAX_SELECTED_PIECES and not trace.target.settings.force:
         elements = sum((tensor.numel for tensor in tensors[1:]), tensors[0].numel)
         trace.require(elements >= MIN_PIECE_ELEMENTS * len(tensors), reason=Reason.TOO_SMALL)
+
+
+def _promoted(trace: Trace, tensors: list[Tensor]) -> list[Value]:
+    dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+    return [cast(trace, trace.value(tensor), dtype) for tensor in tensors]
 
 
 @lowering("copy", aten.stack.default)
@@ -92,7 +96,7 @@ def stack(trace: Trace, tensors: list[Tensor], dim: int) -> None:
     elif dim == first.rank and first.rank in (3, 4):
         trace.require(first.size(1) > 1, reason=Reason.FORMAT)
     sizes: list[Scalar] = [*first.sizes[:dim], 1, *first.sizes[dim:]]
-    trace.give(trace.concat([trace.reshape(trace.value(tensor), sizes) for tensor in tensors], dim))
+    trace.give(trace.concat([trace.reshape(piece, sizes) for piece in _promoted(trace, tensors)], dim))
 
 
 @lowering("copy", aten.cat.default)
@@ -103,7 +107,7 @@ def cat(trace: Trace, tensors: list[Tensor], dim: int) -> None:
     for tensor in tensors:
         trace.insist(tensor.rank == first.rank, Reason.SHAPES)
         trace.require_sizes(tensor, [*first.sizes[:dim], tensor.size(dim), *first.sizes[dim + 1 :]])
-    trace.give(trace.concat([trace.value(tensor) for tensor in tensors], dim), Strides.SUGGESTED, *tensors)
+    trace.give(trace.concat(_promoted(trace, tensors), dim), Strides.SUGGESTED, *tensors)
 
 
 def _crop(trace: Trace, self: Tensor, pad: list[Number]) -> None:

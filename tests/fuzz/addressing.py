@@ -82,6 +82,21 @@ def move(draft):
     )
 
 
+def interleave(draft):
+    """As a rotary embedding does. Often the rows are whole vectors."""
+    name, tensor = draft.pick(has_dims)
+    if draft.chance(0.7):
+        name, length = f"{name}.repeat({(*[1] * (tensor.dim() - 1), 8)}).relu()", 8 * tensor.size(-1)
+    else:
+        length = tensor.size(-1)
+    pairs = length // 2
+    views = [f"[..., {start}:{2 * pairs}:2]" for start in (0, 1)] * 2 + [f"[..., :{pairs}]"]
+    rows = draft.let(name)
+    first, second = (rows + draft.one_of(*views) + draft.one_of("", " * 2") for _ in range(2))
+    joined = f"torch.stack([{first}, {second}], -1).flatten(-2)"
+    return draft.one_of(joined, f"({joined} + {rows}[..., :{2 * pairs}])")
+
+
 def join(draft):
     name, tensor = draft.pick(has_dims)
     dim = draft.dim(tensor)
@@ -89,7 +104,8 @@ def join(draft):
         amounts = tuple(draft.one_of(0, 1, 1, 2, -1) for _ in range(2 * draft.randint(1, tensor.dim())))
         return f"F.pad({name}, {amounts}, value={draft.one_of(0, 0, 2)})"
     pieces = [name] + [
-        draft.pick(lambda t: t.shape == tensor.shape)[0] + draft.one_of("", "", " * 2")
+        draft.pick(lambda t: t.shape == tensor.shape)[0]
+        + draft.one_of("", "", "", " * 2", " * 2", ".float()")
         for _ in range(draft.one_of(0, 1, 1, 4, 7))
     ]
     if draft.chance(0.3):

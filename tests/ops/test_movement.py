@@ -25,6 +25,8 @@ MOVES = {
     "stack": lambda x: torch.stack([x, x * 2, -x], 2),
     "stack of many": lambda x: torch.stack([x * each for each in range(7)], 1),
     "interleaved": lambda x: torch.stack([-x[..., 1::2], x[..., ::2]], -1),
+    "stack of two dtypes": lambda x: torch.stack([(x * 4).int(), x], 1),
+    "cat of three dtypes": lambda x: torch.cat([x.half(), x > 0, x[:, :3].bfloat16()], 1),
     "stack of transposes": lambda x: torch.stack([x.transpose(1, 2), x.transpose(1, 2) * 2]),
     "crop": lambda x: F.pad(x * 2, (-1, 0, 0, -2)),
     "upsample": lambda x: F.interpolate(x, scale_factor=2),

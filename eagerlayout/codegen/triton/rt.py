@@ -39,6 +39,20 @@ def round_fp16(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def first_of_pairs(x: tl.tensor) -> tl.tensor:
+    """[a, b, c, d] becomes [a, a, c, c]."""
+    first, _ = tl.split(tl.reshape(x, [x.numel // 2, 2]))
+    return tl.reshape(tl.join(first, first), x.shape)
+
+
+@triton.jit
+def second_of_pairs(x: tl.tensor) -> tl.tensor:
+    """[a, b, c, d] becomes [b, b, d, d]."""
+    _, second = tl.split(tl.reshape(x, [x.numel // 2, 2]))
+    return tl.reshape(tl.join(second, second), x.shape)
+
+
+@triton.jit
 def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Correctly rounded, which `/` is only for fp64."""
     dividend, divisor = _match(a, b)

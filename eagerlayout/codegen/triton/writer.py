@@ -18,6 +18,7 @@ from ...ir.program import (
     Iota,
     Kind,
     Load,
+    Pairing,
     Primitive,
     Program,
     Reduce,
@@ -188,6 +189,8 @@ class Writer:
             stride_name = self.integer(f"{name}_index{position}_stride", address.aligned)
             terms.append(f"v{number}{'' if self.program.wide else '.to(tl.int32)'} * {stride_name}")
             groups |= self.groups[number]
+        if division := {Pairing.REMAINDER: "%", Pairing.QUOTIENT: "//"}.get(address.pairing):
+            terms = [f"({' + '.join(terms)}) {division} 2"]
         return terms, frozenset(groups)
 
     def _pointer(self, name: str, dtype: torch.dtype, address: Address) -> tuple[str, frozenset[str]]:
@@ -211,7 +214,7 @@ class Writer:
         along_r = program.kind in (Kind.ROWS, Kind.TILED)
         group, strides = (program.r, address.r) if along_r else (program.x, address.x)
         is_unit = [*address.x, *address.r].count(Stride.UNIT) == 1 and strides[:1] == (Stride.UNIT,)
-        return address.aligned and group.vector and is_unit and not address.indices
+        return address.aligned and group.vector and is_unit and not address.indices and not address.pairing
 
     def _guard_for(self, load: Load) -> str | None:
         """A guard that ends inside a vector would rule out vector loads, though all of it is readable."""
@@ -231,6 +234,8 @@ class Writer:
                 groups |= varying
                 arguments = [_spread(pointer, groups - varying), _mask(groups, self._guard_for(instruction))]
                 expression = casts.loaded(f"tl.load({', '.join(filter(None, arguments))})", dtype)
+                if address.pairing in (Pairing.FIRST, Pairing.SECOND):
+                    expression = f"rt.{address.pairing.name.lower()}_of_pairs({expression})"
             case Iota(is_value, address):
                 start = self.integer(f"start{number}", address.aligned)
                 terms, groups = self._offset(f"index{number}", address)

@@ -23,6 +23,10 @@ ONEDNN_BLOCK = 16
 # cuDNN has channels-last kernels for groups of these widths. Of the others, only wide ones gain.
 GROUP_WIDTHS = (4, 8, 16, 32, 64)
 MIN_LOOPED_GROUP_WIDTH = 128
+# With many taps, cuDNN launches once for each group whatever its width. It does at 41, and does not at 9.
+MAX_GROUPED_TAPS = 32
+# It also transposes groups that change their width. From this width on, our kernel is faster for those.
+MIN_CHANGING_GROUP_WIDTH = 16
 # cuDNN's float32 depthwise backward kernels are fast up to 5x5, for channels in multiples of four.
 MAX_FLOAT32_DEPTHWISE_TAPS = 25
 # On older GPUs Triton uses neither tensor cores nor bfloat16 instructions.
@@ -87,8 +91,10 @@ class Convolution:
 
         Groups of one input channel have a direct kernel in ATen.
         """
-        width = self.in_channels // self.groups
-        return self.has_triton_kernel and self.groups > 1 and width > 1 and width not in GROUP_WIDTHS
+        width, out_width = self.in_channels // self.groups, self.out_channels // self.groups
+        changes = width != out_width and min(width, out_width) >= MIN_CHANGING_GROUP_WIDTH
+        slow = width not in GROUP_WIDTHS or self.taps > MAX_GROUPED_TAPS or changes
+        return self.has_triton_kernel and self.groups > 1 and width > 1 and slow
 
 
 def suits_triton(device_index: int) -> bool:
@@ -197,6 +203,8 @@ def _choose_for_onednn(conv: Convolution) -> tuple[str, str]:
 def _why_groups_are_slower(conv: Convolution) -> str | None:
     width = conv.in_channels // conv.groups
     if width > 1:
+        if conv.taps > MAX_GROUPED_TAPS and width < MIN_LOOPED_GROUP_WIDTH:
+            return "cuDNN has no channels-last kernel for groups with this many taps"
         fast = width in GROUP_WIDTHS or width >= MIN_LOOPED_GROUP_WIDTH
         return None if fast else "cuDNN has no channels-last kernel for groups of this width"
     if conv.dilated or conv.out_channels != conv.in_channels:

@@ -116,6 +116,8 @@ def test_thresholds_choose_as_reported(where, dtype, dims, size, kind, request):
         ("channels_last", {"groups": 96}),
         ("eager", {"groups": 96, "deterministic": 1}),
         ("eager", {"groups": 8, "dtype": torch.float32}),
+        ("channels_last", {"groups": 6, "taps": 49}),
+        ("eager", {"groups": 6, "taps": 49, "dtype": torch.float32}),
         ("eager", {"groups": 192, "dilated": 1}),
         ("eager", {"groups": 192, "out_channels": 384}),
         ("channels_last", {"groups": 192, "taps": 49}),
@@ -131,6 +133,21 @@ def test_thresholds_choose_as_reported(where, dtype, dims, size, kind, request):
 def test_cudnn_strategies_follow_the_sweep(monkeypatch, layout, changes):
     monkeypatch.setattr(strategy, "suits_triton", lambda _: True)
     assert strategy.choose(cudnn_convolution(**changes), Settings()).layout == layout
+
+
+@pytest.mark.parametrize(
+    ("changes", "needed"),
+    [
+        ({"groups": 6}, False),
+        ({"groups": 8}, True),
+        ({"groups": 6, "taps": 41}, True),
+        ({"groups": 6, "out_channels": 384}, True),
+        ({"groups": 24, "out_channels": 384}, False),
+    ],
+    ids=str,
+)
+def test_groups_that_cudnn_runs_slowly_get_our_kernel(changes, needed):
+    assert cudnn_convolution(**changes).needs_triton_for_groups == needed
 
 
 @pytest.mark.parametrize("where", DEVICES)
