@@ -9,6 +9,33 @@ using Op = Instruction::Op;
 // A gather computes its pending table at each index, unless it reads at least this share of the table's size.
 constexpr int64_t kRecomputedShare = 2;
 
+// The layout to store a view's pending base in. If the base is computed from a buffer in a hidden layout, and
+// the view can be read from that layout too, it keeps it. Otherwise a flattened convolution would be
+// transposed, and with it everything that is later added to it.
+Dims strides_for_base(const Node& view) {
+  const Node& base = *view.inputs[0];
+  const auto carries_layout = [&](const NodePtr& input) {
+    return input->from_hidden && input->sizes == base.sizes;
+  };
+  const Node* source = &base;
+  while (source->kind == Node::Kind::Pointwise) {
+    const auto input = std::ranges::find_if(source->inputs, carries_layout);
+    if (input == source->inputs.end()) {
+      break;
+    }
+    source = input->get();
+  }
+  if (source != &base && source->is_buffer()) {
+    const Dims hidden = iterator_strides(base.sizes, {{source->sizes, source->strides}});
+    Dims strides = view.strides;
+    int64_t offset = view.offset;
+    if (relocate(view.sizes, strides, offset, {base.sizes, view.base_strides}, hidden)) {
+      return hidden;
+    }
+  }
+  return view.base_strides;
+}
+
 } // namespace
 
 // The access to a view's base. Each of the view's dimensions in the mask `whole_dims` must lie within one of
@@ -75,7 +102,7 @@ int RegionBuilder::visit_view(Node& node, const Access& access, int guard) {
   const bool can_split = placement.split_dim >= 0 && placement.split_dim < std::ssize(axes);
   return can_split && split_axis(placement.split_dim, placement.split_size)
       ? kStop
-      : require(base, node.base_strides);
+      : require(base, strides_for_base(node));
 }
 
 int RegionBuilder::visit_gather(Node& node, const Access& access, int guard) {

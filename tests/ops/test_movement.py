@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import eagerlayout
-from tests.lazy import expect_state, hidden, pending, plain
+from tests.lazy import expect_state, hidden, pending, pending_on_hidden, plain
 from tests.support import CLOSE, EXACT, HALF, assert_same, check, on_every_backend, state_of
 
 # Each takes a tensor of shape (2, 16, 4, 4).
@@ -138,3 +138,15 @@ def test_an_empty_list_raises_eagers_error_and_no_warning(forced, join):
         join([])
     with eagerlayout.enable(), pytest.raises(stock.type, match=re.escape(str(stock.value))):
         join([])
+
+
+@on_every_backend
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_patches_stay_channels_last_behind_a_class_token(device, dtype):
+    def program():
+        patches = pending_on_hidden(device)
+        token = plain(device, (2, 1, patches.size(1))).to(dtype)
+        tokens = torch.cat([token, patches.flatten(2).transpose(1, 2)], 1)
+        return tokens.sum(-1).tolist(), expect_state(patches, "hidden"), tokens
+
+    check(program, expect={"launches": bool, "replays": 0}, tolerance=EXACT, repeats=1)
