@@ -77,7 +77,7 @@ SUITES: dict[str, dict[str, Model]] = {
         "deberta": Model(untuned.deberta, 8),
         "gemma3": Model(untuned.gemma3, 4),
     },
-    # Work that waits on the host, where there is nothing to gain and only overhead to measure.
+    # Work that waits on the host, where our own overhead shows most.
     "overhead": {
         "mlp": Model(workloads.mlp, 32),
         "deep_mlp": Model(workloads.deep_mlp, 8),
