@@ -196,11 +196,8 @@ void recompute_from(Node& node, c10::ArrayRef<Node*> sources, int levels) {
   }
 }
 
-// Moves a buffer node's data into new memory with `strides`, unless it has that layout already.
+// Moves a buffer node's data into new memory with `strides`.
 void lay_out(Node& node, IntArrayRef strides, const Policy& policy) {
-  if (same_layout(node.sizes, node.strides, strides)) {
-    return;
-  }
   const NodePtr copy = make_copy(NodePtr(&node));
   evaluate(copy, strides, policy);
   if (node.borrowed) {
@@ -237,6 +234,8 @@ void evaluate(const Demand& demand, const Policy& policy, Batch& batch) {
       recompute_from(*root.node, demand.read_again, kLevelsToActivation);
     }
   }
+  // Two views of one buffer may each need another layout of it, and would move it back and forth for ever.
+  c10::SmallVector<const Node*, 2> moved;
   while (true) {
     Roots roots;
     std::copy_if(demand.roots.begin(), demand.roots.end(), std::back_inserter(roots), [](const Root& root) {
@@ -265,9 +264,16 @@ void evaluate(const Demand& demand, const Policy& policy, Batch& batch) {
       evaluate({.roots = *prerequisites, .arguments = demand.arguments}, policy);
     }
     for (const Root& prerequisite : *prerequisites) {
-      if (prerequisite.strides) {
-        lay_out(*prerequisite.node, *prerequisite.strides, policy);
+      Node& node = *prerequisite.node;
+      if (!prerequisite.strides || same_layout(node.sizes, node.strides, *prerequisite.strides)) {
+        continue;
       }
+      if (contains(moved, &node)) {
+        report_replay(roots, "its views need two layouts of one tensor");
+        return run_roots_with_aten(rest);
+      }
+      moved.push_back(&node);
+      lay_out(node, *prerequisite.strides, policy);
     }
   }
 }

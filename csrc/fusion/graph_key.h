@@ -8,7 +8,8 @@
 namespace eagerlayout {
 
 // Invariant: two demands with equal keys differ only in addresses and scalars, so they can share a fusion
-// plan. Everything that plan_region() or LoopNest bases a decision on must therefore be in the key.
+// plan. Everything that plan_region(), merge_pair_axes() or LoopNest bases a decision on must therefore be in
+// the key.
 class GraphKey {
  public:
   GraphKey(const Demand& demand, const Policy& policy);

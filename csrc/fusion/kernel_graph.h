@@ -52,10 +52,17 @@ struct Access {
   std::array<int64_t, kMaxRank> index_steps{};
 };
 
-// How a Load or an Iota departs from its strides, in a kernel over pairs of elements (pairs.h). Its strides
-// give an offset, which is replaced by its Remainder or its Quotient on division by two. Or else the loaded
-// elements form pairs, in which the First or the Second stands for both.
-enum class Pairing { None, Remainder, Quotient, First, Second };
+// How a Load or an Iota departs from its strides, in a kernel over pairs of elements (pairs.h).
+enum class Pairing {
+  None,
+  // The offset that the strides give, modulo two: for two values that are the same in every pair.
+  Remainder,
+  // That offset, halved: for one value for each pair.
+  Quotient,
+  // Both elements are loaded, and one stands for the pair: for `x[..., ::2]` and `x[..., 1::2]`.
+  First,
+  Second,
+};
 
 // One instruction of a kernel, which others refer to by its index. The opcodes must match those in
 // eagerlayout/ir/program.py.

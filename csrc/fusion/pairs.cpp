@@ -9,11 +9,12 @@ struct PairAxes {
   // Along the elements of a pair, and from one pair to the next.
   size_t within, across;
 
-  bool coalesce_for(const AxisStrides& strides) const {
+  bool merge_for(const AxisStrides& strides) const {
     return strides[across] == 2 * strides[within];
   }
 };
 
+// The two innermost axes of the result, if they hold pairs that fill whole vectors.
 std::optional<PairAxes> find_pair_axes(const KernelGraph& kernel, const Tiling& tiling) {
   const auto strides_of = [&](const Store& store) {
     return kernel.address_strides(store.access, store.strides);
@@ -25,15 +26,16 @@ std::optional<PairAxes> find_pair_axes(const KernelGraph& kernel, const Tiling& 
   const PairAxes pair{with_stride(1), with_stride(2)};
   const bool fills_vectors = std::max(pair.within, pair.across) < kernel.axes.size() &&
       kernel.axes[pair.within].size == 2 && 2 * kernel.axes[pair.across].size % tiling.vector == 0;
-  const auto coalesces = [&](const Store& store) { return pair.coalesce_for(strides_of(store)); };
-  return fills_vectors && std::ranges::all_of(kernel.stores, coalesces) ? std::optional(pair) : std::nullopt;
+  const auto merges = [&](const Store& store) { return pair.merge_for(strides_of(store)); };
+  return fills_vectors && std::ranges::all_of(kernel.stores, merges) ? std::optional(pair) : std::nullopt;
 }
 
 // Turns a load of one element of each pair into a load of both. The other element may lie outside the
-// storage, but it is in the same aligned vector, and so is readable.
+// storage, but it is in the same aligned vector, and so is readable. Returns false if it cannot, and `load`
+// is then garbage.
 bool load_whole_pairs(Instruction& load, const KernelGraph& kernel, PairAxes pair, const Tiling& tiling) {
-  // Both elements need the same mask. The load does not move within a pair, so no guard that does can be what
-  // keeps it in bounds.
+  // Both elements need the same mask, so the guards that differ within a pair are dropped. The address is the
+  // same for both, so whether it is in bounds does not depend on those guards.
   const auto moves_within = [&](int guard) {
     return kernel.instructions[kernel.instructions[guard].inputs[0]].strides[pair.within] != 0;
   };
@@ -59,13 +61,16 @@ bool load_whole_pairs(Instruction& load, const KernelGraph& kernel, PairAxes pai
   return misalignment == 0 || misalignment == size;
 }
 
-bool make_coalesce(Instruction& operand, const KernelGraph& kernel, PairAxes pair, const Tiling& tiling) {
+// Gives an operand strides with which the axes merge, and the Pairing that keeps its elements. False if none
+// does.
+bool make_mergeable(Instruction& operand, const KernelGraph& kernel, PairAxes pair, const Tiling& tiling) {
   AxisStrides& strides = operand.strides;
   const int64_t within = strides[pair.within], across = strides[pair.across];
   if (!operand.index_strides.empty()) {
     return false;
   }
-  if (within == 1 && std::ranges::count(strides, 0) == kMaxAxes - 1) {
+  const bool varies_along_one_axis = std::ranges::count(strides, 0) == kMaxAxes - 1;
+  if (within == 1 && varies_along_one_axis) {
     operand.pairing = Pairing::Remainder;
     strides[pair.across] = 2;
     return true;
@@ -84,7 +89,7 @@ bool make_coalesce(Instruction& operand, const KernelGraph& kernel, PairAxes pai
 
 } // namespace
 
-std::optional<KernelGraph> coalesce_pairs(const KernelGraph& kernel, const Tiling& tiling) {
+std::optional<KernelGraph> merge_pair_axes(const KernelGraph& kernel, const Tiling& tiling) {
   if (tiling.vector == 1 || kernel.reduces || kernel.scatter_index >= 0) {
     return std::nullopt;
   }
@@ -94,7 +99,7 @@ std::optional<KernelGraph> coalesce_pairs(const KernelGraph& kernel, const Tilin
   }
   KernelGraph result = kernel;
   for (Instruction& each : result.instructions) {
-    if (!pair->coalesce_for(each.strides) && !make_coalesce(each, kernel, *pair, tiling)) {
+    if (!pair->merge_for(each.strides) && !make_mergeable(each, kernel, *pair, tiling)) {
       return std::nullopt;
     }
   }

@@ -73,7 +73,7 @@ void find_donors(FusionPlan& plan, const KernelGraph& kernel, GraphKey& graph) {
 FusionPlan::Part
 make_part(const KernelGraph& kernel, GraphKey& graph, c10::Device device, const Policy& policy) {
   const Tiling& tiling = policy.tiling(device);
-  const std::optional<KernelGraph> paired = coalesce_pairs(kernel, tiling);
+  const std::optional<KernelGraph> paired = merge_pair_axes(kernel, tiling);
   const LoopNest loops(paired ? *paired : kernel, tiling);
   FusionPlan::Part part{
       find_kernel_slot(loops.key, device, policy),

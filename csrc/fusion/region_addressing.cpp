@@ -9,9 +9,10 @@ using Op = Instruction::Op;
 // A gather computes its pending table at each index, unless it reads at least this share of the table's size.
 constexpr int64_t kRecomputedShare = 2;
 
-// The layout to store a view's pending base in. If the base is computed from a buffer in a hidden layout, and
-// the view can be read from that layout too, it keeps it. Otherwise a flattened convolution would be
-// transposed, and with it everything that is later added to it.
+// The layout in which to store a view's pending base: the hidden layout of the buffer that the base is
+// computed from, if the view can be read from that, and otherwise eager's. A vision transformer flattens a
+// convolution's result into tokens. In eager's layout those are transposed, and each later residual sum would
+// follow them.
 Dims strides_for_base(const Node& view) {
   const Node& base = *view.inputs[0];
   const auto carries_layout = [&](const NodePtr& input) {

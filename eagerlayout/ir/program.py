@@ -112,7 +112,7 @@ class Pairing(enum.IntEnum):
     """How an address departs from its strides, in a kernel over pairs of elements (csrc/fusion/pairs.h)."""
 
     NONE = 0
-    # The offset that the strides give is divided by two.
+    # The offset that the strides give, modulo two or halved.
     REMAINDER = 1
     QUOTIENT = 2
     # One of each two loaded elements stands for both.

@@ -71,6 +71,9 @@ def fill(trace: Trace, self: Tensor, value: Scalar = 0) -> None:
 def _require_pieces(trace: Trace, tensors: list[Tensor]) -> None:
     trace.insist(bool(tensors), Reason.INVALID)
     trace.require_kernels(exact=True)
+    # Many pieces are each stored before they are joined, so a cast would add a pass.
+    same_dtype = all(tensor.dtype == tensors[0].dtype for tensor in tensors)
+    trace.insist(same_dtype or len(tensors) <= MAX_SELECTED_PIECES, Reason.DTYPE)
     trace.require_any((tensor.is_lazy() for tensor in tensors), Reason.NO_GAIN)
     if len(tensors) > MAX_SELECTED_PIECES and not trace.target.settings.force:
         elements = sum((tensor.numel for tensor in tensors[1:]), tensors[0].numel)

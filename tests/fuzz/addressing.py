@@ -97,6 +97,14 @@ def interleave(draft):
     return draft.one_of(joined, f"({joined} + {rows}[..., :{2 * pairs}])")
 
 
+def two_layouts(draft):
+    """One value, flattened from two layouts, for one kernel to read."""
+    name, _ = draft.pick(lambda tensor: tensor.dim() == 4)
+    layouts = [f"{name}.contiguous(memory_format=torch.channels_last).permute(0, 2, 3, 1)", name]
+    first, second = (f"{layouts[each]}.flatten()[::{draft.one_of(1, 3, 7)}]" for each in draft.order(2))
+    return f"torch.cat([{first}, {second}])"
+
+
 def join(draft):
     name, tensor = draft.pick(has_dims)
     dim = draft.dim(tensor)

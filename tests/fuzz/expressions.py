@@ -281,6 +281,7 @@ def view(draft, *tests):
 
 # The ones that other threads may run at the same time, with their weights.
 PURE = {unary: 14, binary: 14, copy: 6, reduction: 7, matmul: 2, spatial: 4, pool: 2, upsample: 2, view: 18}
-PURE |= {addressing.join: 5, addressing.move: 4, addressing.gather: 6, addressing.interleave: 2}
+PURE |= {addressing.join: 5, addressing.move: 4, addressing.gather: 6}
+PURE |= {addressing.interleave: 2, addressing.two_layouts: 1}
 ALL = PURE | {norm: 7, gate: 2.5, factory: 2, random: 2}
 ALL |= {addressing.scatter: 2, losses.by_element: 3, losses.by_class: 3}

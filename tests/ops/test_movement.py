@@ -150,3 +150,22 @@ def test_patches_stay_channels_last_behind_a_class_token(device, dtype):
         return tokens.sum(-1).tolist(), expect_state(patches, "hidden"), tokens
 
     check(program, expect={"launches": bool, "replays": 0}, tolerance=EXACT, repeats=1)
+
+
+TWO_READS = {
+    "cat": lambda a, b: torch.cat([a, b[::7]]),
+    "strided": lambda a, b: a[::7] + b[::7],
+    "padded": lambda a, b: F.pad(a, (1, 0)) + F.pad(b, (0, 1)),
+}
+
+
+@on_every_backend
+@pytest.mark.parametrize("make", [pending, hidden, pending_on_hidden])
+@pytest.mark.parametrize("name", TWO_READS)
+def test_two_views_that_need_different_layouts_of_one_tensor(device, name, make):
+    def program():
+        x = make(device)
+        by_pixel = x.contiguous(memory_format=torch.channels_last).permute(0, 2, 3, 1).flatten()
+        return expect_state(TWO_READS[name](by_pixel, x.flatten()), "pending")
+
+    check(program, expect="launches", tolerance=EXACT)

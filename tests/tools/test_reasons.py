@@ -106,6 +106,7 @@ CASES = [
     ("add_", Reason.IN_PLACE, lambda x: x[:, :8].add_(1)),
     ("add", Reason.RESIZES, lambda x: torch.add(x, x, out=torch.empty(1))),
     ("cat", Reason.NO_GAIN, lambda x: torch.cat([plain("cpu"), plain("cpu")])),
+    ("cat", Reason.DTYPE, lambda x: torch.cat([x, x, x, x, x.double()])),
     ("avg_pool2d", Reason.OVERLAPPING_WINDOWS, lambda x: F.avg_pool2d(x, 3, 1)),
     (
         "native_group_norm",

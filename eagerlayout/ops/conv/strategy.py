@@ -23,9 +23,10 @@ ONEDNN_BLOCK = 16
 # cuDNN has channels-last kernels for groups of these widths. Of the others, only wide ones gain.
 GROUP_WIDTHS = (4, 8, 16, 32, 64)
 MIN_LOOPED_GROUP_WIDTH = 128
-# With many taps, cuDNN launches once for each group whatever its width. It does at 41, and does not at 9.
+# For a large filter, cuDNN's channels-last kernels launch once for each group, whatever its width. In
+# bfloat16 they do with 41 taps and not with 9. The limit is an estimate, and is assumed for other dtypes too.
 MAX_GROUPED_TAPS = 32
-# It also transposes groups that change their width. From this width on, our kernel is faster for those.
+# cuDNN transposes groups whose input and output widths differ. From this width on, our kernel is faster.
 MIN_CHANGING_GROUP_WIDTH = 16
 # cuDNN's float32 depthwise backward kernels are fast up to 5x5, for channels in multiples of four.
 MAX_FLOAT32_DEPTHWISE_TAPS = 25
