@@ -84,6 +84,8 @@ def test_threads_convolve_side_by_side_on_the_cpu(aten_library, monkeypatch, for
         return {"the next op": y.sum, "the end of the block": y.detach, "numpy": y.numpy}[forced_by]()
 
     serve(0)
+    # Otherwise the sum's kernel could arrive between the two threads' sums, and round one differently.
+    eagerlayout.wait_for_kernels()
     # The runtime would leave the op to a kernel of the program's, if it noticed one.
     monkeypatch.setattr(replaced, "has_changed", lambda: False)
     aten_library.impl("_convolution", meet, "BackendSelect", with_keyset=True)
