@@ -191,7 +191,26 @@ class LinearBackward final : public autograd::Node {
       gradients_of.is_tracked = false;
       below_autograd.emplace();
     }
-    return gradients_of.of(gradients[0], rows, columns);
+    autograd::variable_list results = gradients_of.of(gradients[0], rows, columns);
+    below_autograd.reset();
+    mark_views(results);
+    return results;
+  }
+
+  // Torch's nodes make these gradients as views, on which autograd forbids some in-place ops. That shows only
+  // if the pass returns them, as `autograd.grad` does.
+  void mark_views(autograd::variable_list& results) const {
+    const auto* chosen_nodes = autograd::get_current_graph_task_exec_info();
+    if (!chosen_nodes || chosen_nodes->empty()) {
+      return;
+    }
+    for (const auto argument : {kInput, kWeight}) {
+      at::Tensor& result = results[argument];
+      const bool is_view = argument == kWeight || input_sizes_.size() > 2 || rows_are_column_major_;
+      if (is_view && result.defined() && is_ordinary(result) && !result.is_view()) {
+        result = result.alias();
+      }
+    }
   }
 
   // The rows and the columns.

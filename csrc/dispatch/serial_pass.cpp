@@ -59,8 +59,11 @@ struct SerialPass final : autograd::Node {
   autograd::variable_list apply(autograd::variable_list&& gradients) override {
     const bool keeps_graph = autograd::get_current_graph_task_keep_graph();
     std::vector<autograd::variable_list> inputs(graph.vertices.size());
-    // Sequence numbers and vertices. The newest node runs first.
-    std::priority_queue<std::pair<uint64_t, uint32_t>> ready;
+    // Sequence numbers and vertices. The newest node runs first. The leaves' nodes all have one number, and
+    // take the engine's order only because the heap, like the engine's, compares nothing else.
+    using Ready = std::pair<uint64_t, uint32_t>;
+    const auto is_older = [](const Ready& a, const Ready& b) { return a.first < b.first; };
+    std::priority_queue<Ready, std::vector<Ready>, decltype(is_older)> ready;
     const auto send = [&](at::Tensor& gradient, const autograd::Edge& edge, uint32_t target) {
       inputs[target].resize(edge.function->num_inputs());
       accumulate(inputs[target][edge.input_nr], std::move(gradient));

@@ -79,6 +79,9 @@ class OtherRounding(TorchDispatchMode):
         if name == "gelu":
             # Where `1 + tanh` or `1 + erf` cancels, its last place is still that of 1.
             others = others + args[0] * (self._nudged(torch.ones_like(others)) - 1) / 4
+        if name == "binary_cross_entropy_with_logits" and args[0].numel():
+            # Its two terms may cancel, and eager rounds each to a last place that is the logit's.
+            others = others + args[0].abs().max() * (self._nudged(torch.ones_like(others)) - 1) / 4
         pairs = list(zip(_pytree.tree_leaves(results), _pytree.tree_leaves(others), strict=True))
         for argument, real, other in zip(func._schema.arguments, args, other_args, strict=False):
             if argument.name.startswith("running_"):

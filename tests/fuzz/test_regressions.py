@@ -223,3 +223,28 @@ def test_cudnns_batch_norm_rejects_what_it_does_in_eager(device, change):
     ]
     assert first_difference(program, device) is None
     assert eagerlayout.stats().hidden_convs > 0
+
+
+@pytest.mark.parametrize("shape", [(5, 4), (3, 5, 4)], ids=str)
+def test_gradients_of_a_linear_layer_are_views_where_eagers_are(device, shape):
+    def gradients_are_views():
+        leaves = [torch.randn(each, device=device, requires_grad=True) for each in (shape, (6, 4))]
+        y = F.linear(*leaves)
+        return y.grad_fn.name(), [each._is_view() for each in torch.autograd.grad(y, leaves, y.detach())]
+
+    _, want = gradients_are_views()
+    assert eagerlayout.enable(gradients_are_views)() == ("LinearBackward", want)
+
+
+def test_a_failing_backward_pass_has_reached_the_same_leaves(device):
+    def program():
+        x, weight, bias = (torch.ones(4, device=device, requires_grad=True) for _ in range(3))
+        y = torch.addcmul(x, weight, bias) * 2
+        with torch.inference_mode():
+            y.backward(torch.ones_like(y), retain_graph=True)
+        with pytest.raises(RuntimeError, match="inference tensor"):
+            y.backward(torch.ones_like(y))
+        return [each.grad.tolist() for each in (x, weight, bias)]
+
+    assert eagerlayout.enable(program)() == program()
+    assert eagerlayout.stats().replays + eagerlayout.stats().launches > 0
