@@ -63,7 +63,11 @@ def test_values_and_gradients(device, name, dtype):
 
 
 def sources_for(program):
-    """Of the kernels that have the name of the program's last one."""
+    """The source of the program's last kernel, and of every other in this process that has its name.
+
+    A kernel is named after its ops. So the tests end in `sinh` where they expect whole pairs and in `cosh`
+    where they do not, which keeps the two kinds apart.
+    """
     with eagerlayout.explain() as report, eagerlayout.enable():
         program().tolist()
     return process.start().kernels.sources[list(report.kernels)[-1]].values()
@@ -72,7 +76,6 @@ def sources_for(program):
 @pytest.mark.parametrize("name", VECTORISED)
 def test_whole_pairs_are_loaded(device, name):
     x, table = operands(device, torch.float32)
-    # No other test gives a kernel this name.
     assert all("_of_pairs(" in each for each in sources_for(lambda: VECTORISED[name](x, table).sinh()))
 
 
