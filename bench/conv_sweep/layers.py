@@ -84,6 +84,15 @@ LAYERS = {
         for channels in [256 // width * width]
     },
     "group 1x1": Layer(240, 240, 1, 28, groups=3, batch=64),
+    **{f"group taps {kernel**2}": Layer(256, 256, kernel, 28, groups=16, batch=64) for kernel in (5, 7)},
+    **{
+        f"group taps {kernel} 1d": Layer(256, 256, kernel, 2048, groups=16, rank=1, batch=32)
+        for kernel in (15, 31, 41)
+    },
+    **{
+        f"group widens {width}-{2 * width}": Layer(256, 512, 3, 28, groups=256 // width, batch=64)
+        for width in (8, 16, 32)
+    },
     **{
         f"depthwise {kernel} s{stride}": _depthwise(192, kernel, 28, stride=stride)
         for kernel in (3, 5, 7)
