@@ -176,7 +176,8 @@ class LinearBackward final : public autograd::Node {
     const auto& [rows, columns] = operands;
     LinearGradients gradients_of = formula();
     if (c10::GradMode::is_enabled()) {
-      return gradients_of.of(gradients[0], with_history(rows, kInput), with_history(columns, kWeight));
+      return as_views(
+          gradients_of.of(gradients[0], with_history(rows, kInput), with_history(columns, kWeight)));
     }
     // An unpack hook may return any tensor.
     const auto is_usual = [](const at::Tensor& tensor) {
@@ -193,24 +194,24 @@ class LinearBackward final : public autograd::Node {
     }
     autograd::variable_list results = gradients_of.of(gradients[0], rows, columns);
     below_autograd.reset();
-    mark_views(results);
-    return results;
+    return as_views(std::move(results));
   }
 
   // Torch's nodes make these gradients as views, on which autograd forbids some in-place ops. That shows only
   // if the pass returns them, as `autograd.grad` does.
-  void mark_views(autograd::variable_list& results) const {
+  autograd::variable_list as_views(autograd::variable_list results) const {
     const auto* chosen_nodes = autograd::get_current_graph_task_exec_info();
     if (!chosen_nodes || chosen_nodes->empty()) {
-      return;
+      return results;
     }
-    for (const auto argument : {kInput, kWeight}) {
+    for (const auto argument : {kInput, kWeight, kBias}) {
       at::Tensor& result = results[argument];
-      const bool is_view = argument == kWeight || input_sizes_.size() > 2 || rows_are_column_major_;
+      const bool is_view = argument != kInput || input_sizes_.size() > 2 || rows_are_column_major_;
       if (is_view && result.defined() && is_ordinary(result) && !result.is_view()) {
         result = result.alias();
       }
     }
+    return results;
   }
 
   // The rows and the columns.

@@ -20,6 +20,7 @@ namespace eagerlayout {
 namespace {
 
 using Roots = c10::SmallVector<Root, 6>;
+using Moved = c10::SmallVector<const Node*, 2>;
 
 // The graph depth from a norm's parameter gradient down to the activation's backward.
 constexpr int kLevelsToActivation = 4;
@@ -196,15 +197,45 @@ void recompute_from(Node& node, c10::ArrayRef<Node*> sources, int levels) {
   }
 }
 
-// Moves a buffer node's data into new memory with `strides`.
-void lay_out(Node& node, IntArrayRef strides, const Policy& policy) {
-  const NodePtr copy = make_copy(NodePtr(&node));
-  evaluate(copy, strides, policy);
+// Moves a buffer node's data to the memory of its stored `copy`.
+void move_to(Node& node, const Node& copy) {
   if (node.borrowed) {
     forget_weights_made_from(node);
     stop_borrowing(node);
   }
-  node.become(*copy);
+  node.become(copy);
+}
+
+// At or below `node`, makes each view of `base` that was taken in the layout of `copy` a view of that.
+void redirect_views(Node& node, const Node& base, const NodePtr& copy, uint64_t walk) {
+  if (std::exchange(node.numbered_in, walk) == walk) {
+    return;
+  }
+  for (Use& input : node.inputs) {
+    if (input.get() != &base) {
+      redirect_views(*input, base, copy, walk);
+    } else if (node.kind == Node::Kind::View && same_layout(base.sizes, node.base_strides, copy->strides)) {
+      input = copy;
+    }
+  }
+}
+
+// Gives a buffer node the layout that a view below the roots needs. Two views may each need another layout,
+// and would move it back and forth for ever. So a buffer that has `moved` stays, and the view gets a copy.
+void lay_out(Node& node, IntArrayRef strides, const Roots& roots, Moved& moved, const Policy& policy) {
+  const NodePtr copy = make_copy(NodePtr(&node));
+  evaluate(copy, strides, policy);
+  if (!contains(moved, &node)) {
+    moved.push_back(&node);
+    return move_to(node, *copy);
+  }
+  const uint64_t walk = begin_walk();
+  for (const Root& root : roots) {
+    redirect_views(*root.node, node, copy, walk);
+    if (root.index) {
+      redirect_views(*root.index, node, copy, walk);
+    }
+  }
 }
 
 } // namespace
@@ -234,8 +265,7 @@ void evaluate(const Demand& demand, const Policy& policy, Batch& batch) {
       recompute_from(*root.node, demand.read_again, kLevelsToActivation);
     }
   }
-  // Two views of one buffer may each need another layout of it, and would move it back and forth for ever.
-  c10::SmallVector<const Node*, 2> moved;
+  Moved moved;
   while (true) {
     Roots roots;
     std::copy_if(demand.roots.begin(), demand.roots.end(), std::back_inserter(roots), [](const Root& root) {
@@ -265,15 +295,9 @@ void evaluate(const Demand& demand, const Policy& policy, Batch& batch) {
     }
     for (const Root& prerequisite : *prerequisites) {
       Node& node = *prerequisite.node;
-      if (!prerequisite.strides || same_layout(node.sizes, node.strides, *prerequisite.strides)) {
-        continue;
+      if (prerequisite.strides && !same_layout(node.sizes, node.strides, *prerequisite.strides)) {
+        lay_out(node, *prerequisite.strides, roots, moved, policy);
       }
-      if (contains(moved, &node)) {
-        report_replay(roots, "its views need two layouts of one tensor");
-        return run_roots_with_aten(rest);
-      }
-      moved.push_back(&node);
-      lay_out(node, *prerequisite.strides, policy);
     }
   }
 }

@@ -225,12 +225,17 @@ def test_cudnns_batch_norm_rejects_what_it_does_in_eager(device, change):
     assert eagerlayout.stats().hidden_convs > 0
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("bias", [[], [(6,)]], ids=["no bias", "bias"])
 @pytest.mark.parametrize("shape", [(5, 4), (3, 5, 4)], ids=str)
-def test_gradients_of_a_linear_layer_are_views_where_eagers_are(device, shape):
+def test_gradients_of_a_linear_layer_are_views_where_eagers_are(device, shape, bias, create_graph):
     def gradients_are_views():
-        leaves = [torch.randn(each, device=device, requires_grad=True) for each in (shape, (6, 4))]
+        leaves = [torch.randn(each, device=device, requires_grad=True) for each in (shape, (6, 4), *bias)]
         y = F.linear(*leaves)
-        return y.grad_fn.name(), [each._is_view() for each in torch.autograd.grad(y, leaves, y.detach())]
+        gradients = torch.autograd.grad(y, leaves, y.detach(), create_graph=create_graph)
+        # With a bias, some versions of torch return a view of the product.
+        node = (y._base if y._is_view() else y).grad_fn
+        return node.name(), [each._is_view() for each in gradients]
 
     _, want = gradients_are_views()
     assert eagerlayout.enable(gradients_are_views)() == ("LinearBackward", want)

@@ -156,6 +156,8 @@ TWO_READS = {
     "cat": lambda a, b: torch.cat([a, b[::7]]),
     "strided": lambda a, b: a[::7] + b[::7],
     "padded": lambda a, b: F.pad(a, (1, 0)) + F.pad(b, (0, 1)),
+    "beside a reduction": lambda a, b: b[::7] + F.pad(a[::7].view(2, 37).amax(-1), (0, 72)),
+    "as an index": lambda a, b: b[::7] * 2 + b.gather(0, a[::7].gt(0).long()),
 }
 
 
@@ -168,4 +170,4 @@ def test_two_views_that_need_different_layouts_of_one_tensor(device, name, make)
         by_pixel = x.contiguous(memory_format=torch.channels_last).permute(0, 2, 3, 1).flatten()
         return expect_state(TWO_READS[name](by_pixel, x.flatten()), "pending")
 
-    check(program, expect="launches", tolerance=EXACT)
+    check(program, expect={"launches": bool, "replays": 0}, tolerance=EXACT)
