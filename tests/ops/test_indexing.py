@@ -139,6 +139,17 @@ def test_scatter(gpu, name, lazy):
     assert not [entry for entry in report.entries if entry.kind == "fallback" and "_add" in entry.op]
 
 
+@pytest.mark.parametrize("index_by_pixel", [False, True])
+def test_a_scatters_index_and_source_need_different_layouts_of_one_tensor(gpu, index_by_pixel):
+    def program():
+        x = hidden(gpu)
+        by_pixel = x.contiguous(memory_format=torch.channels_last).permute(0, 2, 3, 1).flatten()[::7]
+        index, source = (by_pixel, x.flatten()[::7])[:: 1 if index_by_pixel else -1]
+        return source.new_zeros(2).scatter_add_(0, index.gt(0).long(), source.sign())
+
+    check(program, expect={"launches": bool, "replays": 0}, tolerance=EXACT)
+
+
 def test_message_passing_stores_nothing_for_each_edge(gpu):
     nodes, edges, width = 16, 400, 32
 
