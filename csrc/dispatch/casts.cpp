@@ -42,7 +42,11 @@ void absorb_casts(const at::Tensor& result, uint64_t first) {
   if (is_new(node) && result.is_view()) {
     node = node->next_edge(0).function.get();
   }
-  if (!is_new(node) || !is_built_in(*node)) {
+  const auto leads_to_error = [&](const autograd::Edge& edge) {
+    const autograd::Node* next = edge.function.get();
+    return only_raises(is_new(next) && next->num_outputs() > 0 ? next->next_edge(0).function.get() : next);
+  };
+  if (!is_new(node) || !is_built_in(*node) || std::ranges::any_of(node->next_edges(), leads_to_error)) {
     return;
   }
   for (autograd::Edge& edge : node->next_edges()) {

@@ -31,6 +31,11 @@ bool will_be_computed(const at::Tensor& tensor) {
   return is_pending(tensor);
 }
 
+bool has_no_derivative(const at::Tensor& tensor) {
+  const autograd::AutogradMeta* meta = autograd::impl::get_autograd_meta(tensor);
+  return meta && only_raises(meta->grad_fn_.get());
+}
+
 // The gradients of `rows @ columns + bias`, where `rows` is the flattened input and `columns` the transposed
 // weight.
 struct LinearGradients {
@@ -280,7 +285,7 @@ MaybeTensor run_linear(
   const bool needs_grad = autograd::compute_requires_grad(input, weight, bias);
   const auto is_fit = [&](const at::Tensor& tensor) {
     return is_representable(tensor) && !tensor._fw_grad(0).defined() &&
-        !(needs_grad && tensor.is_inference());
+        !(needs_grad && (tensor.is_inference() || has_no_derivative(tensor)));
   };
   if (!autograd_is_next(keys) || !is_fit(weight) || weight.dim() != 2 ||
       (bias && !(is_fit(*bias) && bias->is_contiguous())) || !is_fit(input) || input.dim() < 2 ||

@@ -55,6 +55,11 @@ bool may_merge_nodes(const Policy& policy) {
   return policy.exact && !torch::autograd::AnomalyMode::is_enabled() && !has_node_creation_hooks();
 }
 
+bool only_raises(const torch::autograd::Node* node) {
+  // Only these nodes and the leaves' have the highest priority, and a leaf's has no edges.
+  return node && node->sequence_nr() == UINT64_MAX && node->num_outputs() > 0;
+}
+
 at::Tensor untracked_view(const at::Tensor& base, Strided geometry) {
   const c10::TensorImpl& source = *base.unsafeGetTensorImpl();
   // A plain view has no read hook, so storage() first waits for any queued write.

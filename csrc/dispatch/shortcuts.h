@@ -30,6 +30,10 @@ bool has_node_creation_hooks();
 // Whether autograd's graph may have other nodes than eager's. Gradients may then be summed in another order.
 bool may_merge_nodes(const Policy& policy);
 
+// Whether the node, which may be null, stands for a missing derivative. The engine runs such a node as soon
+// as it is ready, so merging the nodes above it would change which leaves have gradients when it raises.
+bool only_raises(const torch::autograd::Node* node);
+
 // A view that shares its base's version counter, and that autograd otherwise does not know of.
 at::Tensor untracked_view(const at::Tensor& base, Strided geometry);
 

@@ -253,3 +253,28 @@ def test_a_failing_backward_pass_has_reached_the_same_leaves(device):
 
     assert eagerlayout.enable(program)() == program()
     assert eagerlayout.stats().replays + eagerlayout.stats().launches > 0
+
+
+LAYERS = {
+    "linear": (F.linear, (5, 4), (6, 4), (6,)),
+    "batched linear": (F.linear, (3, 5, 4), (6, 4), (6,)),
+    "convolution": (F.conv2d, (2, 4, 3, 3), (6, 4, 1, 1), (6,)),
+}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("floored", range(3), ids=["input", "weight", "bias"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_missing_derivative_below_a_layer_spares_the_same_leaves(device, name, floored, autocast):
+    layer, *shapes = LAYERS[name]
+
+    def program():
+        leaves = [torch.ones(each, device=device, requires_grad=True) for each in shapes]
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            y = layer(*(leaf // 1 if index == floored else leaf for index, leaf in enumerate(leaves)))
+        with pytest.raises(RuntimeError, match="not implemented"):
+            (y * 2).sum().backward()
+        return [None if leaf.grad is None else leaf.grad.tolist() for leaf in leaves]
+
+    assert eagerlayout.enable(program)() == program()
+    assert eagerlayout.stats().replays + eagerlayout.stats().launches > 0
