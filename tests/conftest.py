@@ -54,6 +54,10 @@ def fresh_state(monkeypatch, pytestconfig):
     for _ in range(leaked):
         torch._C._pop_torch_dispatch_stack(None)
     assert not leaked
+    # So would a current stream.
+    if torch.cuda.is_initialized() and torch.cuda.current_stream() != torch.cuda.default_stream():
+        torch.cuda.set_stream(torch.cuda.default_stream())
+        pytest.fail("the test left a side stream current")
 
 
 @pytest.fixture

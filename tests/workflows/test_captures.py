@@ -336,6 +336,7 @@ def test_capture_after_one_that_ran_out_of_memory():
     with eagerlayout.enable():
         with pytest.raises(torch.OutOfMemoryError), torch.cuda.graph(torch.cuda.CUDAGraph()):
             kept = x[:, None] * x[None, :]
+        assert torch.cuda.current_stream() == torch.cuda.default_stream()
         del kept
         graph, y = captured(lambda: x * 2 + 1)
     graph.replay()

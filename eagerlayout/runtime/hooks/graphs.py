@@ -33,6 +33,7 @@ def wrap() -> None:
     for name in ("capture_end", "capture_end_pre"):
         replace(graph, name, _wrap_end)
     replace(graph, "replay", _wrap_replay)
+    replace(torch.cuda.graph, "__exit__", _wrap_exit)
 
     for scope in ("", "CurrentThread", "CurrentStream"):
         replace(torch._C, f"_cuda_beginAllocate{scope}ToPool", _wrap_pool)
@@ -85,6 +86,19 @@ def _wrap_end(end: Function) -> Function:
                     _holds_collector.remove(id(graph))
                     gc.enable()
         return result
+
+    return wrapper
+
+
+def _wrap_exit(leave: Function) -> Function:
+    """Torch stays on the capture's stream if `capture_end` raises, as it does when a pending op fails."""
+
+    def wrapper(context: torch.cuda.graph, *exception: Any) -> Any:
+        try:
+            return leave(context, *exception)
+        except BaseException:
+            context.stream_ctx.__exit__(*exception)
+            raise
 
     return wrapper
 
