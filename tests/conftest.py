@@ -41,7 +41,7 @@ def pytest_xdist_auto_num_workers():
 
 
 @pytest.fixture(autouse=True)
-def fresh_state(monkeypatch, pytestconfig):
+def fresh_state(monkeypatch, pytestconfig, request):
     if (delay := pytestconfig.getoption("--launch-delay")) is not None:
         process.start().extension.test_launch_thread(True, delay)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
@@ -55,7 +55,7 @@ def fresh_state(monkeypatch, pytestconfig):
         torch._C._pop_torch_dispatch_stack(None)
     assert not leaked
     # So would a current stream.
-    if torch.cuda.is_initialized() and torch.cuda.current_stream() != torch.cuda.default_stream():
+    if request.node.get_closest_marker("gpu") and torch.cuda.current_stream() != torch.cuda.default_stream():
         torch.cuda.set_stream(torch.cuda.default_stream())
         pytest.fail("the test left a side stream current")
 
