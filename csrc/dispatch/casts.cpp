@@ -42,6 +42,7 @@ void absorb_casts(const at::Tensor& result, uint64_t first) {
   if (is_new(node) && result.is_view()) {
     node = node->next_edge(0).function.get();
   }
+  // Whether an argument, or the tensor that it was cast from, comes from an op without a derivative.
   const auto leads_to_error = [&](const autograd::Edge& edge) {
     const autograd::Node* next = edge.function.get();
     return only_raises(is_new(next) && next->num_outputs() > 0 ? next->next_edge(0).function.get() : next);

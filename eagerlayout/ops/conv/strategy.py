@@ -24,7 +24,8 @@ ONEDNN_BLOCK = 16
 GROUP_WIDTHS = (4, 8, 16, 32, 64)
 MIN_LOOPED_GROUP_WIDTH = 128
 # For a large filter, cuDNN's channels-last kernels launch once for each group, whatever its width. In
-# bfloat16 they do with 41 taps and not with 9. The limit is an estimate, and is assumed for other dtypes too.
+# bfloat16, `python -m bench.conv_sweep --only taps` has that layout gain with 15 taps, lose a little with 25
+# or 31, and lose up to half with 41 or 49. Other dtypes get the same limit.
 MAX_GROUPED_TAPS = 32
 # cuDNN transposes groups whose input and output widths differ. From this width on, our kernel is faster.
 MIN_CHANGING_GROUP_WIDTH = 16
