@@ -33,5 +33,10 @@ def warmed_up(step):
     torch.cuda.default_stream().wait_stream(side)
 
 
+def finish_capture():
+    """For a graph that draws. Torch zeroes its offset on the capture's stream, and a replay does not wait."""
+    torch.cuda.synchronize()
+
+
 def kernels_in(run):
     return [kernel.name for kernel in record_kernels(run)]

@@ -163,8 +163,9 @@ at::Tensor AtenFallback::compute(Node& node) {
   c10::SmallVector<at::Tensor, 4> inputs;
   for (const NodePtr& input : node.inputs) {
     // The op needs only the shape of a random value's positions.
+    const bool is_positions = inputs.empty() && node.has_role(Primitive::Role::Random);
     inputs.push_back(
-        node.has_role(Primitive::Role::Random) ? at::empty({}, options).expand(node.sizes) : read(*input));
+        is_positions ? at::empty({}, options.dtype(at::kLong)).expand(node.sizes) : read(*input));
   }
   if (node.kind == Kind::Gather) {
     const ProfiledAs row("gather");

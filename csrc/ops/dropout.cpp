@@ -25,10 +25,42 @@ dropout_mask(const at::Tensor& positions, int64_t seed, int64_t offset, double k
   return mask.view(at::kBool);
 }
 
-// ATen takes no seed from the GPU's memory, but a capture waits for its kernels.
-at::Tensor dropout_mask_in_graph(const at::Tensor&) {
-  TORCH_CHECK(
-      false, "eagerlayout: dropout's kernel did not compile. Capture the graph with skip=\"dropout\".");
+// Philox4x32-10. Each 32-bit word is held in an int64, and products wrap around.
+std::array<at::Tensor, 4> philox(std::array<at::Tensor, 4> counter, const at::Tensor& seed) {
+  constexpr int64_t kWord = 0xFFFFFFFF, kMultipliers[] = {0xD2511F53, 0xCD9E8D57},
+                    kKeySteps[] = {0x9E3779B9, 0xBB67AE85};
+  const at::Tensor keys[] = {seed & kWord, seed.bitwise_right_shift(32) & kWord};
+  for (int64_t round = 0; round < 10; ++round) {
+    const at::Tensor first = (counter[0] & kWord) * kMultipliers[0];
+    const at::Tensor second = (counter[2] & kWord) * kMultipliers[1];
+    counter = {
+        second.bitwise_right_shift(32) ^ counter[1] ^ (keys[0] + round * kKeySteps[0]),
+        second,
+        first.bitwise_right_shift(32) ^ counter[3] ^ (keys[1] + round * kKeySteps[1]),
+        first};
+  }
+  return {counter[0] & kWord, counter[1] & kWord, counter[2] & kWord, counter[3] & kWord};
+}
+
+// The same in a capture, where each replay's seed and first offset are in the GPU's memory. ATen's kernel
+// cannot be given those, so this follows `dropout_keeps` in eagerlayout/codegen/triton/rt.py.
+at::Tensor dropout_mask_in_graph(
+    const at::Tensor& positions,
+    const at::Tensor& seed,
+    const at::Tensor& start,
+    int64_t skipped,
+    double keep,
+    int64_t vector,
+    int64_t threads) {
+  constexpr int64_t kValuesPerDraw = 4;
+  const int64_t draws_per_load = vector / kValuesPerDraw;
+  const at::Tensor draw = at::arange(positions.numel() / kValuesPerDraw, positions.options());
+  const at::Tensor load = draw.floor_divide(draws_per_load), thread = load % threads;
+  const at::Tensor counter = (start + skipped).floor_divide(kValuesPerDraw) +
+      load.floor_divide(threads) * draws_per_load + draw % draws_per_load;
+  const at::Tensor bits =
+      at::stack(philox({counter, counter.bitwise_right_shift(32), thread, at::zeros_like(thread)}, seed), 1);
+  return bits.view(-1).to(at::kFloat).mul_(0x1p-32).add_(0x1p-33) < static_cast<float>(keep);
 }
 
 } // namespace

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..ir.program import HALVES, VECTOR_BYTES, Primitive
-from ..ir.scalar import Function, Operand
+from ..ir.scalar import Expression, Function, Operand
 from ..lowering.primitives import Replay, Role, Source
 from ..lowering.reasons import Reason
 from ..lowering.strides import Strides
@@ -35,23 +35,33 @@ def _mask(trace: Trace, input: Tensor, keep: Number) -> Value:
     threads, vector = _most_threads(trace.target.device), VECTOR_BYTES // input.dtype.itemsize
     trace.require(input.is_aligned(), input.numel // vector * vector == input.numel, reason=Reason.UNALIGNED)
     draws = ((input.numel - 1) // (threads * _VALUES_PER_DRAW) + 1) * _VALUES_PER_DRAW
-    keeps = Function.DROPOUT_KEEPS(*map(Operand, range(4)), vector, threads)
+    inputs = [trace.arange(input.numel)]
     if trace.is_captured():
         seed, start, skipped = trace.reserve_graph_draws(draws)
-        offset = Algebra(trace).add(start, trace.constant(skipped, [], torch.int64))
-        primitive = Primitive("dropout", keeps, (torch.int64,) * 3, (torch.float32,), torch.bool)
-        op = torch.ops.eagerlayout.dropout_mask_in_graph.default
-        replay = Replay(op, ((Source.INPUT, 0, None),), role=Role.RANDOM)
-        in_memory_order = trace.apply(primitive, replay, [trace.arange(input.numel), seed, offset], [keep])
+        inputs, scalars = [*inputs, seed, start], [skipped, keep]
+        # No op of its own adds these, since it could overwrite `start`, which is the generator's memory.
+        offset: Expression = Operand(2) + Operand(3)
+        op, fixed = torch.ops.eagerlayout.dropout_mask_in_graph.default, [vector, threads]
     else:
-        primitive = Primitive(
-            "dropout", keeps, (torch.int64,), (torch.int64, torch.int64, torch.float32), torch.bool
-        )
-        sources = (Source.INPUT, 0), (Source.SCALAR, 0), (Source.SCALAR, 1), (Source.FLOAT, 2)
-        arguments = (*((*source, None) for source in sources), (Source.FIXED, 0, vector))
-        replay = Replay(torch.ops.eagerlayout.dropout_mask.default, arguments, role=Role.RANDOM)
-        scalars = [*trace.reserve_draws(draws), keep]
-        in_memory_order = trace.apply(primitive, replay, [trace.arange(input.numel)], scalars)
+        scalars, offset = [*trace.reserve_draws(draws), keep], Operand(2)
+        op, fixed = torch.ops.eagerlayout.dropout_mask.default, [vector]
+    integers = len(scalars) - 1
+    probability = Operand(len(inputs) + integers)
+    keeps = Function.DROPOUT_KEEPS(Operand(0), Operand(1), offset, probability, vector, threads)
+    primitive = Primitive(
+        "dropout",
+        keeps,
+        (torch.int64,) * len(inputs),
+        (*(torch.int64,) * integers, torch.float32),
+        torch.bool,
+    )
+    arguments = (
+        *((Source.INPUT, index, None) for index in range(len(inputs))),
+        *((Source.SCALAR, index, None) for index in range(integers)),
+        (Source.FLOAT, integers, None),
+        *((Source.FIXED, 0, each) for each in fixed),
+    )
+    in_memory_order = trace.apply(primitive, Replay(op, arguments, role=Role.RANDOM), inputs, scalars)
     return trace.view(in_memory_order, input.sizes, input.strides)
 
 

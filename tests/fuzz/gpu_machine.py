@@ -5,6 +5,8 @@ import functools
 
 import torch
 
+from tests.gpu_work import finish_capture
+
 STALL_CYCLES = 2_000_000
 
 
@@ -81,6 +83,8 @@ class Streams:
             alive = self._execute(statements[forked:])
         storages = inputs + [tensor.untyped_storage() for tensor in alive]
         self._graphs.append((graph, [(storage, storage.nbytes()) for storage in storages]))
+        if any("dropout" in each for each in statements):
+            finish_capture()
         graph.replay()
 
     def replay(self):

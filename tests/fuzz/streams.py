@@ -13,8 +13,8 @@ def capture(draft):
     start = len(draft.statements)
     for _ in range(draft.randint(1, 4)):
         statements.add_statement(draft, draft.one_of(statements.compute, statements.layer, statements.write))
-    # Constants come from the host. A captured dropout needs its kernel, which not every mode compiles.
-    body = [each for each in draft.statements[start:] if "data(" not in each and "dropout" not in each]
+    # Constants come from the host.
+    body = [each for each in draft.statements[start:] if "data(" not in each]
     if not body or any(each.startswith("del ") for each in body):
         raise Unsuitable
     if draft.emit(f"streams.warm_up({body!r})"):

@@ -30,7 +30,8 @@ def draw_twice(x, p):
 def test_mask_and_stream(forced, layout, dtype):
     def program():
         # The offset's high word counts too.
-        torch.cuda.default_generators[torch.cuda.current_device()].set_offset(2**34 - 8)
+        index = torch.cuda.current_device()  # This fills in the generators, if nothing has yet.
+        torch.cuda.default_generators[index].set_offset(2**34 - 8)
         x = LAYOUTS[layout](lambda *shape: torch.randn(shape, device="cuda", dtype=dtype))
         return draw_twice(x.detach(), 0.3)
 

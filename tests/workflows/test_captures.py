@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import eagerlayout
-from tests.gpu_work import kernels_in, stall, wait_generic_event, warmed_up
+from eagerlayout.codegen.triton import loops
+from tests.gpu_work import finish_capture, kernels_in, stall, wait_generic_event, warmed_up
 from tests.idle_mode import IdleMode
 from tests.lazy import LAZY, expect_state, hidden, pending, plain, same_as_eager
 from tests.networks import CHANNELS, classifier, conv, conv_and_norm, eval_norm, images, labels
@@ -132,6 +134,7 @@ def test_tensor_that_outlives_the_capture_has_eagers_layout(make):
         with torch.cuda.graph(graph):
             y = make("cuda")
         expect_state(y, "plain")
+        finish_capture()
         seen = []
         for _ in range(2):
             graph.replay()
@@ -192,6 +195,7 @@ def test_each_replay_draws_eagers_numbers(draw):
     def program():
         x, seen = plain("cuda"), []
         graph, y = captured(lambda: draw(draw(x)))
+        finish_capture()
         for _ in range(3):
             graph.replay()
             seen += [y.clone(), draw(x)]
@@ -381,6 +385,26 @@ def block_inside_a_capture():
     assert torch.equal(y, -(x * 2 + 1))
 
 
+def dropout_whose_kernel_does_not_compile():
+    def program():
+        dtypes = torch.float32, torch.float16, torch.bfloat16
+        inputs = [torch.randn(1031, 8, 649, device="cuda", dtype=dtype) for dtype in dtypes]
+        graph, seen = torch.cuda.CUDAGraph(), []
+        with torch.cuda.graph(graph):
+            outputs = [F.dropout(x * 2, 0.3) for x in inputs]
+        finish_capture()
+        # The offset's high word counts too.
+        torch.cuda.default_generators[0].set_offset(2**34 - 8)
+        for _ in range(2):
+            graph.replay()
+            seen += [y.clone() for y in outputs]
+        assert not torch.equal(seen[0], seen[len(dtypes)])
+        return seen
+
+    with mock.patch.object(loops, "generate", side_effect=ValueError("planted")):
+        check(program, expect={"launches": 0, "replays": bool}, tolerance=EXACT, seed=2**63 + 2**40 + 5)
+
+
 def compiled_with_graphs():
     model = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64)).cuda()
     compiled = torch.compile(model, mode="reduce-overhead")
@@ -399,7 +423,14 @@ def compiled_with_graphs():
 
 
 @pytest.mark.parametrize(
-    "case", [failed_capture, capture_without_a_warm_up, block_inside_a_capture, compiled_with_graphs]
+    "case",
+    [
+        failed_capture,
+        capture_without_a_warm_up,
+        block_inside_a_capture,
+        dropout_whose_kernel_does_not_compile,
+        compiled_with_graphs,
+    ],
 )
 def test_with_default_settings_in_a_new_process(case):
     run_python(f"from {__name__} import {case.__name__} as case; case()", EAGERLAYOUT_FORCE=0)
