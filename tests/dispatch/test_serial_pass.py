@@ -120,6 +120,20 @@ def test_a_write_to_a_saved_tensor_raises_eagers_error(device, serial):
     assert serial == [False, True]
 
 
+def test_a_failing_pass_has_reached_the_same_leaves(device, serial):
+    def program():
+        x, weight, bias = (torch.ones(4, device=device, requires_grad=True) for _ in range(3))
+        y = (torch.addcmul(x, weight, bias) * 2).flip(0)
+        with torch.inference_mode():
+            y.backward(torch.ones_like(y), retain_graph=True)
+        with pytest.raises(RuntimeError, match="inference tensor"):
+            y.backward(torch.ones_like(y))
+        return [each.grad.tolist() for each in (x, weight, bias)]
+
+    assert eagerlayout.enable(program)() == program()
+    assert serial[1::2] == [True, False]
+
+
 def test_the_backward_of_indexing_still_skips_its_check(device, aten_library, serial):
     table, unsafe = torch.randn(5, 3, device=device, requires_grad=True), []
     put = torch.ops.aten._index_put_impl_.default

@@ -241,20 +241,6 @@ def test_gradients_of_a_linear_layer_are_views_where_eagers_are(device, shape, b
     assert eagerlayout.enable(gradients_are_views)() == ("LinearBackward", want)
 
 
-def test_a_failing_backward_pass_has_reached_the_same_leaves(device):
-    def program():
-        x, weight, bias = (torch.ones(4, device=device, requires_grad=True) for _ in range(3))
-        y = torch.addcmul(x, weight, bias) * 2
-        with torch.inference_mode():
-            y.backward(torch.ones_like(y), retain_graph=True)
-        with pytest.raises(RuntimeError, match="inference tensor"):
-            y.backward(torch.ones_like(y))
-        return [each.grad.tolist() for each in (x, weight, bias)]
-
-    assert eagerlayout.enable(program)() == program()
-    assert eagerlayout.stats().replays + eagerlayout.stats().launches > 0
-
-
 LAYERS = {
     "linear": (F.linear, (5, 4), (6, 4), (6,)),
     "batched linear": (F.linear, (3, 5, 4), (6, 4), (6,)),
