@@ -58,23 +58,26 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _layout_table(records: Sequence[Record], dtypes: Sequence[str]) -> str:
-    def speedups(point: Record) -> str:
+    def speedups(point: Record, name: str = "channels_last") -> str:
+        if f"{name}_forward_ms" not in point:
+            return ""
         forward, backward = point["contiguous_forward_ms"], point["contiguous_backward_ms"]
-        new_forward, new_backward = point["channels_last_forward_ms"], point["channels_last_backward_ms"]
+        new_forward, new_backward = point[f"{name}_forward_ms"], point[f"{name}_backward_ms"]
         return numbers([forward / new_forward, (forward + backward) / (new_forward + new_backward)], ".1f")
 
     def costs(point: Record) -> str:
         names = ("contiguous_forward", "convert_input", "convert_output")
         return numbers((point[f"{name}_ms"] * 1e3 for name in names), ".0f")
 
+    def row(layer: str, points: Sequence[Record]) -> list[str]:
+        return [layer, *map(speedups, points), speedups(points[-1], "ours"), costs(points[-1])]
+
     return table(
-        "Speed-up of channels-last: forward/with backward. Last column: microseconds of the contiguous\n"
-        f"forward/converting its input/converting its output, at the large size in {dtypes[-1]}.",
-        ["", *(f"{dtype} {size[0].upper()}" for dtype in dtypes for size in SIZES), "us"],
-        [
-            [record["layer"], *map(speedups, record["points"]), costs(record["points"][-1])]
-            for record in records
-        ],
+        "Speed-up of channels-last: forward/with backward. `ours` is that of our kernel for groups. Last\n"
+        "column: microseconds of the contiguous forward/converting its input/converting its output.\n"
+        f"Those two are at the large size in {dtypes[-1]}.",
+        ["", *(f"{dtype} {size[0].upper()}" for dtype in dtypes for size in SIZES), "ours", "us"],
+        [row(record["layer"], record["points"]) for record in records],
     )
 
 

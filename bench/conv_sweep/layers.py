@@ -80,7 +80,7 @@ LAYERS = {
     "patch 16": Layer(3, 768, 16, 224, stride=16, batch=64),
     **{
         f"group width {width}": Layer(channels, channels, 3, 28, groups=channels // width, batch=64)
-        for width in (2, 4, 8, 16, 24, 32, 56, 64, 112, 128)
+        for width in (2, 4, 6, 8, 12, 16, 24, 32, 56, 64, 112, 128)
         for channels in [256 // width * width]
     },
     "group 1x1": Layer(240, 240, 1, 28, groups=3, batch=64),
@@ -88,6 +88,18 @@ LAYERS = {
     **{
         f"group taps {kernel} 1d": Layer(256, 256, kernel, 2048, groups=16, rank=1, batch=32)
         for kernel in (15, 31, 41)
+    },
+    **{
+        f"group taps {kernel**rank} of {width}": Layer(
+            192, 192, kernel, size, 1, 192 // width, rank=rank, batch=32
+        )
+        for kernel, rank, size in ((15, 1, 2048), (5, 2, 45), (41, 1, 2048), (7, 2, 45), (127, 1, 1024))
+        for width in (4, 12, 16, 32, 48)
+    },
+    # As in the discriminators of vocoders.
+    **{
+        f"group strided {width}-{2 * width}": Layer(256, 512, 41, 2048, 4, 256 // width, rank=1, batch=32)
+        for width in (4, 16, 32)
     },
     **{
         f"group widens {width}-{2 * width}": Layer(256, 512, 3, 28, groups=256 // width, batch=64)

@@ -83,6 +83,9 @@ class LayoutTrial(_SweepTrial):
             else:
                 runs["convert_output"] = output.contiguous
                 point["output_is_channels_last"] = output.is_contiguous(memory_format=layout)
+        if 1 < layer.groups < layer.in_channels and dtype == torch.bfloat16 and self.device.type == "cuda":
+            for direction in ("forward", "backward"):
+                runs[f"ours_{direction}"] = partial(_generated, runs[f"channels_last_{direction}"])
         return runs
 
 

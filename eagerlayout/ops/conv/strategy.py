@@ -23,12 +23,12 @@ ONEDNN_BLOCK = 16
 # cuDNN has channels-last kernels for groups of these widths. Of the others, only wide ones gain.
 GROUP_WIDTHS = (4, 8, 16, 32, 64)
 MIN_LOOPED_GROUP_WIDTH = 128
-# For a large filter, cuDNN's channels-last kernels launch once for each group, whatever its width. In
-# bfloat16, `python -m bench.conv_sweep --only taps` has that layout gain with 15 taps, lose a little with 25
-# or 31, and lose up to half with 41 or 49. Other dtypes get the same limit.
+# With a larger filter, cuDNN's channels-last kernels for groups gain little, and some lose half.
 MAX_GROUPED_TAPS = 32
-# cuDNN transposes groups whose input and output widths differ. From this width on, our kernel is faster.
-MIN_CHANGING_GROUP_WIDTH = 16
+# Our kernel pads each group to this many channels. On groups of 2 to 6 it takes 5 to 10 times eager's time.
+MIN_TRITON_GROUP_WIDTH = 16
+# It also loses on groups of 16 if the filter is large.
+MIN_TRITON_GROUP_WIDTH_WITH_MANY_TAPS = 32
 # cuDNN's float32 depthwise backward kernels are fast up to 5x5, for channels in multiples of four.
 MAX_FLOAT32_DEPTHWISE_TAPS = 25
 # On older GPUs Triton uses neither tensor cores nor bfloat16 instructions.
@@ -89,14 +89,13 @@ class Convolution:
 
     @property
     def needs_triton_for_groups(self) -> bool:
-        """Whether cuDNN would transpose it or launch once for each group, and our kernel would not.
-
-        Groups of one input channel have a direct kernel in ATen.
-        """
+        """Whether cuDNN would transpose it or launch once for each group, and our kernel is faster."""
         width, out_width = self.in_channels // self.groups, self.out_channels // self.groups
-        changes = width != out_width and min(width, out_width) >= MIN_CHANGING_GROUP_WIDTH
-        slow = width not in GROUP_WIDTHS or self.taps > MAX_GROUPED_TAPS or changes
-        return self.has_triton_kernel and self.groups > 1 and width > 1 and slow
+        if not self.has_triton_kernel or self.groups == 1 or width < MIN_TRITON_GROUP_WIDTH:
+            return False
+        changes = width != out_width and out_width >= MIN_TRITON_GROUP_WIDTH
+        has_many_taps = self.taps > MAX_GROUPED_TAPS and width >= MIN_TRITON_GROUP_WIDTH_WITH_MANY_TAPS
+        return width not in GROUP_WIDTHS or changes or has_many_taps
 
 
 def suits_triton(device_index: int) -> bool:
@@ -154,7 +153,7 @@ def _choose_layout(conv: Convolution, settings: Settings) -> tuple[str, str]:
         and conv.needs_triton_for_groups
         and suits_triton(conv.device_index)
     ):
-        return "channels_last", "our kernel takes groups of any width"
+        return "channels_last", "our kernel is faster than cuDNN's for such groups"
     return _choose_for_cudnn(conv)
 
 
