@@ -1,5 +1,7 @@
 """Kernels that interleave keep their vector loads."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -62,33 +64,30 @@ def test_values_and_gradients(device, name, dtype):
     check(program, expect={"launches": bool, "replays": 0}, tolerance=EXACT, repeats=1)
 
 
-def sources_for(program):
-    """The source of the program's last kernel, and of every other in this process that has its name.
-
-    A kernel is named after its ops. So the tests end in `sinh` where they expect whole pairs and in `cosh`
-    where they do not, which keeps the two kinds apart.
-    """
-    with eagerlayout.explain() as report, eagerlayout.enable():
-        program().tolist()
-    return process.start().kernels.sources[list(report.kernels)[-1]].values()
+def source_for(program):
+    """The source of the program's last kernel, which no other test may have compiled."""
+    # Other kernels may have its name, which lists only its ops.
+    new_sources = mock.patch.object(process.start().kernels, "sources", {})
+    with new_sources as sources, eagerlayout.explain() as report, eagerlayout.enable():
+        program().sinh().tolist()
+    (source,) = sources[list(report.kernels)[-1]].values()
+    return source
 
 
 @pytest.mark.parametrize("name", VECTORISED)
 def test_whole_pairs_are_loaded(device, name):
     x, table = operands(device, torch.float32)
-    assert all("_of_pairs(" in each for each in sources_for(lambda: VECTORISED[name](x, table).sinh()))
+    assert "_of_pairs(" in source_for(lambda: VECTORISED[name](x, table))
 
 
 @pytest.mark.parametrize("name", NOT_VECTORISED)
 def test_pairs_are_loaded_only_in_aligned_vectors(device, name):
     x, table = operands(device, torch.float32)
-    assert all(
-        "_of_pairs(" not in each for each in sources_for(lambda: NOT_VECTORISED[name](x, table).cosh())
-    )
+    assert "_of_pairs(" not in source_for(lambda: NOT_VECTORISED[name](x, table))
 
 
 def test_the_gradient_loads_whole_pairs(device):
     x, table = operands(device, torch.float32)
     result = rotate(x.requires_grad_(), table)
-    sources = sources_for(lambda: torch.autograd.grad(result, x, result.detach())[0].sinh())
-    assert all("first_of_pairs(" in each and "second_of_pairs(" in each for each in sources)
+    source = source_for(lambda: torch.autograd.grad(result, x, result.detach())[0])
+    assert "first_of_pairs(" in source and "second_of_pairs(" in source
