@@ -293,6 +293,11 @@ MaybeTensor run_linear(
       (input.dim() > 2 && !has_row_major_strides(input))) {
     return std::nullopt;
   }
+  // In a double backward, torch adds the weight's two gradients while they are transposed. That gives a
+  // size-1 dimension another stride.
+  if (needs_grad && weight.requires_grad() && (weight.size(0) == 1 || weight.size(1) == 1)) {
+    return std::nullopt;
+  }
   const Policy* policy = shortcut_policy();
   if (!policy ||
       (needs_grad &&

@@ -88,7 +88,7 @@ def test_gradients_have_eagers_strides_for_any_layout(device, rows, depth, width
 
     check(program, expect={"restores": 0}, tolerance=EXACT, repeats=1)
     with eagerlayout.enable():
-        assert all(NODE in nodes_of(F.linear(x, w, *bias)) for x, w, _ in cases)
+        assert {NODE in nodes_of(F.linear(x, w, *bias)) for x, w, _ in cases} == {1 not in (depth, width)}
 
 
 @with_and_without_autocast

@@ -241,6 +241,21 @@ def test_gradients_of_a_linear_layer_are_views_where_eagers_are(device, shape, b
     assert eagerlayout.enable(gradients_are_views)() == ("LinearBackward", want)
 
 
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("rows", [(4,), (1,), (2, 4), (1, 4, 1)], ids=str)
+@pytest.mark.parametrize(("width", "depth"), [(3, 1), (1, 3), (1, 1), (3, 2)])
+def test_second_derivatives_of_a_linear_layer_have_eagers_strides(device, width, depth, rows, has_bias):
+    def program():
+        shapes = [(*rows, depth), (width, depth), (width,)][: 2 + has_bias]
+        leaves = [torch.randn(each, device=device, requires_grad=True) for each in shapes]
+        y = F.linear(*leaves).sin()
+        gradients = torch.autograd.grad(y, leaves, y.detach(), create_graph=True)
+        sum(each.square().sum() for each in gradients).backward()
+        return [leaf.grad.stride() for leaf in leaves], [leaf.grad for leaf in leaves]
+
+    check(program, expect="launches", tolerance=CLOSE, repeats=1)
+
+
 LAYERS = {
     "linear": (F.linear, (5, 4), (6, 4), (6,)),
     "batched linear": (F.linear, (3, 5, 4), (6, 4), (6,)),
