@@ -131,6 +131,8 @@ def test_a_failing_pass_has_reached_the_same_leaves(device, serial):
         return [each.grad.tolist() for each in (x, weight, bias)]
 
     assert eagerlayout.enable(program)() == program()
+    assert eagerlayout.stats().replays + eagerlayout.stats().launches > 0
+    # The failing pass is each run's second.
     assert serial[1::2] == [True, False]
 
 
