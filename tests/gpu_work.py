@@ -34,7 +34,10 @@ def warmed_up(step):
 
 
 def finish_capture():
-    """For a graph that draws. Torch zeroes its offset on the capture's stream, and a replay does not wait."""
+    """Call before the first replay of a graph that draws random numbers.
+
+    Torch zeroes the generator's offset on the capture's stream. That races with the replay, which sets it.
+    """
     torch.cuda.synchronize()
 
 

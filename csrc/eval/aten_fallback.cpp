@@ -162,7 +162,7 @@ at::Tensor AtenFallback::compute(Node& node) {
   }
   c10::SmallVector<at::Tensor, 4> inputs;
   for (const NodePtr& input : node.inputs) {
-    // The op needs only the shape of a random value's positions.
+    // A random op's first input is its elements' positions, of which it needs only the shape.
     const bool is_positions = inputs.empty() && node.has_role(Primitive::Role::Random);
     inputs.push_back(
         is_positions ? at::empty({}, options.dtype(at::kLong)).expand(node.sizes) : read(*input));

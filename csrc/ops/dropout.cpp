@@ -42,8 +42,8 @@ std::array<at::Tensor, 4> philox(std::array<at::Tensor, 4> counter, const at::Te
   return {counter[0] & kWord, counter[1] & kWord, counter[2] & kWord, counter[3] & kWord};
 }
 
-// The same in a capture, where each replay's seed and first offset are in the GPU's memory. ATen's kernel
-// cannot be given those, so this follows `dropout_keeps` in eagerlayout/codegen/triton/rt.py.
+// `dropout_mask` for a CUDA graph, where each replay's seed and first offset are in the GPU's memory. ATen's
+// kernel cannot be given those, so this follows `dropout_keeps` in eagerlayout/codegen/triton/rt.py.
 at::Tensor dropout_mask_in_graph(
     const at::Tensor& positions,
     const at::Tensor& seed,

@@ -39,7 +39,7 @@ def _mask(trace: Trace, input: Tensor, keep: Number) -> Value:
     if trace.is_captured():
         seed, start, skipped = trace.reserve_graph_draws(draws)
         inputs, scalars = [*inputs, seed, start], [skipped, keep]
-        # No op of its own adds these, since it could overwrite `start`, which is the generator's memory.
+        # `start + skipped`. As a separate node it could run in place, and `start` is the generator's memory.
         offset: Expression = Operand(2) + Operand(3)
         op, fixed = torch.ops.eagerlayout.dropout_mask_in_graph.default, [vector, threads]
     else:

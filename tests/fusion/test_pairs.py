@@ -65,8 +65,8 @@ def test_values_and_gradients(device, name, dtype):
 
 
 def source_for(program):
-    """The source of the program's last kernel, which no other test may have compiled."""
-    # Other kernels may have its name, which lists only its ops.
+    """The source of the program's last kernel. That kernel must be new to this process."""
+    # A kernel's name lists only its ops, so hide the earlier kernels that may share it.
     new_sources = mock.patch.object(process.start().kernels, "sources", {})
     with new_sources as sources, eagerlayout.explain() as report, eagerlayout.enable():
         program().sinh().tolist()

@@ -23,11 +23,12 @@ ONEDNN_BLOCK = 16
 # cuDNN has channels-last kernels for groups of these widths. Of the others, only wide ones gain.
 GROUP_WIDTHS = (4, 8, 16, 32, 64)
 MIN_LOOPED_GROUP_WIDTH = 128
-# With a larger filter, cuDNN's channels-last kernels for groups gain little, and some lose half.
+# With a larger filter, cuDNN's channels-last kernels for groups gain little, and some lose half. The limit is
+# from bfloat16, and serves the other dtypes too.
 MAX_GROUPED_TAPS = 32
 # Our kernel pads each group to this many channels. On groups of 2 to 6 it takes 5 to 10 times eager's time.
 MIN_TRITON_GROUP_WIDTH = 16
-# It also loses on groups of 16 if the filter is large.
+# With more than MAX_GROUPED_TAPS taps, our kernel also loses on groups of 16.
 MIN_TRITON_GROUP_WIDTH_WITH_MANY_TAPS = 32
 # cuDNN's float32 depthwise backward kernels are fast up to 5x5, for channels in multiples of four.
 MAX_FLOAT32_DEPTHWISE_TAPS = 25
