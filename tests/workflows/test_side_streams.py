@@ -60,6 +60,8 @@ def test_side_stream_gets_what_the_default_one_does(program):
 def test_one_stream_neither_flushes_nor_waits_for_another(swapped):
     weight, streams = plain("cuda"), [torch.cuda.default_stream(), torch.cuda.Stream()]
     slow, quick = reversed(streams) if swapped else streams
+    # The process's first use of a side stream flushes, if a value was read before it.
+    on_a_side_stream(lambda: None)()
     # The first round loads the kernels, which waits for the whole GPU.
     for cycles in (1, HALF_A_SECOND):
         torch.cuda.synchronize()
