@@ -14,18 +14,27 @@
 namespace eagerlayout {
 namespace {
 
+using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
 // Waking a thread costs the waker a system call and the command some 50 microseconds, so both sides poll for
 // longer than the gaps within a step.
 constexpr auto kPollingTime = 500us;
 
-// Polls until `is_done`, and returns false if kPollingTime passes first. It yields, in case the other side
-// needs this core.
+// poll() yields between rounds. If the core has other work, such as a data loader's, a yield loses a whole
+// time slice, whereas a thread that wakes from sleep usually runs at once. So after a yield that outlasts
+// kPollingTime, that thread's poll() gives up after one round until `backoff_end`, which is kBackoffFactor
+// times as far off as the time lost. `bench.paired --busy N` runs under such a load.
+constexpr int kBackoffFactor = 50;
+constexpr Clock::duration kLongestBackoff = 1s;
+constinit thread_local Clock::time_point backoff_end;
+
+// Polls until `is_done`, and returns false if the caller should sleep instead. It yields, in case the other
+// side needs this core.
 template <class Condition>
 bool poll(Condition is_done) {
   constexpr int kPollsPerYield = 512;
-  std::optional<std::chrono::steady_clock::time_point> deadline;
+  std::optional<Clock::time_point> deadline;
   while (true) {
     for (int polls = 0; polls < kPollsPerYield; ++polls) {
       if (is_done()) {
@@ -35,12 +44,15 @@ bool poll(Condition is_done) {
       __builtin_ia32_pause();
 #endif
     }
-    const auto now = std::chrono::steady_clock::now();
+    const auto now = Clock::now();
     deadline = deadline.value_or(now + kPollingTime);
-    if (now > *deadline) {
+    if (now > *deadline || now < backoff_end) {
       return false;
     }
     std::this_thread::yield();
+    if (const auto lost = Clock::now() - now; lost > kPollingTime) {
+      backoff_end = now + std::min(kBackoffFactor * lost, kLongestBackoff);
+    }
   }
 }
 
@@ -61,6 +73,8 @@ LaunchThread::LaunchThread(c10::Device device) : device_(device) {
 
 void LaunchThread::publish() {
   published_.store(++last_ticket_, std::memory_order_release);
+  // The processor may delay the store briefly: see await_commands(). The compiler must not move it at all.
+  std::atomic_signal_fence(std::memory_order_seq_cst);
   if (is_asleep_.load(std::memory_order_relaxed)) {
     wake();
   }
