@@ -4,10 +4,13 @@ Each figure is the median, over rounds, of the ratio between two steps of one ro
 """
 
 import argparse
+import contextlib
+import os
 import statistics
+import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from bench.harness import cli
@@ -23,11 +26,23 @@ from bench.models.trial import Case, CaseTrial
 DEFAULT_BATCH = 8
 
 
+@contextlib.contextmanager
+def busy_processes(count: int) -> Iterator[None]:
+    """Processes that each want a whole core, as a data loader's workers do. They end if this one dies."""
+    spin = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(100_000))"
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            process = stack.enter_context(subprocess.Popen([sys.executable, "-S", "-c", spin]))
+            stack.callback(process.kill)
+        yield
+
+
 @dataclass
 class PairedTrial(CaseTrial):
     variants: list[str]  # Eager is the first.
     small: bool
     seconds: float
+    busy: int
 
     def prepare(self) -> Record:
         self._steps = [self.case.warm_step(VARIANTS[v](), self.device, self.small) for v in self.variants]
@@ -37,9 +52,10 @@ class PairedTrial(CaseTrial):
         for step in self._steps:
             step()  # Refills the allocator's cache.
         rounds: list[list[tuple[float, float]]] = []
-        deadline = time.monotonic() + self.seconds
-        while not rounds or time.monotonic() < deadline:
-            rounds.append([latency_ms(step, self.device) for step in self._steps])
+        with busy_processes(self.busy):
+            deadline = time.monotonic() + self.seconds
+            while not rounds or time.monotonic() < deadline:
+                rounds.append([latency_ms(step, self.device) for step in self._steps])
         speedups, host_ratios = {}, {}
         for index, name in enumerate(self.variants[1:], 1):
             pairs = [(*each[0], *each[index]) for each in rounds]
@@ -57,11 +73,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     cli.add_names(parser, "--modes", MODES, ["infer"])
     parser.add_argument("--batch", type=cli.positive_int, help=f"(default: {DEFAULT_BATCH})")
     parser.add_argument("--seconds", type=cli.positive_float, default=20, help="for each case (default: 20)")
+    parser.add_argument(
+        "--busy", type=cli.positive_int, default=0, help="processes that compete for the cores"
+    )
     args = cli.parse(parser, argv)
 
     variants, results = cli.eager_first(args.variants), Results(args)
     trials = [
-        PairedTrial(args.device, case, list(filter(case.supports, variants)), args.small, args.seconds)
+        PairedTrial(
+            args.device, case, list(filter(case.supports, variants)), args.small, args.seconds, args.busy
+        )
         for case in _cases(parser, args)
     ]
     timeout_s = args.seconds + max(cli.timeout_s(args, variant) for variant in variants)

@@ -102,7 +102,7 @@ def test_bad_arguments(arguments, message, capsys):
 
 
 def test_paired(run, capsys):
-    (record,) = run(paired, "--models mlp --variants eagerlayout --seconds 0.01")
+    (record,) = run(paired, "--models mlp --variants eagerlayout --seconds 0.01 --busy 1")
     speedup, host_ratio = record["speedups"]["eagerlayout"], record["host_ratios"]["eagerlayout"]
     assert speedup > 0 and host_ratio > 0
     assert capsys.readouterr().out.split()[-2:] == [f"{speedup:.2f}", f"{host_ratio:.2f}"]
