@@ -64,6 +64,7 @@ class Draft(random.Random):
         self.dtype = self.choices(FLOATS, (12, 1, 2, 1) if large else (5, 4, 1, 1))[0]
         self.trains = self.chance(0.4)
         self.statements = []
+        self._has_dropped_a_backward = False
         # Runs of statements that write nothing, and so can be run again after their operands have changed.
         self.layers = []
         self.constants = []
@@ -119,7 +120,10 @@ class Draft(random.Random):
         differentiates = ".backward(" in statement or "autograd.grad(" in statement
         with StopAtFaults() if differentiates else contextlib.nullcontext():
             problem = self.machine.execute(statement)
-        if is_eager_fault(problem):
+        # A dropped backward may have freed part of the graph, here but not in the finished program. A later
+        # one that fails here could then get further there, and reach the fault.
+        if is_eager_fault(problem) or (problem and differentiates and self._has_dropped_a_backward):
+            self._has_dropped_a_backward = True
             raise Unsuitable
         self.statements.append(statement)
         return problem is None

@@ -193,6 +193,19 @@ def test_a_backward_pass_is_left_out_only_if_eager_gets_it_wrong(layer, faulty):
             assert draft.emit("y.backward(last(torch.ones_like(y)))")
 
 
+def test_a_dropped_backward_does_not_hide_the_fault_from_the_next():
+    draft = Draft(0)
+    with Machine("cpu") as machine:
+        draft.begin(machine, large=False)
+        draft.emit("x = data(0, (2, 3, 6, 4), torch.float32).contiguous(memory_format=torch.channels_last)")
+        draft.emit("weight = data(1, (3, 3, 1, 1), torch.float32).requires_grad_()")
+        draft.emit("y = F.conv2d(x, weight, stride=2).sin()")
+        for _ in range(2):
+            with pytest.raises(Unsuitable):
+                draft.emit("y.sum().backward()")
+        assert draft.emit("weight.sum().backward()")
+
+
 def test_a_worker_outlives_its_process():
     worker = Worker("forced")
     try:
