@@ -1,6 +1,7 @@
 #include "dispatch/interceptor.h"
 
 #include <ATen/SavedTensorHooks.h>
+#include <ATen/autocast_mode.h>
 
 #include "base/report.h"
 #include "base/tensors.h"
@@ -46,8 +47,23 @@ void run_on_plain_tensors(const Call& call, const char* reason) {
   call.redispatch();
 }
 
+// Whether the program could get a float32 result from the op's own kernel, where ours has half precision.
+bool may_see_widened_result(const Call& call, const Rule& rule) {
+  if (!rule.widens_under_autocast || !at::autocast::is_autocast_enabled(call.device.type()) ||
+      call.tensors.empty() || !at::isReducedFloatingType(call.tensors[0]->scalar_type())) {
+    return false;
+  }
+  // A built-in derivative hands its gradients to the engine, which casts them to their inputs' dtypes.
+  const auto node = torch::autograd::get_current_node();
+  return !(node && is_built_in(*node) && call.op.schema().name().ends_with("_backward"));
+}
+
 // False, with nothing done, if the op's own kernel must run.
 bool run_optimised(const Call& call, const Rule& rule, Rule::Kind kind) {
+  if (may_see_widened_result(call, rule)) {
+    call.why_unfused = "autocast applies to the ops that its kernel calls";
+    return false;
+  }
   switch (kind) {
     case Rule::Kind::Convolution:
       return run_convolution(call, rule);
@@ -189,7 +205,8 @@ class Interceptor final : public c10::OperatorKernel {
         .has_lowerings = field("has_lowerings") != 0,
         .queues = static_cast<Rule::Queues>(field("queues")),
         .dropout = field("dropout"),
-        .decomposition = static_cast<Rule::Decomposition>(field("decomposition"))};
+        .decomposition = static_cast<Rule::Decomposition>(field("decomposition")),
+        .widens_under_autocast = field("widens_under_autocast") != 0};
     rule->next = rules_;
     rules_ = rule;
     return *rule;

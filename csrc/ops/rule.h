@@ -51,6 +51,8 @@ struct Rule {
   // A mask of the arguments that make the op draw random numbers unless they are zero.
   uint64_t dropout;
   Decomposition decomposition;
+  // Whether autocast reaches the ops that the op's kernel calls, and may turn a result into float32.
+  bool widens_under_autocast;
   // The op's lowerings, keyed by the structure of the arguments. Needs the Lock.
   mutable KeyMap<std::shared_ptr<const Decision>> decisions = {};
   // The same op's rule under another policy, or from an earlier generation.

@@ -76,6 +76,7 @@ class Rule:
     dropout: int = 0
     waits: Waits = Waits.NEVER
     decomposition: Decomposition = Decomposition.NONE
+    widens_under_autocast: bool = False
 
 
 _VIEWS = frozenset(
@@ -103,6 +104,12 @@ _SECRETLY_WRITTEN = frozenset({"running_mean", "running_var", "dropout_state", "
 _WEIGHTS = {"mm": ("mat2",), "addmm": ("self", "mat2"), "_addmm_activation": ("self", "mat2")}
 # Empty after our own forward pass, and no node can hold an empty tensor.
 _UNREAD = {"cudnn_batch_norm_backward": "reserveSpace"}
+# Autocast has no rule for these, and so stays on inside their kernels. Those take a result from `softmax` or
+# `sum`, which a GPU's autocast runs in float32. The `_foreach_*` ops do the like only on their slow paths,
+# which we never fuse.
+_WIDEN_UNDER_AUTOCAST = frozenset(
+    {"_safe_softmax", "convolution_backward", "native_layer_norm_backward", "_fused_rms_norm_backward"}
+)
 _CONVOLUTIONS = {"convolution": Kind.CONVOLUTION, "convolution_backward": Kind.CONVOLUTION_BACKWARD}
 _DECOMPOSITIONS = {
     ("aten::bmm", ""): Decomposition.PADDED_BMM,
@@ -139,7 +146,8 @@ def classify(name: str, overload: str, settings: Settings) -> Rule:
     op = table.find_op(name, overload)
     if op is None:
         return Rule(Kind.OPAQUE)
-    return replace(_classify(op, name, overload, settings), waits=_waits(op))
+    widens = name.removeprefix("aten::") in _WIDEN_UNDER_AUTOCAST
+    return replace(_classify(op, name, overload, settings), waits=_waits(op), widens_under_autocast=widens)
 
 
 def _classify(op: table.Op, name: str, overload: str, settings: Settings) -> Rule:

@@ -120,6 +120,15 @@ def test_other_floats(where, dtype, shard):
 
 @slow
 @pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=gpu)])
+def test_under_autocast(where, shard):
+    """It also applies to the ops that a kernel calls, which a lowering never runs."""
+    with torch.autocast(where, torch.bfloat16):
+        compare(shard_of(shard), where, torch.bfloat16, 4).finish("pending")
+
+
+@slow
+@pytest.mark.parametrize("shard", range(SHARDS))
 @pytest.mark.parametrize("dtype", [torch.int64, torch.uint8, torch.bool], ids=str)
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=gpu)])
 def test_integers(where, dtype, shard):
