@@ -104,9 +104,9 @@ _SECRETLY_WRITTEN = frozenset({"running_mean", "running_var", "dropout_state", "
 _WEIGHTS = {"mm": ("mat2",), "addmm": ("self", "mat2"), "_addmm_activation": ("self", "mat2")}
 # Empty after our own forward pass, and no node can hold an empty tensor.
 _UNREAD = {"cudnn_batch_norm_backward": "reserveSpace"}
-# Autocast has no rule for these, and so stays on inside their kernels. Those take a result from `softmax` or
-# `sum`, which a GPU's autocast runs in float32. The `_foreach_*` ops do the like only on their slow paths,
-# which we never fuse.
+# Autocast has no rule for these ops, and so stays on inside their kernels. Each kernel may return the result
+# of a `softmax` or a `sum`, which a GPU's autocast runs in float32. The `_foreach_*` ops call such ops only
+# on their slow paths, which we never fuse.
 _WIDEN_UNDER_AUTOCAST = frozenset(
     {"_safe_softmax", "convolution_backward", "native_layer_norm_backward", "_fused_rms_norm_backward"}
 )

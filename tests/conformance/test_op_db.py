@@ -122,7 +122,7 @@ def test_other_floats(where, dtype, shard):
 @pytest.mark.parametrize("shard", range(SHARDS))
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=gpu)])
 def test_under_autocast(where, shard):
-    """It also applies to the ops that a kernel calls, which a lowering never runs."""
+    """Autocast also reaches the ops that an eager kernel calls, which a fused kernel never runs."""
     with torch.autocast(where, torch.bfloat16):
         compare(shard_of(shard), where, torch.bfloat16, 4).finish("pending")
 

@@ -120,8 +120,8 @@ class Draft(random.Random):
         differentiates = ".backward(" in statement or "autograd.grad(" in statement
         with StopAtFaults() if differentiates else contextlib.nullcontext():
             problem = self.machine.execute(statement)
-        # A dropped backward may have freed part of the graph, here but not in the finished program. A later
-        # one that fails here could then get further there, and reach the fault.
+        # A dropped backward may have freed part of the draft's graph, which the finished program keeps. So a
+        # later backward that fails in the draft could reach the fault in that program.
         if is_eager_fault(problem) or (problem and differentiates and self._has_dropped_a_backward):
             self._has_dropped_a_backward = True
             raise Unsuitable

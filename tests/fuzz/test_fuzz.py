@@ -164,6 +164,18 @@ def test_strides_are_excused_only_if_an_idle_mode_gives_the_same(forced):
     assert first_difference([*program, fault], "cpu").kind == "metadata"
 
 
+@pytest.fixture
+def draft():
+    """A program that has so far made an image and a 1x1 weight."""
+    draft = Draft(0)
+    with Machine("cpu") as machine:
+        draft.begin(machine, large=False)
+        draft.emit("last = lambda t: t.contiguous(memory_format=torch.channels_last)")
+        draft.emit("x = data(0, (2, 3, 6, 4), torch.float32).requires_grad_()")
+        draft.emit("weight = data(1, (3, 3, 1, 1), torch.float32).requires_grad_()")
+        yield draft
+
+
 @pytest.mark.parametrize(
     ("layer", "faulty"),
     [
@@ -181,29 +193,18 @@ def test_strides_are_excused_only_if_an_idle_mode_gives_the_same(forced):
         ("F.layer_norm(x.repeat(8, 1, 1, 1), (4,), x[0, 0, 0])", False),
     ],
 )
-def test_a_backward_pass_is_left_out_only_if_eager_gets_it_wrong(layer, faulty):
-    draft = Draft(0)
-    with Machine("cpu") as machine:
-        draft.begin(machine, large=False)
-        draft.emit("last = lambda t: t.contiguous(memory_format=torch.channels_last)")
-        draft.emit("x = data(0, (2, 3, 6, 4), torch.float32).requires_grad_()")
-        draft.emit("weight = data(1, (3, 3, 1, 1), torch.float32).requires_grad_()")
-        draft.emit(f"y = {layer}")
-        with pytest.raises(Unsuitable) if faulty else contextlib.nullcontext():
-            assert draft.emit("y.backward(last(torch.ones_like(y)))")
+def test_a_backward_pass_is_left_out_only_if_eager_gets_it_wrong(draft, layer, faulty):
+    draft.emit(f"y = {layer}")
+    with pytest.raises(Unsuitable) if faulty else contextlib.nullcontext():
+        assert draft.emit("y.backward(last(torch.ones_like(y)))")
 
 
-def test_a_dropped_backward_does_not_hide_the_fault_from_the_next():
-    draft = Draft(0)
-    with Machine("cpu") as machine:
-        draft.begin(machine, large=False)
-        draft.emit("x = data(0, (2, 3, 6, 4), torch.float32).contiguous(memory_format=torch.channels_last)")
-        draft.emit("weight = data(1, (3, 3, 1, 1), torch.float32).requires_grad_()")
-        draft.emit("y = F.conv2d(x, weight, stride=2).sin()")
-        for _ in range(2):
-            with pytest.raises(Unsuitable):
-                draft.emit("y.sum().backward()")
-        assert draft.emit("weight.sum().backward()")
+def test_a_dropped_backward_does_not_hide_the_fault_from_the_next(draft):
+    draft.emit("y = F.conv2d(last(x), weight, stride=2).sin()")
+    for _ in range(2):
+        with pytest.raises(Unsuitable):
+            draft.emit("y.sum().backward()")
+    assert draft.emit("weight.sum().backward()")
 
 
 def test_a_worker_outlives_its_process():
