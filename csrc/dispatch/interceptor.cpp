@@ -53,9 +53,10 @@ bool may_see_widened_result(const Call& call, const Rule& rule) {
       call.tensors.empty() || !at::isReducedFloatingType(call.tensors[0]->scalar_type())) {
     return false;
   }
-  // A built-in derivative hands its gradients to the engine, which casts them to their inputs' dtypes.
+  // The engine casts a derivative's gradients to their inputs' dtypes. So in a backward pass only the
+  // program's own code can tell: a hook, a custom function or a checkpoint.
   const auto node = torch::autograd::get_current_node();
-  return !(node && is_built_in(*node) && call.op.schema().name().ends_with("_backward"));
+  return !node || has_hooks(*node) || may_be_recomputed();
 }
 
 // False, with nothing done, if the op's own kernel must run.

@@ -57,24 +57,32 @@ def test_a_bias_gradient_is_widened_as_in_eager(autocast, image):
         assert declined_in(lambda: bias_gradient(image)) == {"aten::convolution_backward"}
 
 
-@pytest.mark.parametrize("op", [safe_softmax, bias_gradient])
-def test_the_op_stays_optimised_where_autocast_widens_nothing(autocast, image, op):
+@pytest.mark.parametrize(
+    ("op", "expect"),
+    [(safe_softmax, {"fused_ops": lambda count: count > 1}), (bias_gradient, "hidden_convs")],
+    ids=["safe_softmax", "bias_gradient"],
+)
+def test_the_op_stays_optimised_where_autocast_widens_nothing(autocast, image, op, expect):
     wide = image.float()
-    assert not declined_in(lambda: op(image))
+    assert not declined_in(lambda: op(image), expect)
     with autocast:
-        assert not declined_in(lambda: op(wide))
+        assert not declined_in(lambda: op(wide), expect)
 
 
-def test_a_hook_gets_a_widened_result(autocast, image):
+@pytest.mark.parametrize(
+    ("op", "name"), [(safe_softmax, "aten::_safe_softmax"), (bias_gradient, "aten::convolution_backward")]
+)
+def test_a_hook_gets_a_widened_result(autocast, image, op, name):
     def program():
         seen, y = [], image.detach().requires_grad_().sin()
-        y.register_hook(lambda gradient: seen.append(safe_softmax(gradient)))
+        y.register_hook(lambda gradient: seen.append(op(gradient)))
         with autocast:
             y.backward(image)
         return seen
 
-    assert program()[0].dtype == torch.float32
-    assert declined_in(program) == {"aten::_safe_softmax"}
+    is_widened = op is safe_softmax or image.is_cuda
+    assert program()[0].dtype == (torch.float32 if is_widened else torch.float16)
+    assert declined_in(program) == {name}
 
 
 def test_a_backward_pass_under_autocast_stays_optimised(autocast, image):
