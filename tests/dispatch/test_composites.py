@@ -221,3 +221,47 @@ def test_a_shortcut_never_skips_the_programs_own_kernel(device, aten_library, op
 
     aten_library.impl(op, lambda input, *rest: input[0] + 1, key + device.upper())
     check(program, expect="launches", tolerance=CLOSE)
+
+
+@pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", ["svdvals", "eigvals", "eigvalsh"])
+def test_a_spectrum_is_computed_without_its_vectors(device, name, context):
+    x = torch.randn(64, 64, device=device)
+
+    @context()
+    def program():
+        return getattr(torch.linalg, name)(x + x.mT)
+
+    # The routines that also compute vectors round differently.
+    with eagerlayout.explain() as report:
+        check(program, expect="launches", tolerance=EXACT)
+    assert any(entry.op == f"aten::linalg_{name}" for entry in report.entries)
+
+
+@pytest.mark.parametrize("name", ["svdvals", "eigvalsh"])
+def test_a_spectrum_can_be_differentiated_and_mapped(device, name):
+    x = torch.randn(3, 5, 5, device=device, dtype=torch.float64, requires_grad=True)
+
+    def loss(matrix):
+        return getattr(torch.linalg, name)(matrix + matrix.mT).square().sum()
+
+    def program():
+        (first,) = torch.autograd.grad(loss(x), x, create_graph=True)
+        return first, torch.autograd.grad(first.square().sum(), x), torch.vmap(torch.func.grad(loss))(x)
+
+    check(program, expect="launches", tolerance=CLOSE)
+
+
+@pytest.mark.parametrize("has_zero", [False, True])
+def test_the_gradient_of_cumprod_takes_no_more_ops_for_a_longer_row(device, has_zero):
+    def program_for(length):
+        x = torch.rand(4, length, device=device) / 8 + 0.5
+        x[0, 2] *= not has_zero
+        x.requires_grad_()
+        return lambda: torch.autograd.grad(((x * 2).cumprod(1) * 2).sum(), x)
+
+    short, long = program_for(8), program_for(32)
+    with eagerlayout.explain() as report:
+        check(long, expect="launches", tolerance=CLOSE)
+    assert any(entry.op == "aten::cumprod_backward" for entry in report.entries)
+    assert count_calls(long, "aten::slice") == count_calls(short, "aten::slice")
