@@ -40,4 +40,12 @@ void run_without_mode(
     torch::jit::Stack& stack,
     const char* reason);
 
+// The same for one of `at::_ops` that returns a tensor.
+template <class Op>
+at::Tensor call_without_mode(Op, c10::DispatchKeySet keys, torch::jit::Stack stack, const char* reason) {
+  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
+  run_without_mode(op, keys, stack, reason);
+  return std::move(stack.back()).toTensor();
+}
+
 } // namespace eagerlayout

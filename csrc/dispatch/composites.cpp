@@ -7,7 +7,6 @@
 #include <torch/csrc/autograd/generated/Functions.h>
 
 #include "base/tensors.h"
-#include "dispatch/bypass.h"
 #include "dispatch/linear.h"
 #include "dispatch/recomputation.h"
 #include "dispatch/serial_pass.h"
@@ -47,13 +46,7 @@ MaybeTensor intercept(
     return run_linear(keys, input, weight, bias);
   }
   // Under any mode torch adds the bias out of place, so this bias would promote or broadcast the result.
-  torch::jit::Stack stack{input, weight, bias};
-  run_without_mode(
-      c10::Dispatcher::singleton().findSchemaOrThrow(op.name, ""),
-      keys,
-      stack,
-      "its bias has another dtype or shape");
-  return std::move(stack.back()).toTensor();
+  return call_without_mode(op, keys, {input, weight, bias}, "its bias has another dtype or shape");
 }
 
 // Under any mode, the backward of indexing checks its indices again, with six launches for each. This skips

@@ -2,6 +2,7 @@
 // its op's arguments, and returns the result, or nothing if the call should be dispatched as usual.
 #pragma once
 
+#include "dispatch/bypass.h"
 #include "dispatch/shortcuts.h"
 
 namespace eagerlayout {
@@ -55,5 +56,21 @@ MaybeTensor intercept(
     bool non_blocking,
     bool copy,
     std::optional<at::MemoryFormat> format);
+
+// Under any mode the three `linalg` ops also compute the vectors, and on torch 2.11 `cumprod_backward` takes
+// quadratic time.
+template <class Op>
+  requires kIsOneOf<
+      Op,
+      at::_ops::cumprod_backward,
+      at::_ops::linalg_eigvals,
+      at::_ops::linalg_eigvalsh,
+      at::_ops::linalg_svdvals>
+MaybeTensor intercept(Op op, c10::DispatchKeySet keys, const auto&... arguments) {
+  if (!only_our_mode()) {
+    return std::nullopt;
+  }
+  return call_without_mode(op, keys, {arguments...}, "torch has a slower path for it under a dispatch mode");
+}
 
 } // namespace eagerlayout

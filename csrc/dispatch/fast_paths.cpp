@@ -7,7 +7,6 @@
 #include "device/kernel.h"
 #include "device/streams.h"
 #include "device/write_hook.h"
-#include "dispatch/bypass.h"
 #include "dispatch/casts.h"
 #include "dispatch/composites.h"
 #include "dispatch/lazy_views.h"
@@ -37,17 +36,7 @@ enum class Bypass {
   IfSmallOnCpuWithoutGrad,
   // For a factory. The interceptor must see what is allocated on any other stream.
   IfOnDefaultStream,
-  // For a composite op that does far more work under any dispatch mode than without one. The call first gives
-  // its arguments eager's layout.
-  Always,
 };
-
-void run_composite_without_mode(
-    const c10::OperatorHandle& op,
-    DispatchKeySet keys,
-    torch::jit::Stack* stack) {
-  run_without_mode(op, keys, *stack, "torch has a slower path for it under a dispatch mode");
-}
 
 template <Bypass bypass, class Argument>
 bool allows(const Argument& argument) {
@@ -94,9 +83,6 @@ bool mode_allows(const Arguments&... arguments) {
   }
   return true;
 }
-
-template <class Op, class... Ops>
-constexpr bool kIsOneOf = (std::is_same_v<Op, Ops> || ...);
 
 // The ops that commonly cast their arguments, under autocast or for a `dtype` argument.
 template <class Op>
@@ -160,11 +146,7 @@ struct UnboxedEntry<bypass, Op, Result(Arguments...)> {
     if (C10_UNLIKELY(process.any_skips) && is_skipped(handle())) {
       return call_boxed<&run_skipped>(keys, std::forward<Arguments>(arguments)...);
     }
-    if constexpr (bypass == Bypass::Always) {
-      if (only_our_mode()) {
-        return call_boxed<&run_composite_without_mode>(keys, std::forward<Arguments>(arguments)...);
-      }
-    } else if constexpr (bypass != Bypass::Never) {
+    if constexpr (bypass != Bypass::Never) {
       if ((allows<bypass>(arguments) && ...) && mode_allows<bypass, Op>(arguments...)) {
         if constexpr (bypass == Bypass::IfOnDefaultStream) {
           end_finished_loans();
@@ -231,8 +213,7 @@ void register_fast_paths() {
   add_all<never, batch_norm, _batch_norm_impl_index, native_batch_norm, native_batch_norm_backward>(*library);
   add_all<never, to_dtype, to_dtype_layout, _to_copy, ones_like, at::_ops::clone>(*library);
   add_all<never, index_put, group_norm, softmax_int, scaled_dot_product_attention>(*library);
-  // Under a mode the last three also compute the vectors, and on torch 2.11 the first takes quadratic time.
-  add_all<Bypass::Always, cumprod_backward, linalg_eigvals, linalg_eigvalsh, linalg_svdvals>(*library);
+  add_all<never, cumprod_backward, linalg_eigvals, linalg_eigvalsh, linalg_svdvals>(*library);
   add_all<Bypass::IfOnDefaultStream, empty_memory_format>(*library);
   add_all<as_view, detach, t, transpose_int, permute, view, _unsafe_view, _reshape_alias>(*library);
   add_all<as_view, expand, slice_Tensor, select_int, unsqueeze, squeeze_dim, split_Tensor>(*library);

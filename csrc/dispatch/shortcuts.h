@@ -11,6 +11,9 @@ namespace eagerlayout {
 
 using MaybeTensor = std::optional<at::Tensor>;
 
+template <class Op, class... Ops>
+constexpr bool kIsOneOf = (std::is_same_v<Op, Ops> || ...);
+
 // Whether no functorch transform, tracer or autocast has yet to see the call.
 bool autograd_is_next(c10::DispatchKeySet keys);
 

@@ -249,14 +249,17 @@ def test_a_spectrum_can_be_differentiated_and_mapped(device, name):
         (first,) = torch.autograd.grad(loss(x), x, create_graph=True)
         return first, torch.autograd.grad(first.square().sum(), x), torch.vmap(torch.func.grad(loss))(x)
 
-    check(program, expect="launches", tolerance=CLOSE)
+    with eagerlayout.explain() as report:
+        check(program, expect="launches", tolerance=CLOSE)
+    assert any(entry.op == f"aten::linalg_{name}" for entry in report.entries)
 
 
 @pytest.mark.parametrize("has_zero", [False, True])
 def test_the_gradient_of_cumprod_takes_no_more_ops_for_a_longer_row(device, has_zero):
     def program_for(length):
         x = torch.rand(4, length, device=device) / 8 + 0.5
-        x[0, 2] *= not has_zero
+        if has_zero:
+            x[0, 2] = 0
         x.requires_grad_()
         return lambda: torch.autograd.grad(((x * 2).cumprod(1) * 2).sum(), x)
 
