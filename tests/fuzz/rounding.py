@@ -16,7 +16,8 @@ ROUNDINGS = 2
 
 _INEXACT = re.compile(
     "conv(?!ert)|norms?$|norm_|sum|mean|var|std|softmax|avg_pool|upsample|mm|matmul|linear|loss|entropy"
-    "|sigmoid|tanh|silu|gelu|^elu|mish|softplus|hardswish|^(exp|log)_?$|log1p|^sin|^cos|erf|sqrt|pow|lerp|addc"
+    "|sigmoid|tanh|silu|gelu|^elu|^glu|mish|softplus|hardswish"
+    "|^(exp|log)_?$|log1p|^sin|^cos|erf|sqrt|pow|lerp|addc"
     "|(pool.d_with_indices|pad.d|unfold|embedding_dense)_backward|(index|scatter)_add|index_put"
 )
 # Exact by themselves, but after a convolution they may be folded into its weights, in another order.

@@ -146,6 +146,17 @@ def test_rounding_is_excused_but_an_error_in_the_tenth_digit_is_not(forced, name
     assert first_difference([*program, fault], "cpu").kind == "values"
 
 
+def test_bfloat16_rounding_in_a_float32_gradient_is_excused_but_a_larger_error_is_not(forced):
+    program = [
+        "enter(enable())",
+        "x = data(486, (2, 1, 8), torch.float32).requires_grad_()",
+        "F.glu(x.erf().sum((0, 1)).bfloat16()).backward(data(90, (4,), torch.bfloat16))",
+    ]
+    assert first_difference(program, "cpu") is None
+    fault = "if enable.__module__.startswith('eagerlayout'): x.grad.data.mul_(1.5)"
+    assert first_difference([*program, fault], "cpu").kind == "values"
+
+
 def test_a_value_on_which_eager_disagrees_with_itself_excuses_no_other(forced):
     program = ["enter(enable())", "import time", "see(time.monotonic_ns())", "y = torch.ones(3) * 2"]
     assert first_difference(program, "cpu") is None
