@@ -14,6 +14,13 @@ class CleanDispatch {
   c10::impl::ForceDispatchKeyGuard keys_;
 };
 
+// The dispatcher's handle for one of `at::_ops`.
+template <class Op>
+const c10::OperatorHandle& handle_of() {
+  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
+  return op;
+}
+
 // Calls an op that has no C++ function and returns one tensor.
 template <class... Arguments>
 at::Tensor call_op(const char* name, Arguments&&... arguments) {

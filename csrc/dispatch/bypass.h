@@ -1,6 +1,7 @@
 // Running an op with our mode off.
 #pragma once
 
+#include "base/calls.h"
 #include "base/policy.h"
 #include "base/state.h"
 #include "device/queue.h"
@@ -43,8 +44,7 @@ void run_without_mode(
 // The same for one of `at::_ops` that returns a tensor.
 template <class Op>
 at::Tensor call_without_mode(Op, c10::DispatchKeySet keys, torch::jit::Stack stack, const char* reason) {
-  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
-  run_without_mode(op, keys, stack, reason);
+  run_without_mode(handle_of<Op>(), keys, stack, reason);
   return std::move(stack.back()).toTensor();
 }
 

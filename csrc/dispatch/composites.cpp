@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/generated/Functions.h>
 
+#include "base/calls.h"
 #include "base/tensors.h"
 #include "dispatch/linear.h"
 #include "dispatch/recomputation.h"
@@ -19,8 +20,7 @@ namespace {
 template <class... Ops>
 bool is_overridden(const at::Tensor& tensor) {
   using c10::DispatchKey;
-  static const std::array ops{
-      c10::Dispatcher::singleton().findSchemaOrThrow(Ops::name, Ops::overload_name)...};
+  static const std::array ops{handle_of<Ops>()...};
   return std::ranges::any_of(ops, [on_gpu = tensor.is_cuda()](const c10::OperatorHandle& op) {
     return op.hasKernelForDispatchKey(on_gpu ? DispatchKey::CUDA : DispatchKey::CPU) ||
         op.hasKernelForDispatchKey(on_gpu ? DispatchKey::AutogradCUDA : DispatchKey::AutogradCPU);

@@ -2,6 +2,7 @@
 
 #include <ATen/core/PythonFallbackKernel.h>
 
+#include "base/calls.h"
 #include "base/state.h"
 #include "base/tensors.h"
 #include "device/kernel.h"
@@ -130,20 +131,18 @@ struct UnboxedEntry;
 
 template <Bypass bypass, class Op, class Result, class... Arguments>
 struct UnboxedEntry<bypass, Op, Result(Arguments...)> {
-  static const c10::OperatorHandle& handle() {
-    static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
-    return op;
-  }
-
   template <c10::BoxedKernel::BoxedKernelFunction_withDispatchKeys* kernel>
   static Result call_boxed(DispatchKeySet keys, Arguments... arguments) {
     return c10::impl::BoxedKernelWrapper<Result(Arguments...)>::call(
-        c10::BoxedKernel::makeFromFunction<kernel>(), handle(), keys, std::forward<Arguments>(arguments)...);
+        c10::BoxedKernel::makeFromFunction<kernel>(),
+        handle_of<Op>(),
+        keys,
+        std::forward<Arguments>(arguments)...);
   }
 
   static Result call(DispatchKeySet keys, Arguments... arguments) {
     keys = keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kEntryKey);
-    if (C10_UNLIKELY(process.any_skips) && is_skipped(handle())) {
+    if (C10_UNLIKELY(process.any_skips) && is_skipped(handle_of<Op>())) {
       return call_boxed<&run_skipped>(keys, std::forward<Arguments>(arguments)...);
     }
     if constexpr (bypass != Bypass::Never) {
@@ -189,7 +188,7 @@ struct UnboxedEntry<bypass, Op, Result(Arguments...)> {
 template <Bypass bypass, class Op>
 void add(torch::Library& library) {
   using Kernel = UnboxedEntry<bypass, Op>;
-  const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
+  const c10::OperatorHandle& op = handle_of<Op>();
   if (!op.hasKernelForDispatchKey(kEntryKey)) {
     library.impl(c10::toString(op.operator_name()).c_str(), TORCH_FN(Kernel::call));
   }
