@@ -19,6 +19,10 @@ def use_mode(monkeypatch, mode):
         monkeypatch.setenv(name, value)
 
 
+def only_with_eagerlayout(statement):
+    return f"if enable.__module__.startswith('eagerlayout'): {statement}"
+
+
 def run_seeds(seeds, device, mode):
     for seed in seeds:
         program = generate(seed, device, mode)
@@ -95,7 +99,7 @@ def test_a_planted_fault_is_found_and_shrunk(forced, fault, kind):
         "unrelated = x.sin()",
         "y = F.conv2d(x, data(1, (3, 3, 1, 1), torch.float32))",
         "z = y[0]",
-        f"if enable.__module__.startswith('eagerlayout'): {fault}",
+        only_with_eagerlayout(fault),
     ]
     assert first_difference(program, "cpu").kind == kind
     assert "unrelated = x.sin()" not in shrink(program, lambda shorter: first_difference(shorter, "cpu"))
@@ -142,7 +146,7 @@ ROUNDED_OTHERWISE = {
 def test_rounding_is_excused_but_an_error_in_the_tenth_digit_is_not(forced, name):
     program = ["enter(enable())", *(line.strip() for line in ROUNDED_OTHERWISE[name].strip().splitlines())]
     assert first_difference(program, "cpu") is None
-    fault = "if enable.__module__.startswith('eagerlayout'): y.data.mul_(1 + 1e-10)"
+    fault = only_with_eagerlayout("y.data.mul_(1 + 1e-10)")
     assert first_difference([*program, fault], "cpu").kind == "values"
 
 
@@ -153,14 +157,15 @@ def test_bfloat16_rounding_in_a_float32_gradient_is_excused_but_a_larger_error_i
         "F.glu(x.erf().sum((0, 1)).bfloat16()).backward(data(90, (4,), torch.bfloat16))",
     ]
     assert first_difference(program, "cpu") is None
-    fault = "if enable.__module__.startswith('eagerlayout'): x.grad.data.mul_(1.5)"
+    assert eagerlayout.stats().replays > 0
+    fault = only_with_eagerlayout("x.grad.data.mul_(1.5)")
     assert first_difference([*program, fault], "cpu").kind == "values"
 
 
 def test_a_value_on_which_eager_disagrees_with_itself_excuses_no_other(forced):
     program = ["enter(enable())", "import time", "see(time.monotonic_ns())", "y = torch.ones(3) * 2"]
     assert first_difference(program, "cpu") is None
-    fault = "if enable.__module__.startswith('eagerlayout'): y = y * 1.001"
+    fault = only_with_eagerlayout("y = y * 1.001")
     assert "y at the end" in first_difference([*program, fault], "cpu").text
 
 
@@ -171,7 +176,7 @@ def test_strides_are_excused_only_if_an_idle_mode_gives_the_same(forced):
         "y = torch.autograd.grad(x.max(), x)[0]",
     ]
     assert first_difference(program, "cpu") is None
-    fault = "if enable.__module__.startswith('eagerlayout'): y = y.mT.contiguous().mT"
+    fault = only_with_eagerlayout("y = y.mT.contiguous().mT")
     assert first_difference([*program, fault], "cpu").kind == "metadata"
 
 
